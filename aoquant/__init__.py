@@ -1,0 +1,1 @@
+"""One string makes a loaded PyTorch model smaller and faster."""

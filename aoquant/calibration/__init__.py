@@ -1,0 +1,1 @@
+"""Ways to choose a weight's codes and scales."""

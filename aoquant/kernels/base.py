@@ -1,0 +1,117 @@
+"""What every kernel offers, and the plain ways of doing what a kernel has no faster way for."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aoquant.scheme import Scheme
+from aoquant.weight import Weight
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that a kernel must know about a weight, apart from its values. Experts share one."""
+
+    scheme: Scheme
+    out_features: int
+    in_features: int
+    scale_dtype: torch.dtype
+    reordered: bool = False
+
+    @staticmethod
+    def of(weight: Weight) -> Spec:
+        return Spec(
+            weight.scheme, weight.out_features, weight.in_features, weight.scales.dtype, weight.order is not None
+        )
+
+    @cached_property
+    def key(self) -> str:
+        """The spec as text, which is how it passes through a `torch.library` op."""
+        scale_dtype = str(self.scale_dtype).removeprefix("torch.")
+        return json.dumps([asdict(self.scheme), self.out_features, self.in_features, scale_dtype, self.reordered])
+
+    @staticmethod
+    @cache
+    def from_key(key: str) -> Spec:
+        scheme, out_features, in_features, scale_dtype, reordered = json.loads(key)
+        return Spec(Scheme(**scheme), out_features, in_features, getattr(torch, scale_dtype), reordered)
+
+
+class Packed(NamedTuple):
+    """A weight's tensors in one kernel's own layout. Stacked experts add a leading axis to each."""
+
+    codes: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    order: Tensor | None = None
+
+    def expert(self, index: int) -> Packed:
+        return Packed._make(None if tensor is None else tensor[index] for tensor in self)
+
+
+class Kernel(ABC):
+    """One backend. `pack`, `unpack`, `dequantize` and `linear` take a single matrix."""
+
+    name: str
+    device_types: tuple[str, ...] | None = None  # where it is a candidate; None is everywhere
+
+    @abstractmethod
+    def why_not(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
+        """None if the kernel can run this weight with activations of `dtype`, or else the reason."""
+
+    def caveat(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
+        """How the kernel departs from the scheme when it does run it, for the report."""
+        return None
+
+    @abstractmethod
+    def pack(self, weight: Weight) -> Packed:
+        """Contiguous tensors on the weight's device, whose shapes depend on its `Spec` alone."""
+
+    @abstractmethod
+    def unpack(self, packed: Packed, spec: Spec) -> Weight:
+        """Exactly the weight that was packed."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
+        """`x @ weight.T + bias` as a new contiguous tensor, for `x` of shape `[..., K]` with any strides."""
+
+    def dequantize(self, packed: Packed, spec: Spec, dtype: torch.dtype) -> Tensor:
+        return self.unpack(packed, spec).dequantize(dtype)
+
+    def written(self, packed: Packed) -> None:  # noqa: B027
+        """Called after the packed tensors were filled or overwritten, before they are next used."""
+
+    def experts(self, x: Tensor, ids: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
+        """Each token times each of its experts, as `[T, top_k, N]`.
+
+        `ids` is `[T, top_k]`; `x` is `[T, K]`, or `[T, top_k, K]` with a row for each choice; `bias` is `[E, N]`.
+        An id that names no expert gives a row of zeros.
+        """
+        flat = ids.flatten()
+        rows = x.flatten(0, -2)
+        choices_per_row = ids.shape[1] if x.ndim == 2 else 1
+        out = x.new_zeros(len(flat), spec.out_features)
+        for expert in flat.unique().tolist():
+            if 0 <= expert < len(packed.codes):
+                slots = (flat == expert).nonzero().squeeze(1)
+                own_bias = None if bias is None else bias[expert]
+                out[slots] = self.linear(rows[slots // choices_per_row], packed.expert(expert), spec, own_bias)
+        return out.view(*ids.shape, spec.out_features)
+
+    def swiglu_experts(
+        self, x: Tensor, ids: Tensor, shares: Tensor, gate_up: tuple[Packed, Spec], down: tuple[Packed, Spec]
+    ) -> Tensor:
+        """The usual MoE block, `sum(shares * down(silu(gate(x)) * up(x)))`, from `[T, K]` to `[T, N]`.
+
+        `gate_up` holds the gate's rows and then the up projection's. `shares` is `[T, top_k]`, in any float type.
+        """
+        gate, up = self.experts(x, ids, *gate_up, None).chunk(2, -1)
+        out = self.experts(torch.nn.functional.silu(gate) * up, ids, *down, None)
+        return (out.float() * shares.unsqueeze(-1)).sum(1).to(x.dtype)

@@ -1,0 +1,50 @@
+"""The kernel that runs everywhere: unpack to floats, then multiply in plain torch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.scheme import Scheme
+from aoquant.weight import Weight
+
+
+def quantize_activations(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """What a `dq` scheme makes of `[M, K]` activations: int8 or e4m3 values, and float32 scales `[M, 1]`."""
+    limit = 127.0 if scheme.activation == "int8" else 448.0
+    reach = x.abs().amax(1, keepdim=True).float()
+    if scheme.per_tensor and len(x):
+        reach = reach.amax().expand_as(reach)
+    scales = (reach * (1 / limit)).clamp(min=2.0**-126)
+    steps = (x * scales.reciprocal()).clamp_(-limit, limit)
+    return (steps.round_().to(torch.int8) if scheme.activation == "int8" else steps.to(torch.float8_e4m3fn)), scales
+
+
+class Reference(Kernel):
+    name = "reference"
+
+    def why_not(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
+        return None
+
+    def pack(self, weight: Weight) -> Packed:
+        weight = weight.map(Tensor.contiguous)
+        codes = weight.codes
+        if weight.scheme.bits == 4:
+            codes = torch.nn.functional.pad(codes, (0, weight.in_features % 2))
+            codes = codes[:, 0::2] | codes[:, 1::2] << 4
+        return Packed(codes, weight.scales, weight.zeros, weight.order)
+
+    def unpack(self, packed: Packed, spec: Spec) -> Weight:
+        assert packed.scales is not None
+        codes = packed.codes
+        if spec.scheme.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[:, : spec.in_features]
+        return Weight(spec.scheme, codes, packed.scales, packed.zeros, packed.order)
+
+    def linear(self, x: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
+        if spec.scheme.activation is None:
+            return torch.nn.functional.linear(x, self.dequantize(packed, spec, x.dtype), bias).contiguous()
+        values, scales = quantize_activations(x.reshape(-1, spec.in_features), spec.scheme)
+        out = values.float() @ self.dequantize(packed, spec, torch.float32).T * scales
+        return (out if bias is None else out + bias).to(x.dtype).view(*x.shape[:-1], spec.out_features)

@@ -1,0 +1,85 @@
+"""Config strings, and the `Scheme` that each one names."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+Element = Literal["int4", "int8", "fp8", "fp4"]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a weight is stored, and whether activations are quantized on the way in.
+
+    Checkpoints bring schemes that no config string asks for, such as symmetric int4 or fp8 with block scales.
+    """
+
+    element: Element  # fp8 is e4m3, fp4 is e2m1
+    group_size: int | None = None  # input columns that share a scale; None is the whole row
+    symmetric: bool = True  # False where each group has its own zero point
+    activation: Literal["int8", "fp8"] | None = None
+    per_tensor: bool = False  # one scale for the matrix and one for the batch, instead of one a row
+
+    @property
+    def bits(self) -> int:
+        return int(self.element[-1])
+
+    @property
+    def is_integer(self) -> bool:
+        return self.element.startswith("int")
+
+    def __str__(self) -> str:
+        parts = [self.element + ("dq" if self.activation else "wo")]
+        if self.group_size:
+            parts.append(str(self.group_size))
+        elif self.per_tensor:
+            parts.append("per_tensor")
+        elif self.element == "int4" or self.activation == "fp8":
+            parts.append("per_row")
+        if self.symmetric == (self.element == "int4"):
+            parts.append("sym" if self.symmetric else "asym")
+        return "-".join(parts)
+
+
+_SCHEMES = [
+    *(Scheme("int4", group_size, symmetric=False) for group_size in (32, 64, 128, 256, None)),
+    Scheme("int8"),
+    Scheme("int8", activation="int8"),
+    Scheme("fp8"),
+    Scheme("fp8", activation="fp8"),
+    Scheme("fp8", activation="fp8", per_tensor=True),
+]
+STRINGS: dict[str, Scheme] = {str(scheme): scheme for scheme in _SCHEMES}
+STRINGS["int4wo"] = STRINGS["int4wo-128"]
+STRINGS["fp8dq"] = STRINGS["fp8dq-per_row"]
+
+
+def parse(text: str | None) -> Scheme | None:
+    """The scheme that a config string names, or None for `None`, `""` and `"none"`."""
+    if text is None:
+        return None
+    if not isinstance(text, str):
+        raise TypeError(f"a config string such as 'int4wo-128' is needed, not {type(text).__name__} {text!r:.60}")
+    name = text.strip().lower()
+    if name in ("", "none"):
+        return None
+    if name in STRINGS:
+        return STRINGS[name]
+    raise ValueError(f"unknown config string {text!r:.60}. {_advice(name[:60])}The strings are: {', '.join(STRINGS)}.")
+
+
+def _advice(name: str) -> str:
+    if gemlite := re.fullmatch(r"gemlite(?:-\d+)?-(\d+)-(\d+|none)", name):
+        bits, group = gemlite.groups()
+        int4 = "int4wo-per_row" if group == "none" else f"int4wo-{group}"
+        replacement = "int8wo" if int(bits) > 4 else int4 if int4 in STRINGS else "int4wo-128"
+        return f"aoquant has its own kernels in place of gemlite's: use {replacement!r}. "
+    # SGLang matched these by substring and dropped the rest without a word.
+    for stem in ("int8wo", "int8dq", "fp8wo"):
+        if stem in name:
+            return f"{stem} has one scale a row and takes no argument: use {stem!r}. "
+    nearest = difflib.get_close_matches(name, STRINGS, n=1, cutoff=0.4)
+    return f"Did you mean {nearest[0]!r}? " if nearest else ""

@@ -1,0 +1,144 @@
+"""`Weight`: a quantized matrix in a layout that belongs to no kernel and no file format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from aoquant.scheme import Scheme
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Codes with their scales and zero points. Leading axes are experts.
+
+    The value at row n and stored column j is `(decode(codes[n, j]) - zeros[n, g]) * scales[n, g]`, where
+    `g = j // group_size`. The last group may be short. Integer codes are unsigned, and a symmetric scheme's zero point
+    is half their range. Float codes are the bits of an e4m3 or e2m1 number and have no zero point.
+    """
+
+    scheme: Scheme
+    codes: Tensor  # [..., N, K] uint8, one code a byte
+    scales: Tensor  # [..., N, G] float16, bfloat16 or float32
+    zeros: Tensor | None = None  # [..., N, G] uint8, unless the scheme is symmetric
+    order: Tensor | None = None  # [..., K] int32: stored column j multiplies input order[j]
+
+    def __post_init__(self) -> None:
+        if self.codes.ndim < 2 or self.codes.dtype != torch.uint8:
+            raise ValueError(f"codes must be uint8 [..., N, K], not {self.codes.dtype} {list(self.codes.shape)}")
+        if (self.zeros is None) != self.scheme.symmetric:
+            raise ValueError(f"{self.scheme} {'takes no' if self.scheme.symmetric else 'needs'} zero points")
+        groups = (*self.codes.shape[:-1], -(-self.in_features // self.group_size))
+        for name, shape, dtypes in (
+            ("scales", groups, (torch.float16, torch.bfloat16, torch.float32)),
+            ("zeros", groups, (torch.uint8,)),
+            ("order", (*self.codes.shape[:-2], self.in_features), (torch.int32,)),
+        ):
+            tensor = getattr(self, name)
+            if tensor is not None and (tensor.shape != shape or tensor.dtype not in dtypes):
+                raise ValueError(
+                    f"{self.scheme} codes of shape {list(self.codes.shape)} need {name} of shape {list(shape)} in "
+                    f"{' or '.join(map(str, dtypes))}, not {list(tensor.shape)} in {tensor.dtype}"
+                )
+
+    @property
+    def out_features(self) -> int:
+        return self.codes.shape[-2]
+
+    @property
+    def in_features(self) -> int:
+        return self.codes.shape[-1]
+
+    @property
+    def group_size(self) -> int:
+        return self.scheme.group_size or self.in_features
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Weight:
+        """The weight with `change` applied to each of its tensors."""
+        zeros, order = (None if tensor is None else change(tensor) for tensor in (self.zeros, self.order))
+        return Weight(self.scheme, change(self.codes), change(self.scales), zeros, order)
+
+    def to(self, device: torch.device | str) -> Weight:
+        return self.map(lambda tensor: tensor.to(device))
+
+    def expert(self, index: int) -> Weight:
+        return self.map(lambda tensor: tensor[index])
+
+    def rows(self, which: slice | Tensor) -> Weight:
+        """Some of the output rows."""
+        zeros = None if self.zeros is None else self.zeros[..., which, :]
+        return replace(self, codes=self.codes[..., which, :], scales=self.scales[..., which, :], zeros=zeros)
+
+    def regroup(self, group_size: int) -> Weight:
+        """The same values in smaller groups, which repeat their scales."""
+        if self.group_size < self.in_features and self.group_size % group_size:
+            raise ValueError(f"groups of {self.group_size} cannot be cut into groups of {group_size}")
+        source = torch.arange(0, self.in_features, group_size, device=self.codes.device) // self.group_size
+        scheme = replace(self.scheme, group_size=group_size, per_tensor=False)
+        zeros = None if self.zeros is None else self.zeros[..., source]
+        return replace(self, scheme=scheme, scales=self.scales[..., source], zeros=zeros)
+
+    def zero_points(self) -> Tensor:
+        """An integer scheme's zero points, also where symmetry leaves them implied."""
+        if self.zeros is not None:
+            return self.zeros
+        return torch.full_like(self.scales, 1 << self.scheme.bits - 1, dtype=torch.uint8)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The float matrix, with its columns in input order, rounded once to `dtype`."""
+        exact = torch.promote_types(dtype, torch.float32)
+        codes = torch.nn.functional.pad(self.codes, (0, -self.in_features % self.group_size))
+        values = _decode(codes, self.scheme, exact).unflatten(-1, (-1, self.group_size))
+        if self.scheme.is_integer:
+            values -= self.zero_points().unsqueeze(-1)
+        values *= self.scales.unsqueeze(-1)
+        values = values.flatten(-2)[..., : self.in_features].to(dtype)
+        if self.order is None:
+            return values.contiguous()
+        return values.new_empty(values.shape).scatter_(-1, self.order.long().unsqueeze(-2).expand_as(values), values)
+
+    def same_as(self, other: Weight) -> bool:
+        """Whether both hold the same codes, scales, zero points and column order."""
+        pairs = [(getattr(self, name), getattr(other, name)) for name in ("codes", "scales", "zeros", "order")]
+        return self.scheme == other.scheme and all(_equal(mine, theirs) for mine, theirs in pairs)
+
+    @staticmethod
+    def join(parts: Sequence[Weight]) -> Weight:
+        """One weight with the output rows of all the parts, such as gate and up."""
+        if not all(_equal(part.order, parts[0].order) for part in parts):
+            raise ValueError("weights with different column orders cannot be joined")
+        return _combine(parts, lambda tensors: torch.cat(tensors, -2), parts[0].order)
+
+    @staticmethod
+    def stack(experts: Sequence[Weight]) -> Weight:
+        """One weight with a new leading axis."""
+        order = None
+        if any(expert.order is not None for expert in experts):
+            plain = torch.arange(experts[0].in_features, dtype=torch.int32, device=experts[0].codes.device)
+            order = torch.stack([plain if expert.order is None else expert.order for expert in experts])
+        return _combine(experts, torch.stack, order)
+
+
+def _decode(codes: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+    if scheme.element == "fp8":
+        return codes.view(torch.float8_e4m3fn).to(dtype)
+    if scheme.element == "fp4":
+        return torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=dtype, device=codes.device)[codes.int()]
+    return codes.to(dtype)
+
+
+def _equal(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b if a is None or b is None else torch.equal(a, b.to(a.device))
+
+
+def _combine(parts: Sequence[Weight], how: Callable[[list[Tensor]], Tensor], order: Tensor | None) -> Weight:
+    if len(schemes := {str(part.scheme) for part in parts}) > 1:
+        raise ValueError(f"weights of different schemes cannot be combined: {', '.join(sorted(schemes))}")
+    zeros = [part.zeros for part in parts if part.zeros is not None]
+    codes, scales = how([part.codes for part in parts]), how([part.scales for part in parts])
+    return Weight(parts[0].scheme, codes, scales, how(zeros) if zeros else None, order)
