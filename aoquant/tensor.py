@@ -52,6 +52,19 @@ class QuantTensor(TorchAOBaseTensor):
     def packed(self) -> Packed:
         return Packed(self.codes, self.scales, self.zeros, self.order)
 
+    @property
+    def packed_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.packed if tensor is not None)
+
+    @property
+    def notes(self) -> list[str]:
+        chosen, notes = kernels.choose(self.spec, self.device, self.dtype)
+        return notes if chosen.name == self.kernel else []
+
+    def dequantize(self) -> Tensor:
+        values = self.unpack().dequantize(self.dtype)
+        return values.mT.contiguous() if self.transposed else values
+
     @staticmethod
     def from_weight(
         weight: Weight, dtype: torch.dtype, *, transposed: bool = False, kernel: str | None = None
