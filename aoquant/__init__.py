@@ -1,1 +1,50 @@
 """One string makes a loaded PyTorch model smaller and faster."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aoquant.apply import apply_quant, dequantize
+    from aoquant.config import config
+    from aoquant.hf.embed import embed
+    from aoquant.hf.load import load
+    from aoquant.hf.quantizer import AoQuantConfig
+    from aoquant.hf.save import save
+    from aoquant.report import report
+
+__version__ = "0.1.0"
+__all__ = ["AoQuantConfig", "apply_quant", "config", "dequantize", "embed", "load", "report", "save"]
+
+# Each name is imported on first use: torch and transformers take seconds, which `aoquant --help` should not pay.
+_HOMES = {
+    "AoQuantConfig": "hf.quantizer",
+    "apply_quant": "apply",
+    "config": "config",
+    "dequantize": "apply",
+    "embed": "hf.embed",
+    "load": "hf.load",
+    "report": "report",
+    "save": "hf.save",
+}
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        setattr(self, name, value)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Python binds a submodule to its package on import, which would hide the functions `report` and `config`.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *_HOMES})
+
+
+sys.modules[__name__].__class__ = _Package

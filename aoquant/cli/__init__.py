@@ -1,0 +1,87 @@
+"""The `aoquant` command. Each subcommand is a module here, with `add_arguments(parser)` and `run(args)`.
+
+Those modules import torch inside `run`, so that help and mistyped flags are answered at once. `run` refuses by
+raising, and `main` turns any exception into one line.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from aoquant import __version__
+
+COMMANDS = {
+    "generate": "answer a prompt with a model, quantized as it loads",
+    "embed": "turn a file of texts into a .npy file of vectors",
+    "quantize": "quantize or convert a model, and save it for other engines",
+    "doctor": "show versions, the GPU, and which kernels can run",
+}
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+INTERRUPTED, PIPE_CLOSED = 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"aoquant: error: {_one_line(message)} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    try:
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        _hide_irrelevant_warnings()
+        args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        _drop_stdout()
+        return PIPE_CLOSED
+    except Exception as error:
+        if os.environ.get("AOQUANT_DEBUG", "0") not in ("", "0"):
+            raise
+        print(f"aoquant: error: {_describe(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="aoquant", description="One string makes a PyTorch model smaller and faster.")
+    parser.add_argument("--version", action="version", version=f"aoquant {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        # An abbreviation that works today would break when a flag with the same start is added.
+        command = commands.add_parser(name, help=summary, description=f"{name}: {summary}", allow_abbrev=False)
+        if argv[:1] == [name]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(argv or ["--help"])
+
+
+def _hide_irrelevant_warnings() -> None:
+    # On import torchao warns about its own compiled extensions, none of which aoquant calls.
+    logging.getLogger("torchao").setLevel(logging.ERROR)
+
+
+def _drop_stdout() -> None:
+    """Keep Python from reporting the closed pipe a second time, when it flushes on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return _one_line(f"{error.filename}: {error.strerror}")
+    if isinstance(error, ValueError | OSError | RuntimeError | ImportError) and str(error):
+        return _one_line(str(error))
+    return _one_line(f"{type(error).__name__}: {error} (set AOQUANT_DEBUG=1 to see where)")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(filter(None, map(str.strip, text.splitlines())))
