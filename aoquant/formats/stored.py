@@ -1,0 +1,71 @@
+"""A module's tensors as a checkpoint holds them, handed out only once they are checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class FormatError(ValueError):
+    """A checkpoint that cannot be read as it is, or a model that a format cannot hold."""
+
+
+class Stored:
+    def __init__(self, module: str, tensors: Mapping[str, Tensor]) -> None:
+        self.module = module
+        self._tensors = tensors
+        self._taken: set[str] = set()
+
+    def __contains__(self, suffix: str) -> bool:
+        return suffix in self._tensors
+
+    def error(self, suffix: str, problem: str) -> FormatError:
+        return FormatError(f"{self.module}.{suffix} {problem}")
+
+    def peek(self, suffix: str, least_axes: int = 0) -> Tensor:
+        if suffix not in self._tensors:
+            raise self.error(
+                suffix,
+                f"is missing from the checkpoint, which has only {', '.join(sorted(self._tensors))} for that module. "
+                "The files are incomplete, or the quantization config names the wrong format.",
+            )
+        tensor = self._tensors[suffix]
+        if tensor.ndim < least_axes:
+            raise self.error(suffix, f"has shape {list(tensor.shape)}, but needs at least {least_axes} axes")
+        return tensor
+
+    def take(self, suffix: str, shape: Sequence[int], dtypes: Sequence[torch.dtype], layout: str) -> Tensor:
+        """The tensor, which `layout` (a phrase) says has this shape and one of these dtypes, and which is finite."""
+        tensor = self.peek(suffix)
+        if tensor.shape != tuple(shape) or tensor.dtype not in dtypes:
+            raise self.error(
+                suffix,
+                f"is {_name(tensor.dtype)} {list(tensor.shape)}, but {layout} needs "
+                f"{' or '.join(map(_name, dtypes))} {list(shape)}. The tensor is damaged, or the config is not its own.",
+            )
+        if tensor.is_floating_point() and not _finite(tensor):
+            raise self.error(suffix, "holds NaN or infinite values. The checkpoint is damaged: get or make it again.")
+        self._taken.add(suffix)
+        return tensor
+
+    def check_all_taken(self) -> None:
+        if extra := sorted(self._tensors.keys() - self._taken):
+            raise self.error(
+                extra[0],
+                "belongs to a quantized layer, but the layout that the config describes has no such tensor. "
+                "Leaving it out could change the model's answers: check the quantization config.",
+            )
+
+
+def _finite(tensor: Tensor) -> bool:
+    if tensor.dtype == torch.float8_e4m3fn:  # NaN is 0x7F or 0xFF: the largest byte, read signed or unsigned
+        return bool(tensor.view(torch.int8).max() < 0x7F) and bool(tensor.view(torch.uint8).max() < 0xFF)
+    return bool((tensor.float() if tensor.itemsize == 1 else tensor).isfinite().all())
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
