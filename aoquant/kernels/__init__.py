@@ -5,9 +5,11 @@ from __future__ import annotations
 import torch
 
 from aoquant.kernels.base import Kernel, Spec
+from aoquant.kernels.cpu import Cpu
 from aoquant.kernels.reference import Reference
 
 _PREFERENCE: list[Kernel] = [
+    Cpu(),
     Reference(),
 ]
 KERNELS = {kernel.name: kernel for kernel in _PREFERENCE}

@@ -1,0 +1,193 @@
+"""How the `cpu` kernel lays out each kind of code, and how it turns some rows of them back into floats."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from aoquant.kernels import int4_table
+from aoquant.kernels.base import Packed, Spec
+from aoquant.kernels.operands import has_row_scales, pack_bytes, padded, round_up, unpack_bytes
+from aoquant.weight import Weight
+
+
+class Layout(ABC):
+    """One `Spec`'s layout, as a matrix of `[rows, columns]` with its padding."""
+
+    rows: int
+    columns: int
+    has_matmul = False
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.by_row = has_row_scales(spec)  # such scales are left out of `matmul` and `tiles`
+
+    @abstractmethod
+    def pack(self, weight: Weight) -> Packed: ...
+
+    @abstractmethod
+    def unpack(self, packed: Packed) -> Weight: ...
+
+    @abstractmethod
+    def tiles(self, packed: Packed, height: int) -> Iterator[Tensor]:
+        """The weight's transpose in float32, `[columns, height]` at a time. Each tile overwrites the one before."""
+
+    def matmul(self, x: Tensor, packed: Packed) -> Tensor:
+        """aten's packed product, from aligned bfloat16 `[M, columns]` to bfloat16 `[M, rows]`."""
+        raise NotImplementedError
+
+
+class Int4(Layout):
+    """aten's own layout: blocks of rows, each stored column by column.
+
+        codes[block, column, byte] = row r | row r + run << 4,  where r = byte // run * 2 * run + byte % run
+
+    The height of a block and `run` depend on the instruction set; see `int4_blocks`.
+    """
+
+    has_matmul = True
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        blocks = int4_blocks()
+        assert blocks is not None
+        self.block, self.run = blocks
+        self.group_size = int4_table.group_size(spec.in_features, spec.scheme.group_size)
+        self.rows = round_up(spec.out_features, self.block)  # a short block would have a layout of its own
+        self.columns = round_up(spec.in_features, self.group_size)
+
+    def pack(self, weight: Weight) -> Packed:
+        codes = torch._convert_weight_to_int4pack_for_cpu(padded(weight.codes, self.rows, self.columns).int(), 1)
+        scales, table = int4_table.build(weight, self.rows, self.columns, self.group_size)
+        return Packed(codes, scales, table, None if weight.order is None else weight.order.contiguous())
+
+    def unpack(self, packed: Packed) -> Weight:
+        codes = _nibbles(packed.codes, self.block, self.run).T
+        return int4_table.restore(codes, packed, self.spec, self.group_size)
+
+    def matmul(self, x: Tensor, packed: Packed) -> Tensor:
+        assert packed.zeros is not None
+        return torch._weight_int4pack_mm_for_cpu(x, packed.codes, self.group_size, packed.zeros)
+
+    def tiles(self, packed: Packed, height: int) -> Iterator[Tensor]:
+        assert packed.zeros is not None
+        zeros = int4_table.zero_points(packed.zeros).unsqueeze(1)
+        scales = self._group_scales(packed)
+        height = min(round_up(height, self.block), self.rows)
+        scratch = packed.codes.new_empty(height * self.columns, dtype=torch.float32)
+        for start in range(0, self.rows, height):
+            part = slice(start, start + height)
+            steps = _nibbles(packed.codes[part], self.block, self.run).view(torch.int8)
+            steps = steps.view(len(zeros), self.group_size, -1).sub_(zeros[..., part])
+            tile = scratch[: steps.numel()].view(steps.shape).copy_(steps)
+            yield (tile if scales is None else tile.mul_(scales[..., part])).flatten(0, 1)
+
+    def _group_scales(self, packed: Packed) -> Tensor | None:
+        """Float32 `[groups, 1, rows]`, from the weight's own scales where the table's are rounded."""
+        assert packed.zeros is not None
+        if self.by_row:
+            return None
+        if packed.scales is None:
+            return packed.zeros[:, None, :, 0].float()
+        repeats = (self.spec.scheme.group_size or 0) // self.group_size
+        scales = packed.scales.T.float().repeat_interleave(repeats, 0)[: len(packed.zeros)]
+        return padded(scales, len(scales), self.rows).unsqueeze(1)
+
+
+def _nibbles(codes: Tensor, block: int, run: int) -> Tensor:
+    """Whole blocks of aten's packed `[N, K / 2]` as uint8 `[K, N]`."""
+    rows, columns = len(codes), 2 * codes.shape[1]
+    codes = codes.view(-1, columns, block // 2)
+    if run == 1:
+        wide = codes.short()
+        halves = wide.bitwise_or_(wide << 4).bitwise_and_(0x0F0F).unsqueeze(0)
+    else:
+        halves = codes.new_empty(2, *codes.shape)
+        torch.bitwise_and(codes, 15, out=halves[0])
+        torch.bitwise_right_shift(codes, 4, out=halves[1])
+    # Transposing is paid by the element, so the bytes move as the widest element there is.
+    return halves.view(torch.complex128).permute(2, 1, 0, 3).contiguous().view(torch.uint8).view(columns, rows)
+
+
+@cache
+def int4_blocks() -> tuple[int, int] | None:
+    """The block height and run that aten packs with in this process, found by trying it. None if they are unknown."""
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(16, (256, 32), generator=generator, dtype=torch.int32, device="cpu")
+    packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+    for block in (16, 32, 64, 128):
+        for run in (1, block // 2) if block > 16 else (1,):
+            if torch.equal(_nibbles(packed, block, run).T.int(), codes):
+                return block, run
+    return None
+
+
+class Rows(Layout):
+    """Codes row by row, which is what aten's int8 matmul reads. fp4 has two a byte: column j, and j + columns / 2."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        scheme = spec.scheme
+        self.has_matmul = scheme.element == "int8" and scheme.symmetric and self.by_row
+        self.rows = spec.out_features
+        # aten's int8 matmul loads 16 aligned columns at a time, and checks nothing.
+        self.columns = round_up(spec.in_features, 16 if self.by_row else scheme.group_size or 1)
+        if self.has_matmul:
+            # It also takes its scales in bfloat16, four at a time. It gets ones, so that ours are not rounded.
+            self.ones = torch.ones(round_up(self.rows, 4), dtype=torch.bfloat16, device="cpu")[: self.rows]
+
+    def pack(self, weight: Weight) -> Packed:
+        packed = pack_bytes(weight, self.rows, self.columns)
+        if weight.scheme.bits == 8:
+            return packed
+        low, high = packed.codes.chunk(2, 1)
+        return packed._replace(codes=low | high << 4)
+
+    def unpack(self, packed: Packed) -> Weight:
+        if self.spec.scheme.bits == 4:
+            packed = packed._replace(codes=torch.cat([packed.codes, packed.codes >> 4], 1).bitwise_and_(15))
+        return unpack_bytes(packed, self.spec)
+
+    def matmul(self, x: Tensor, packed: Packed) -> Tensor:
+        return torch._weight_int8pack_mm(x, packed.codes, self.ones)
+
+    def tiles(self, packed: Packed, height: int) -> Iterator[Tensor]:
+        assert packed.scales is not None
+        scales = None if self.by_row else packed.scales.float().unsqueeze(2)
+        zeros = None if packed.zeros is None else packed.zeros.unsqueeze(2) - 128.0
+        scratch = packed.codes.new_empty(min(height, self.rows), self.columns, dtype=torch.float32)
+        for start in range(0, self.rows, height):
+            part = slice(start, start + height)
+            codes = packed.codes[part]
+            tile = decode(codes, self.spec.scheme.element, scratch[: len(codes)])
+            groups = tile.view(len(tile), packed.scales.shape[1], -1)
+            if zeros is not None:
+                groups.sub_(zeros[part])
+            if scales is not None:
+                groups.mul_(scales[part])
+            yield tile.T
+
+
+def decode(codes: Tensor, element: str, out: Tensor) -> Tensor:
+    """Fill float32 `out` with the values of codes in the `Rows` layout.
+
+    aten converts fp8 one number at a time. Moving the bits into a float16 is ten times faster, and right but for a
+    power of two. Widening an int8 spreads its sign to the top bit, and the mask clears the copies in between.
+    """
+    if element == "int8":
+        return out.copy_(codes)
+    if element == "fp8":
+        return out.copy_(codes.short().mul_(1 << 7).bitwise_and_(~0x4000).view(torch.float16)).mul_(2.0**8)
+    top = torch.cat([codes << 4, codes], 1).short()
+    return out.copy_(top.mul_(1 << 5).bitwise_and_(~0x71FF).view(torch.float16)).mul_(2.0**14)
+
+
+@cache
+def layout_of(key: str) -> Layout:
+    """The layout for a `Spec.key`, which is quicker to hash than the spec."""
+    spec = Spec.from_key(key)
+    return Int4(spec) if spec.scheme.element == "int4" else Rows(spec)
