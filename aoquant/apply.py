@@ -1,0 +1,203 @@
+"""`apply_quant` and its inverse. Everything is checked first; then weights are replaced one at a time."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+from torchao.core.config import AOBaseConfig
+from torchao.quantization import FqnToConfig
+from tqdm.auto import tqdm
+
+from aoquant import checks, kernels, layer, stock
+from aoquant.config import SchemeConfig, quantize
+from aoquant.report import record_skip, record_stock, stock_config
+from aoquant.scheme import Scheme, parse
+from aoquant.select import Choice, Patterns, require_some, select
+from aoquant.structure import CONVOLUTION, TABLE, Site, sites
+from aoquant.tensor import QuantTensor
+
+Model = TypeVar("Model", bound=nn.Module)
+Config = str | AOBaseConfig | None
+Recipe = Scheme | AOBaseConfig
+
+_UNFINISHED = "apply_quant stopped before it got here; the same call again finishes the job"
+_NOTABLE_SHARE = 0.1  # of a model's elements: leaving more than this float against the caller's wish gets a warning
+
+
+def apply_quant(
+    model: Model,
+    config: Config | Mapping[str, Config],
+    *,
+    exclude: Patterns = None,
+    include: Patterns = None,
+    kernel: str | None = None,
+) -> Model:
+    """Quantize a model's linear layers and experts in place, and return the model.
+
+    Args:
+        model: Any `nn.Module` in float32, float16 or bfloat16, on the device where it will run.
+        config: A string such as `"int4wo-128"`, a torchao config, or a mapping from name pattern to either.
+            `None`, `""` and `"none"` change nothing.
+        exclude: Name patterns to leave float, besides the output head, routers, towers and keep-in-fp32 modules.
+        include: Name patterns to quantize although they are among those defaults.
+        kernel: The name of a kernel to use, instead of the best one that can run.
+
+    Raises:
+        ValueError: For a bad string, pattern, kernel or weight. The model is then unchanged.
+    """
+    _check_model(model)
+    recipes = _recipes(config)
+    kernel = None if kernel is None else kernels.named(kernel).name
+    if recipes and not any(recipes.values()):
+        return model
+    choices = select(model, recipes, exclude=exclude, include=include)
+    work = _check(choices, kernel)
+
+    for choice in choices:
+        _record(choice.site, None if choice.reason == (choice.site.caution or choice.site.obstacle) else choice.reason)
+    for places, _ in work:
+        for site in places:
+            _record(site, _UNFINISHED)
+    with _progress("Quantizing", sum(places[0].tensor.numel() for places, _ in work)) as bar:
+        for places, recipe in work:
+            _replace(places, recipe, kernel)
+            bar.update(places[0].tensor.numel())
+    _warn_of_gaps(choices)
+    return model
+
+
+def dequantize(model: Model) -> Model:
+    """Put float weights back in place of the quantized ones, and return the model. What rounding lost stays lost."""
+    _check_model(model)
+    found = sites(model)
+    quantized = [site for site in found if _is_quantized(site)]
+    with _progress("Dequantizing", sum(site.tensor.numel() for site in quantized)) as bar:
+        for site in quantized:
+            if _is_quantized(site):
+                for place in (site, *site.shared):
+                    _restore(place)
+                    setattr(place.module, place.parameter, site.tensor)
+            bar.update(site.tensor.numel())
+    for site in found:
+        record_skip(site.module, site.parameter, None)
+    return model
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        hint = (
+            "Load it first, with aoquant.load(name)." if isinstance(model, str) else "For a pipeline, pass its .model."
+        )
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}. {hint}")
+
+
+def _recipes(config: Config | Mapping[str, Config]) -> dict[str, Recipe | None]:
+    if isinstance(config, FqnToConfig):
+        config = {"*" if key == "_default" else key: value for key, value in config.fqn_to_config.items()}
+    mapping = config if isinstance(config, Mapping) else {"*": config}
+    return {pattern: _recipe(value) for pattern, value in mapping.items()}
+
+
+def _recipe(config: Any) -> Recipe | None:
+    if isinstance(config, SchemeConfig):
+        return parse(config.string)
+    if isinstance(config, type) and issubclass(config, AOBaseConfig):
+        raise TypeError(f"the config must be an instance: write {config.__name__}()")
+    return config if isinstance(config, AOBaseConfig) else parse(config)
+
+
+def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list[Site], Recipe]]:
+    """Each tensor that is to change, as the places that hold it, with its recipe."""
+    for choice in choices:
+        if isinstance(choice.scheme, AOBaseConfig):
+            if kernel:
+                raise ValueError("kernel= is for config strings: torchao's own configs run torchao's kernels")
+            if reason := next(filter(None, map(stock.obstacle, (choice.site, *choice.site.shared))), None):
+                choice.give_up(reason)
+    pending = [(c.site, c.scheme) for c in choices if c.scheme and not _is_done(c.site, c.scheme, kernel)]
+    checks.check_values([site for site, _ in pending if not _is_quantized(site)])
+
+    taken: dict[object, bool] = {}
+    work: dict[int, tuple[list[Site], Recipe]] = {}
+    by_name = {choice.site.name: choice for choice in choices}
+    for site, recipe in pending:
+        kind = (id(recipe), site.tensor.shape, site.tensor.dtype, site.tensor.device)
+        if isinstance(recipe, AOBaseConfig) and kind not in taken:
+            taken[kind] = stock.rehearse(site, recipe)
+        if isinstance(recipe, Scheme) and kernel:
+            checks.check_kernel(site, recipe, kernel)
+        if taken.get(kind, True):
+            work.setdefault(id(site.tensor), ([], recipe))[0].append(site)
+        else:
+            by_name[site.name].give_up(f"torchao's {type(recipe).__name__} passes over this shape")
+    require_some(choices)
+    return list(work.values())
+
+
+def _is_done(site: Site, recipe: Recipe, kernel: str | None) -> bool:
+    if stock.is_stock(site.tensor) and stock_config(site.module, site.parameter) == repr(recipe):
+        return True
+    return checks.is_done(site, recipe) and kernel in (None, getattr(site.tensor, "kernel", None))
+
+
+def _is_quantized(site: Site) -> bool:
+    return isinstance(site.tensor, QuantTensor) or stock.is_stock(site.tensor)
+
+
+def _record(site: Site, reason: str | None) -> None:
+    record_skip(site.module, site.parameter, None if _is_quantized(site) else reason)
+
+
+def _replace(places: list[Site], recipe: Recipe, kernel: str | None) -> None:
+    first = places[0]
+    if isinstance(recipe, Scheme):
+        weight = _pack(first, recipe, kernel)
+        for site in places:
+            layer.install(site.module, site.parameter, weight)
+    else:
+        setattr(first.module, first.parameter, stock.quantize(first, recipe))
+    for site in places:
+        setattr(site.module, site.parameter, first.tensor)
+        record_skip(site.module, site.parameter, None)
+        record_stock(site.module, site.parameter, None if isinstance(recipe, Scheme) else repr(recipe))
+
+
+def _pack(site: Site, scheme: Scheme, kernel: str | None) -> QuantTensor:
+    old = site.tensor
+    if not isinstance(old, QuantTensor):
+        return quantize(old, scheme, transposed=site.transposed, kernel=kernel)
+    # The same scheme for another kernel: the codes carry over exactly.
+    if old.experts is None:
+        return QuantTensor.from_weight(old.unpack(), old.dtype, transposed=old.transposed, kernel=kernel)
+    experts = map(old.unpack, range(old.experts))
+    return QuantTensor.from_experts(experts, old.experts, old.dtype, transposed=old.transposed, kernel=kernel)
+
+
+def _restore(site: Site) -> None:
+    if isinstance(site.tensor, QuantTensor):
+        layer.restore(site.module, site.parameter)
+    elif _is_quantized(site):
+        values = site.tensor.dequantize().to(site.tensor.dtype)
+        setattr(site.module, site.parameter, nn.Parameter(values, requires_grad=False))
+        record_stock(site.module, site.parameter, None)
+
+
+def _warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
+    sizes = {c.site.name: c.site.tensor.numel() for c in choices if not nn.parameter.is_lazy(c.site.tensor)}
+    gaps = [c for c in choices if c.unable and c.reason not in (TABLE, CONVOLUTION) and c.site.name in sizes]
+    share = sum(sizes[choice.site.name] for choice in gaps) / sum(sizes.values())
+    if share > _NOTABLE_SHARE:
+        largest = max(gaps, key=lambda choice: sizes[choice.site.name])
+        warnings.warn(
+            f"{share:.0%} of the weights cannot be quantized, such as {largest.site.name}: {largest.reason}. "
+            "print(aoquant.report(model)) lists them.",
+            stacklevel=3,
+        )
+
+
+def _progress(what: str, elements: int) -> tqdm:
+    """A bar that appears only if the work turns out to be long."""
+    return tqdm(total=elements, desc=what, unit=" weights", unit_scale=True, delay=2, leave=False)

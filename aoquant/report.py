@@ -1,0 +1,177 @@
+"""`report`: what each weight of a model is now, and why."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from aoquant.stock import is_stock, stored_bytes
+from aoquant.structure import HEAD, Site, foreign_type, sites
+from aoquant.tensor import QuantTensor
+
+# What the tensors cannot tell is kept on the modules as plain text, so that it follows them through copies and pickles.
+_SKIPS, _STOCK, _NOTES = "_aoquant_skips", "_aoquant_stock", "_aoquant_notes"
+_INDEX = re.compile(r"(?<![^._])\d+(?=\.)")
+
+
+@dataclass(frozen=True)
+class WeightReport:
+    """One matrix, or one stack of experts."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    scheme: str | None  # None if it is float
+    kernel: str | None
+    bytes_before: int  # both are 0 for the second name of a shared tensor
+    bytes_after: int
+    reason: str | None  # why it is float
+    notes: list[str]  # why better kernels were passed over, and caveats
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A snapshot of a model's weights. The totals count every parameter once, norms and biases included."""
+
+    weights: list[WeightReport]
+    bytes_before: int
+    bytes_after: int
+    notes: list[str]
+
+    @property
+    def coverage(self) -> float:
+        """The share of the float model's bytes that is quantized."""
+        return sum(weight.bytes_before for weight in self.weights if weight.scheme) / (self.bytes_before or 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, ready for `json.dumps`."""
+        return asdict(self) | {"coverage": self.coverage}
+
+    def __repr__(self) -> str:
+        groups = defaultdict(list)
+        for weight in self.weights:
+            groups[_INDEX.sub("*", weight.name), weight.scheme, weight.kernel, weight.reason, *weight.notes].append(
+                weight
+            )
+        remarks: dict[str, int] = {}
+        rows = [["weight", "count", "scheme", "kernel", "before", "after", "note"]]
+        for (name, scheme, kernel, reason, *notes), group in groups.items():
+            texts = [f"float: {reason}", *notes] if reason else notes
+            marks = ",".join(str(remarks.setdefault(text, len(remarks) + 1)) for text in texts)
+            before, after = sum(w.bytes_before for w in group), sum(w.bytes_after for w in group)
+            shown = _printable(name if len(group) > 1 else group[0].name).removesuffix(".weight")
+            rows.append(
+                [shown, str(len(group)), scheme or group[0].dtype, kernel or "", _size(before), _size(after), marks]
+            )
+        if rest := self.bytes_after - sum(weight.bytes_after for weight in self.weights):
+            rows.append(["(norms, biases and other vectors)", "", "", "", _size(rest), _size(rest), ""])
+        summary = (
+            f"{_size(self.bytes_before)} -> {_size(self.bytes_after)} "
+            f"({self.bytes_after / (self.bytes_before or 1):.3f} of the float size); "
+            f"{self.coverage:.1%} of the bytes are quantized"
+        )
+        footnotes = [f"[{number}] {text}" for text, number in remarks.items()]
+        return "\n".join([*_table(rows), "", summary, *footnotes, *(f"Note: {note}" for note in self.notes)])
+
+
+def report(model: nn.Module) -> Report:
+    """Each weight's scheme, kernel and true size as the model stands, with the reason for each skip or fallback."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    found = sites(model)
+    quantized = any(_scheme(site) for site in found)
+    first_names: dict[int, str] = {}
+    weights = []
+    for site in found:
+        if not nn.parameter.is_lazy(site.tensor):
+            weights.append(_describe(site, first_names.setdefault(id(site.tensor), site.name), model, quantized))
+    rest = sum(stored_bytes(p) for p in model.parameters() if id(p) not in first_names and not nn.parameter.is_lazy(p))
+    before, after = sum(w.bytes_before for w in weights), sum(w.bytes_after for w in weights)
+    notes = dict.fromkeys(note for module in model.modules() for note in vars(module).get(_NOTES, ()))
+    return Report(weights, before + rest, after + rest, list(notes))
+
+
+def record_skip(module: nn.Module, parameter: str, reason: str | None) -> None:
+    """Say why a module's parameter stays float, where the model's structure does not. None takes it back."""
+    _record(module, _SKIPS, parameter, reason)
+
+
+def record_stock(module: nn.Module, parameter: str, config: str | None) -> None:
+    """Say which of torchao's own configs made a parameter."""
+    _record(module, _STOCK, parameter, config)
+
+
+def stock_config(module: nn.Module, parameter: str) -> str | None:
+    return vars(module).get(_STOCK, {}).get(parameter)
+
+
+def record_notes(model: nn.Module, notes: Iterable[str]) -> None:
+    """Add remarks on the model as a whole, such as what a checkpoint held that is not used."""
+    if notes := [*vars(model).get(_NOTES, ()), *notes]:
+        vars(model)[_NOTES] = notes
+
+
+def _record(module: nn.Module, kind: str, parameter: str, text: str | None) -> None:
+    records = {name: old for name, old in vars(module).pop(kind, {}).items() if name != parameter}
+    if records := records | ({} if text is None else {parameter: text}):
+        vars(module)[kind] = records
+
+
+def _scheme(site: Site) -> str | None:
+    return str(site.tensor.spec.scheme) if isinstance(site.tensor, QuantTensor) else foreign_type(site.tensor)
+
+
+def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool) -> WeightReport:
+    tensor, scheme = site.tensor, _scheme(site)
+    before, after = tensor.numel() * tensor.element_size(), stored_bytes(tensor)
+    kernel, reason, notes = None, None, []
+    if isinstance(tensor, QuantTensor):
+        kernel, after, notes = tensor.kernel, tensor.packed_bytes, list(tensor.notes)
+    elif is_stock(tensor):
+        config = (stock_config(site.module, site.parameter) or "a torchao config").partition("(")[0]
+        kernel, notes = "torchao", [f"made by {config}: torchao's own tensor and kernels run it, not aoquant's"]
+    if scheme is None:
+        unexplained = "it was not among the weights chosen" if any_quantized else "the model is not quantized"
+        reason = vars(site.module).get(_SKIPS, {}).get(site.parameter) or site.caution or site.obstacle or unexplained
+    elif kernel and site.obstacle:
+        notes.append(f"it may fail to run: {site.obstacle}")
+    elif kernel and site.caution:
+        notes.append(f"float by default in apply_quant: {site.caution}")
+    if kernel and site.caution == HEAD and _was_tied(site, model):
+        before = 0
+        notes.append("it was tied to the embedding table, which stays float, so this copy adds memory")
+    if first_name != site.name:
+        before = after = 0
+        notes.append(f"the same tensor as {_INDEX.sub('*', first_name)}")
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return WeightReport(site.name, list(tensor.shape), dtype, scheme, kernel, before, after, reason, notes)
+
+
+def _was_tied(site: Site, model: nn.Module) -> bool:
+    owner = model.get_submodule(".".join(site.name.split(".")[:-2]))
+    return not site.shared and bool(getattr(getattr(owner, "config", None), "tie_word_embeddings", False))
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.95:
+            return f"{count:.{unit != 'B':d}f} {unit}"
+        count /= 1000
+    return f"{count:.2f} GB"
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell:{align}{width}}" for cell, align, width in zip(row, "<><<>><", widths, strict=True)).rstrip()
+        for row in rows
+    ]

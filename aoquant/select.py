@@ -1,0 +1,133 @@
+"""Which scheme each matrix gets, from the model's structure and the caller's patterns."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from torch import nn
+
+from aoquant.patterns import Names
+from aoquant.structure import Site, sites
+
+Recipe = TypeVar("Recipe")  # a `Scheme`, or whatever else the caller quantizes with
+Patterns = str | Iterable[str] | None
+
+
+@dataclass
+class Choice(Generic[Recipe]):
+    """What becomes of one matrix: it has a scheme, or a reason to stay float."""
+
+    site: Site
+    scheme: Recipe | None
+    reason: str | None = None
+    unable: bool = False  # it stays float though nobody wants it to
+
+    def give_up(self, reason: str) -> None:
+        self.scheme, self.reason, self.unable = None, reason, True
+
+
+def select(
+    model: nn.Module,
+    schemes: Recipe | Mapping[str, Recipe | None],
+    *,
+    exclude: Patterns = None,
+    include: Patterns = None,
+) -> list[Choice[Recipe]]:
+    """A choice for each of the model's matrices, in order. It changes nothing and reads no values."""
+    found = {site.name: site for site in sites(model)}
+    names = Names(name for name, _ in model.named_parameters(remove_duplicate=False))
+    excluded = {name: pattern for pattern in _listed(exclude) for name in names.matching(pattern, "exclude")}
+    lifted: set[str] = set()
+    for pattern in _listed(include):
+        lifted |= _possible(names.matching(pattern, "include"), found, f"include pattern {pattern!r}")
+    mapping = schemes if isinstance(schemes, Mapping) else {"*": schemes}
+    keys = _assign(mapping, names, found, lifted)
+
+    choices: dict[str, Choice[Recipe]] = {}
+    for name, site in found.items():
+        # A module that the model holds under two names answers to both.
+        aliases = [name, *(other.name for other in site.shared if other.module is site.module)]
+        key = next((keys[alias] for alias in aliases if keys.get(alias, "*") != "*"), keys.get(name))
+        pattern = next((excluded[alias] for alias in aliases if alias in excluded), None)
+        if pattern is not None:
+            reason = f"excluded by {pattern!r}"
+        elif site.caution and lifted.isdisjoint(aliases):
+            reason = site.caution
+        elif site.obstacle:
+            reason = site.obstacle
+        elif key is None:
+            reason = "no pattern of the mapping matches it"
+        else:
+            reason = f"the mapping gives {key!r} no scheme" if mapping[key] is None else None
+        scheme = None if reason or key is None else mapping[key]
+        choices[name] = Choice(site, scheme, reason, unable=reason is not None and reason == site.obstacle)
+    _settle_shared(choices, lifted)
+    return list(choices.values())
+
+
+def require_some(choices: list[Choice[Recipe]]) -> None:
+    """Refuse a selection that would leave the whole model float."""
+    if any(choice.scheme is not None for choice in choices):
+        return
+    reasons = Counter(choice.reason for choice in choices)
+    detail = "; ".join(f"{count} × {reason}" for reason, count in reasons.most_common(6))
+    raise ValueError(
+        f"nothing to quantize: every matrix stays float ({detail}). include= lifts a default."
+        if choices
+        else "nothing to quantize: the model has no linear layer and no experts."
+    )
+
+
+def _listed(patterns: Patterns) -> list[str]:
+    return [] if patterns is None else [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def _possible(matched: set[str], found: dict[str, Site], what: str) -> set[str]:
+    """Those of the matched parameters that can be quantized, which must be some."""
+    if possible := {name for name in matched if name in found and not found[name].obstacle}:
+        return possible
+    name = min(matched, key=lambda name: (name not in found, name))
+    reason = found[name].obstacle if name in found else "it is not a matrix"
+    raise ValueError(f"{what} matches nothing that can be quantized. {name}: {reason}.")
+
+
+def _assign(
+    mapping: Mapping[str, Recipe | None], names: Names, found: dict[str, Site], lifted: set[str]
+) -> dict[str, str]:
+    """Each parameter's key: its own name, or else the first pattern that matches, or else `*`."""
+    keys: dict[str, str] = {}
+    for key in sorted(mapping, key=lambda key: (key == "*", key not in found and f"{key}.weight" not in found)):
+        matched = set(found) if key == "*" else names.matching(key, "mapping")
+        if key != "*" and mapping[key] is not None:
+            matched = _possible(matched, found, f"mapping pattern {key!r}")
+            # "lm_head" can only mean the head, but "mlp" is not asking for the router inside it.
+            if all(found[name].caution for name in matched):
+                lifted |= matched
+        free = [name for name in matched if name not in keys]
+        if not free and key != "*" and any(mapping[keys[name]] != mapping[key] for name in matched):
+            raise ValueError(
+                f"mapping pattern {key!r} has no effect, because {keys[min(matched)]!r} takes its weights first. "
+                "Put the narrower pattern first."
+            )
+        keys |= dict.fromkeys(free, key)
+    return keys
+
+
+def _settle_shared(choices: dict[str, Choice[Recipe]], lifted: set[str]) -> None:
+    """A shared tensor is quantized in all its places or in none, since a second copy would add memory."""
+    staying = {name for name, choice in choices.items() if choice.scheme is None}
+    for name, choice in choices.items():
+        for other in choice.site.shared:
+            if choice.scheme is None:
+                break
+            theirs = choices[other.name].scheme
+            if other.name in staying and (name not in lifted or other.module is choice.site.module):
+                choice.scheme, choice.reason = None, f"tied to {other.name}, which stays float"
+            elif theirs is not None and theirs != choice.scheme:
+                raise ValueError(
+                    f"{name} and {other.name} are one tensor, but the mapping gives them {choice.scheme} and {theirs}. "
+                    "Give both the same scheme."
+                )

@@ -1,0 +1,209 @@
+"""A model's matrices, and which of them should stay float. It reads no values, so meta models work too."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+
+from aoquant import families
+from aoquant.readers import weights_read
+from aoquant.tensor import QuantTensor
+
+HEAD = "the output head"
+ROUTER = "a router or expert gate"
+TABLE = "an embedding table"
+CONVOLUTION = "a convolution"
+
+
+@dataclass(eq=False)
+class Site:
+    """One place where a module holds a matrix. It does not keep the tensor, so that replacing it frees it."""
+
+    name: str  # as in the state dict
+    module: nn.Module
+    parameter: str
+    transposed: bool = False  # stored as [..., K, N]
+    obstacle: str | None = None  # why it cannot be quantized
+    caution: str | None = None  # why it is not, unless asked for
+    shared: list[Site] = field(default_factory=list, repr=False)  # the other places that hold the same tensor
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(self.module, self.parameter)
+
+
+def sites(model: nn.Module) -> list[Site]:
+    """Every parameter of two or more axes, once for each name that it has."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    found = [site for path, module in modules.items() for site in own_sites(module, path)]
+    read, cautions = _read_by_ancestors(modules), _cautions(modules)
+    holders = defaultdict(list)
+    for site in found:
+        path = site.name.rpartition(".")[0]
+        if site.parameter == "weight" and path in read:
+            site.obstacle = site.obstacle or read[path]
+        site.caution = next((cautions[above] for above in lineage(site.name) if above in cautions), None)
+        holders[id(site.tensor)].append(site)
+    for site in found:
+        site.shared = [other for other in holders[id(site.tensor)] if other is not site]
+    return found
+
+
+def own_sites(module: nn.Module, path: str = "") -> Iterator[Site]:
+    """A module's own matrices, judged without the model around it."""
+    for parameter, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
+        name = _join(path, parameter)
+        if nn.parameter.is_lazy(tensor):
+            yield Site(name, module, parameter, obstacle="a lazy module that has not run yet")
+        elif tensor.ndim >= 2 and not parameter.endswith("bias"):
+            transposed = _transposed(module, parameter)
+            obstacle = _unknown(module) if transposed is None else _obstacle(module, tensor)
+            yield Site(name, module, parameter, bool(transposed), obstacle)
+
+
+def lineage(name: str) -> Iterator[str]:
+    """A dotted name, then the name of each module above it but the root."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+
+
+def foreign_type(tensor: Tensor) -> str | None:
+    """What a weight is, if another tool has quantized or sharded it."""
+    if isinstance(tensor, QuantTensor):
+        return None
+    if hasattr(tensor, "__tensor_flatten__"):
+        return type(tensor).__name__
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() == 1:
+        return f"{str(tensor.dtype).removeprefix('torch.')} tensor"
+    return None
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def _transposed(module: nn.Module, parameter: str) -> bool | None:
+    """Whether a matrix that inputs are multiplied by is stored as `[..., K, N]`, or None for any other parameter."""
+    ndim = getattr(module, parameter).ndim
+    if isinstance(module, nn.Linear):
+        return False if parameter == "weight" and ndim == 2 else None
+    if hasattr(module, "is_transposed") and hasattr(module, "has_gate"):  # transformers' experts interface
+        known = parameter in ("gate_up_proj", "up_proj", "down_proj") and ndim == 3
+        return bool(module.is_transposed) if known else None
+    rows = (families.MATRICES.get(cls.__name__, {}) for cls in type(module).__mro__)
+    transposed = next((row[parameter] for row in rows if parameter in row), None)
+    # Other libraries have a Conv1D that really is a convolution.
+    return None if type(module).__name__ == "Conv1D" and not hasattr(module, "nf") else transposed
+
+
+def _unknown(module: nn.Module) -> str:
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return TABLE
+    if isinstance(module, nn.modules.conv._ConvNd):
+        return CONVOLUTION
+    if isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return "a parametrized weight, computed anew on each call"
+    return f"{type(module).__name__} uses it in its own way, not as a linear layer"
+
+
+def _obstacle(module: nn.Module, tensor: Tensor) -> str | None:
+    if not tensor.numel():
+        return "it is empty"
+    if tensor.dtype == torch.float64 or tensor.is_complex():
+        return f"it is {tensor.dtype}, and kernels take float32, float16 or bfloat16"
+    if isinstance(module, nn.Linear) and "" in weights_read(type(module)) and not foreign_type(tensor):
+        return f"{type(module).__name__} reads the weight directly"
+    return None
+
+
+def _read_by_ancestors(modules: dict[str, nn.Module]) -> dict[str, str]:
+    read = {}
+    for path, module in modules.items():
+        if not (patterns := weights_read(type(module)) - {""}):
+            continue
+        classes = [cls.__name__ for cls in type(module).__mro__ if "forward" in vars(cls)][:1]
+        unused = [name for kind, names in families.UNUSED_READS if kind.fullmatch(classes[0]) for name in names]
+        for below, _ in module.named_modules(remove_duplicate=False):
+            if below and below.rpartition(".")[2] not in unused and any(_fits(below, p) for p in patterns):
+                read[_join(path, below)] = f"{type(module).__name__} reads the weight directly"
+    return read
+
+
+def _fits(path: str, pattern: str) -> bool:
+    return path.count(".") == pattern.count(".") and fnmatchcase(path, pattern)
+
+
+def _cautions(modules: dict[str, nn.Module]) -> dict[str, str]:
+    """Modules and parameters that stay float by default, with all that is below them."""
+    cautions = dict.fromkeys(_towers(modules), "part of a vision or audio tower")
+    cautions |= dict.fromkeys(_kept_in_fp32(modules), "the model asks to keep it in float32")
+    for path, module in modules.items():
+        parent, _, name = path.rpartition(".")
+        if families.ADAPTERS.fullmatch(name):
+            cautions[path] = "a LoRA adapter"
+        elif path and _is_router(name, module, modules[parent]):
+            cautions[path] = ROUTER
+    return cautions | dict.fromkeys(_heads(modules), HEAD)
+
+
+def _is_router(name: str, module: nn.Module, parent: nn.Module) -> bool:
+    if families.ROUTERS.fullmatch(name) or families.ROUTER_CLASSES.fullmatch(type(module).__name__):
+        return not any("expert" in child for child, _ in module.named_children())
+    if not families.GATES.fullmatch(name):
+        return False
+    outputs = getattr(module, "out_features", None)
+    return any(
+        "experts" in sibling or (isinstance(other, nn.ModuleList | nn.ModuleDict) and len(other) == outputs)
+        for sibling, other in parent.named_children()
+    )
+
+
+def _heads(modules: dict[str, nn.Module]) -> Iterator[str]:
+    declared = set()
+    for module in modules.values():
+        try:
+            head = module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None  # type: ignore[operator]
+        except (AttributeError, NotImplementedError):  # composite models pass the question to parts that lack it
+            continue
+        declared.add(id(head))
+    tables = {module.weight.shape for module in modules.values() if isinstance(module, nn.Embedding)}
+    last = next((path for path in reversed(modules) if isinstance(modules[path], nn.Linear)), None)
+    for path, module in modules.items():
+        parent, _, name = path.rpartition(".")
+        of_task = families.TASK_HEADS.fullmatch(name) and hasattr(modules[parent], "base_model_prefix")
+        # A hand-written language model ends in a layer, outside its blocks, with the embedding table's shape.
+        mirrors_table = path == last and not parent and (module.out_features, module.in_features) in tables
+        if id(module) in declared or families.HEADS.fullmatch(name) or of_task or mirrors_table:
+            yield path
+
+
+def _towers(modules: dict[str, nn.Module]) -> set[str]:
+    towers = {
+        path
+        for path, module in modules.items()
+        if families.TOWERS.fullmatch(path.rpartition(".")[2])
+        or (path and getattr(module, "main_input_name", None) in families.TOWER_INPUTS and not _has_text(module))
+    }
+    # With no text model beside it, the tower is the model.
+    tables = (path for path, module in modules.items() if isinstance(module, nn.Embedding))
+    return towers if any(towers.isdisjoint(lineage(path)) for path in tables) else set()
+
+
+def _has_text(module: nn.Module) -> bool:
+    config = getattr(module, "config", None)
+    return hasattr(config, "vocab_size") or hasattr(config, "text_config")
+
+
+def _kept_in_fp32(modules: dict[str, nn.Module]) -> Iterator[str]:
+    for path, module in modules.items():
+        lists = (getattr(module, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
+        if kept := [pattern for patterns in lists for pattern in patterns or ()]:
+            for name, _ in module.named_parameters(remove_duplicate=False):
+                if any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in kept):
+                    yield _join(path, name)
