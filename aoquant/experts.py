@@ -1,0 +1,105 @@
+"""The forward pass of fused experts that follow transformers' convention, with no wait for the device.
+
+Such a module holds `gate_up_proj` (or `up_proj`, without a gate) and `down_proj`, says in flags how to read them, and
+is called with tokens `[T, K]`, expert ids `[T, top_k]` and routing shares `[T, top_k]`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aoquant import calls
+from aoquant.tensor import QuantTensor
+
+
+def follows_convention(cls: type[nn.Module]) -> bool:
+    """Whether the class's forward is the one that `use_experts_implementation` supplies, which any backend may replace.
+
+    The flags alone do not tell: a subclass inherits them, and may do more in a forward of its own.
+    """
+    code = getattr(cls.forward, "__code__", None)
+    return code is not None and code.co_qualname.startswith("use_experts_implementation.")
+
+
+def is_quantized(module: Any) -> bool:
+    return any(type(module._parameters.get(name)) is QuantTensor for name in ("down_proj", "gate_up_proj", "up_proj"))
+
+
+def forward(module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+    first_name = "gate_up_proj" if module.has_gate else "up_proj"
+    first, down = _weight(module, first_name), _weight(module, "down_proj")
+    if type(first) is QuantTensor and type(down) is QuantTensor and _is_swiglu(module) and calls.can_fuse(first, down):
+        return _as(calls.swiglu_experts(_for_weight(x, first), ids, shares, first, down), x.dtype)
+    calls.check_shares(x, ids, shares)
+    choices = tuple(ids.shape)
+    hidden = _project(x, ids, first, module, first_name).flatten(0, 1)
+    hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+    out = _project(hidden.unflatten(0, choices), ids, down, module, "down_proj")
+    if getattr(module, "has_post_expert_norm", False):
+        known = ids.clamp(0, down.shape[0] - 1)
+        out = module._apply_post_expert_norm(out.flatten(0, 1), known.flatten()).unflatten(0, choices)
+        shares = shares * (known == ids)
+    return (out * shares.unsqueeze(-1).to(torch.promote_types(x.dtype, torch.float32))).sum(1).to(x.dtype)
+
+
+def _weight(module: Any, name: str) -> Any:
+    weight = getattr(module, name)
+    if type(weight) is QuantTensor and (weight.experts is None or weight.transposed != module.is_transposed):
+        raise ValueError(
+            f"{type(module).__name__}.{name} must be a stack of experts, quantized with "
+            f"transposed={module.is_transposed}"
+        )
+    return weight
+
+
+def _is_swiglu(module: Any) -> bool:
+    if not module.has_gate or module.has_bias or getattr(module, "has_post_expert_norm", False):
+        return False
+    if not module.is_concatenated or getattr(module._apply_gate, "__name__", "") != "_default_apply_gate":
+        return False
+    activation = module.act_fn
+    return activation is nn.functional.silu or type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
+def _for_weight(tensor: Tensor, weight: Any) -> Tensor:
+    """Some models hand their experts float32 tokens, which transformers' own backends convert too."""
+    eager = type(weight) is QuantTensor and not torch.compiler.is_dynamo_compiling()
+    return _as(tensor, weight.plan.dtype if eager else weight.dtype) if tensor.is_floating_point() else tensor
+
+
+def _project(x: Tensor, ids: Tensor, weight: Any, module: Any, name: str) -> Tensor:
+    x = _for_weight(x, weight)
+    bias = _for_weight(getattr(module, f"{name}_bias"), weight) if module.has_bias else None
+    if type(weight) is QuantTensor:
+        return calls.experts(x, ids, weight, bias)
+    return _float_experts(x, ids, weight if module.is_transposed else weight.mT, bias)
+
+
+def _float_experts(x: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`Kernel.experts` for a float `[E, K, N]` weight, where only one of a module's two is quantized.
+
+    Each expert's rows are padded to whole blocks for one `bmm`. No shape depends on the routing, so nothing waits for
+    the device, and however long the prompt there are at most 2E blocks, each with a copy of its expert.
+    """
+    count, slots = weight.shape[0], ids.numel()
+    block, blocks = slots // count + 2, torch.sym_min(slots, 2 * count)
+    rows = (x.unsqueeze(1).expand(*ids.shape, x.shape[-1]) if x.ndim == 2 else x).flatten(0, 1)
+    owners = ids.flatten().long().clamp(0, count - 1)
+    ranks = (owners == torch.arange(count, device=ids.device).unsqueeze(1)).cumsum(1)  # [E, slots], from 1
+    filled = owners.new_zeros(count).index_add(0, owners, torch.ones_like(owners))
+    lengths = (filled + block - 1) // block
+    ends = lengths.cumsum(0)
+    places = (ends - lengths)[owners] * block + ranks.gather(0, owners.unsqueeze(0)).squeeze(0) - 1
+    block_owners = torch.searchsorted(ends, torch.arange(blocks, device=ids.device), right=True).clamp(max=count - 1)
+    padded = rows.new_zeros(blocks * block, rows.shape[1]).index_copy(0, places, rows)
+    out = torch.bmm(padded.view(blocks, block, rows.shape[1]), weight[block_owners]).flatten(0, 1)[places]
+    if bias is not None:
+        out = out + bias[owners]
+    return torch.where((owners == ids.flatten()).unsqueeze(1), out, 0).unflatten(0, tuple(ids.shape))

@@ -1,0 +1,143 @@
+"""The kernels' entry points as `torch.library` ops: one opaque call for a tracer, and a gradient for autograd.
+
+A weight crosses as its four packed tensors and its spec's key, followed by the kernel's name. They are all arguments,
+so that they are part of what Inductor's caches are keyed on. Arguments are checked before this, in `calls`.
+
+Gradients treat the weight as its float values, and pass straight through a `dq` scheme's rounding of activations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from aoquant.kernels import KERNELS
+from aoquant.kernels.base import Packed, Spec
+
+_WEIGHT = "Tensor {0}codes, Tensor? {0}scales, Tensor? {0}zeros, Tensor? {0}order, str {0}key"
+_ONE_WEIGHT = _WEIGHT.format("") + ", str kernel"
+
+
+def _weight(arguments: Sequence[Any]) -> tuple[Packed, Spec]:
+    return Packed._make(arguments[:4]), Spec.from_key(arguments[4])
+
+
+def _linear(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    return KERNELS[weight[-1]].linear(x, *_weight(weight), bias)
+
+
+def _linear_shape(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], _weight(weight)[1].out_features)
+
+
+def _linear_gradients(grad: Tensor, x: Tensor, bias: Tensor | None, *weight: Any) -> tuple[Tensor | None, ...]:
+    return linear_backward(grad, *weight), None if bias is None else grad.reshape(-1, grad.shape[-1]).sum(0)
+
+
+def _experts(x: Tensor, ids: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    return KERNELS[weight[-1]].experts(x, ids, *_weight(weight), bias)
+
+
+def _experts_shape(x: Tensor, ids: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    return x.new_empty(*ids.shape, _weight(weight)[1].out_features)
+
+
+def _experts_gradients(
+    grad: Tensor, x: Tensor, ids: Tensor, bias: Tensor | None, *weight: Any
+) -> tuple[Tensor | None, ...]:
+    for_x = experts_backward(grad, ids, *weight)
+    for_bias = None
+    if bias is not None:
+        chosen = torch.arange(len(bias), device=ids.device).unsqueeze(1) == ids.flatten()
+        for_bias = chosen.to(grad.dtype) @ grad.flatten(0, 1)
+    return for_x.sum(1) if x.ndim == 2 else for_x, None, for_bias
+
+
+def _swiglu(x: Tensor, ids: Tensor, shares: Tensor, *weights: Any) -> Tensor:
+    return KERNELS[weights[-1]].swiglu_experts(x, ids, shares, _weight(weights), _weight(weights[5:]))
+
+
+def _swiglu_shape(x: Tensor, ids: Tensor, shares: Tensor, *weights: Any) -> Tensor:
+    return x.new_empty(x.shape[0], _weight(weights[5:])[1].out_features)
+
+
+def _swiglu_gradients(grad: Tensor, x: Tensor, ids: Tensor, shares: Tensor, *weights: Any) -> tuple[Tensor | None, ...]:
+    gate_up, down = (*weights[:5], weights[-1]), weights[5:]
+    # The fused forward keeps none of its intermediate results.
+    gate, up = experts(x, ids, None, *gate_up).chunk(2, -1)
+    opened = silu(gate)
+    grad = grad.unsqueeze(1).to(torch.promote_types(grad.dtype, torch.float32))
+    for_shares = (experts(opened * up, ids, None, *down) * grad).sum(-1).to(shares.dtype)
+    for_hidden = experts_backward((grad * shares.unsqueeze(-1)).to(x.dtype), ids, *down)
+    for_gate = torch.ops.aten.silu_backward(for_hidden * up, gate)
+    return experts_backward(torch.cat([for_gate, for_hidden * opened], -1), ids, *gate_up).sum(1), None, for_shares
+
+
+def _linear_backward(grad: Tensor, *weight: Any) -> Tensor:
+    with torch.autocast(grad.device.type, enabled=False):
+        return (grad @ KERNELS[weight[-1]].dequantize(*_weight(weight), grad.dtype)).contiguous()
+
+
+def _experts_backward(grad: Tensor, ids: Tensor, *weight: Any) -> Tensor:
+    packed, spec = _weight(weight)
+    out = grad.new_zeros(*ids.shape, spec.in_features)
+    for expert in ids.unique().tolist():
+        if 0 <= expert < len(packed.codes):
+            chosen = ids == expert
+            out[chosen] = _linear_backward(grad[chosen], *packed.expert(expert), *weight[4:])
+    return out
+
+
+def _backward_shape(grad: Tensor, *rest: Any) -> Tensor:
+    return grad.new_empty(*grad.shape[:-1], Spec.from_key(rest[-2]).in_features)
+
+
+def _no_second_derivative(*_: Any) -> tuple[Tensor | None, ...]:
+    raise NotImplementedError("quantized layers give first derivatives only: call aoquant.dequantize(model) first")
+
+
+def _define(name: str, schema: str, run: Callable[..., Tensor], shape: Callable[..., Tensor], gradients: Any) -> Any:
+    """Register one op. `gradients` takes the output's gradient and the op's arguments, and may stop short."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+        ctx.texts = [value if isinstance(value, str) else None for value in inputs]
+
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = [text or tensor for text, tensor in zip(ctx.texts, ctx.saved_tensors, strict=True)]
+        found = gradients(grad, *inputs)
+        return *found, *[None] * (len(inputs) - len(found))
+
+    qualified = f"aoquant::{name}"
+    torch.library.define(qualified, f"({schema}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(qualified, "default", run)
+    torch.library.register_fake(qualified, shape)
+    torch.library.register_autograd(qualified, backward, setup_context=save)
+    return getattr(torch.ops.aoquant, name).default
+
+
+linear = _define("linear", f"Tensor x, Tensor? bias, {_ONE_WEIGHT}", _linear, _linear_shape, _linear_gradients)
+experts = _define(
+    "experts", f"Tensor x, Tensor ids, Tensor? bias, {_ONE_WEIGHT}", _experts, _experts_shape, _experts_gradients
+)
+swiglu_experts = _define(
+    "swiglu_experts",
+    f"Tensor x, Tensor ids, Tensor shares, {_WEIGHT.format('gate_up_')}, {_WEIGHT.format('down_')}, str kernel",
+    _swiglu,
+    _swiglu_shape,
+    _swiglu_gradients,
+)
+linear_backward = _define(
+    "linear_backward", f"Tensor grad, {_ONE_WEIGHT}", _linear_backward, _backward_shape, _no_second_derivative
+)
+experts_backward = _define(
+    "experts_backward",
+    f"Tensor grad, Tensor ids, {_ONE_WEIGHT}",
+    _experts_backward,
+    _backward_shape,
+    _no_second_derivative,
+)
