@@ -11,7 +11,9 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
 from aoquant import __version__
@@ -24,6 +26,8 @@ COMMANDS = {
 }
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
+# Importing torchao logs these, about its own compiled extensions and enums, none of which aoquant uses.
+_IRRELEVANT = {"torchao": "Failed to load", "torch.utils._pytree": "register_constant()"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,11 +37,15 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    if argv is None and not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # in a log they are only noise
     try:
-        args = _parse(list(sys.argv[1:] if argv is None else argv))
-        _hide_irrelevant_warnings()
-        args.run(args)
-        sys.stdout.flush()
+        try:
+            args = _parse(list(sys.argv[1:] if argv is None else argv))
+            with _plain_warnings():
+                args.run(args)
+        finally:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -65,9 +73,23 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv or ["--help"])
 
 
-def _hide_irrelevant_warnings() -> None:
-    # On import torchao warns about its own compiled extensions, none of which aoquant calls.
-    logging.getLogger("torchao").setLevel(logging.ERROR)
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Show each warning as one line, and hide those of `_IRRELEVANT`."""
+
+    def relevant(record: logging.LogRecord) -> bool:
+        return _IRRELEVANT[record.name] not in record.getMessage()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        print(f"aoquant: warning: {_one_line(str(message))}", file=sys.stderr)
+
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = show
+        for logger in map(logging.getLogger, _IRRELEVANT):
+            logger.addFilter(relevant)
+            stack.callback(logger.removeFilter, relevant)
+        yield
 
 
 def _drop_stdout() -> None:

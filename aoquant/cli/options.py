@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from aoquant import scheme
@@ -16,7 +20,7 @@ DTYPES = {
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True) -> None:
-    """Add the flags that `load_options` reads. `runs=False` leaves out `--kernel` and `--device`."""
+    """Add the flags that `load_options` reads. `runs=False` leaves out `--kernel`, `--device` and `--report`."""
     group = parser.add_argument_group("model")
     group.add_argument("--model", "--model-path", required=True, metavar="NAME", help="a hub name or a folder")
     group.add_argument(
@@ -45,6 +49,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True) -
     if runs:
         group.add_argument("--kernel", metavar="NAME", help="force one kernel; aoquant doctor lists them")
         group.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto (the default: GPUs, if any)")
+        group.add_argument("--report", action="store_true", help="print each weight's scheme, kernel and size")
 
 
 def config_string(text: str) -> str | None:
@@ -56,9 +61,17 @@ def config_string(text: str) -> str | None:
     return None if parsed is None else str(parsed)
 
 
-def hub_options(args: argparse.Namespace) -> dict[str, Any]:
-    """What every `from_pretrained` call needs, a tokenizer's included."""
-    return {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
+def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type: an `int` or a `float` from `least` to `most`."""
+
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError, OverflowError):
+            if math.isfinite(value := kind(text)) and least <= value <= most:
+                return value
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"{text!r:.60} is not a {'whole ' * (kind is int)}number {bounds}")
+
+    return parse
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -67,13 +80,31 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
 
     from aoquant import kernels
 
-    options = {"torchao_config": args.torchao_config, "quantization": args.quantization, **hub_options(args)}
+    options = {
+        name: getattr(args, name) for name in ("torchao_config", "quantization", "revision", "trust_remote_code")
+    }
     name = DTYPES[args.dtype]
     options["dtype"] = name if name == "auto" else getattr(torch, name)
     if "device" in args:
         options["kernel"] = None if args.kernel is None else kernels.named(args.kernel).name
         options["device_map"] = _device_map(args.device)
     return options
+
+
+def show_model(model: Any, args: argparse.Namespace) -> None:
+    """Say on stderr what was loaded: its size and kernels with every fallback, or with `--report` the whole table."""
+    from aoquant.report import report
+
+    found = report(model)
+    if args.report:
+        print(found, end="\n\n", file=sys.stderr)
+        return
+    quantized = [weight for weight in found.weights if weight.scheme]
+    kinds = ", ".join(dict.fromkeys(f"{weight.scheme} (kernel {weight.kernel})" for weight in quantized))
+    size = f"{found.bytes_after / 1e6:,.0f} MB" + (f", from {found.bytes_before / 1e6:,.0f} MB" if quantized else "")
+    print(f"{args.model} on {model.device}: {kinds or 'not quantized'}, {size}", file=sys.stderr)
+    for note in dict.fromkeys([*(note for weight in quantized for note in weight.notes), *found.notes]):
+        print(f"note: {note}", file=sys.stderr)
 
 
 def _device_map(text: str) -> str:

@@ -1,0 +1,126 @@
+"""`aoquant doctor`: versions, devices, and which kernels can run on each."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from collections import defaultdict
+from importlib import metadata
+from typing import TYPE_CHECKING
+
+from aoquant import __version__
+from aoquant.scheme import STRINGS, Scheme
+
+if TYPE_CHECKING:
+    import torch
+
+    from aoquant.kernels.base import Kernel, Spec
+
+_PACKAGES = ("torch", "torchao", "transformers", "accelerate", "safetensors", "cuda-bindings")
+_SCHEMES = list(dict.fromkeys(STRINGS.values()))
+_WIDTH = 512
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each kernel that can run is also tried on one small bfloat16 matrix. A failure exits with 1."
+
+
+def run(args: argparse.Namespace) -> None:
+    # Versions come before torch is imported, since they matter most when that fails.
+    print(f"{'aoquant':<14}{__version__}")
+    print(f"{'python':<14}{platform.python_version()} on {platform.system()} {platform.machine()}")
+    for package in _PACKAGES:
+        print(f"{package:<14}{_version(package)}", flush=True)
+
+    import torch
+
+    devices = {torch.device("cpu"): f"{torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"}
+    if torch.cuda.is_available():
+        for index in range(torch.cuda.device_count()):
+            gpu = torch.cuda.get_device_properties(index)
+            devices[torch.device("cuda", index)] = (
+                f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
+            )
+    gpus = f"{len(devices) - 1} found" if len(devices) > 1 else f"none: {_why_no_gpu()}"
+    print(f"{'GPU':<14}{gpus}")
+
+    failed = []
+    for device, description in devices.items():
+        print(f"\n{device}: {description}")
+        failed += _show_kernels(device)
+    if failed:
+        raise RuntimeError(f"{', '.join(failed)} failed the trial above. Use --kernel to choose another.")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _why_no_gpu() -> str:
+    import torch
+
+    if torch.version.cuda is None:
+        return "this build of torch has no CUDA"
+    return f"torch has CUDA {torch.version.cuda} but sees no device (check nvidia-smi and CUDA_VISIBLE_DEVICES)"
+
+
+def _spec(scheme: Scheme) -> Spec:
+    import torch
+
+    from aoquant.calibration.rounding import round_to_nearest
+    from aoquant.kernels.base import Spec
+
+    return Spec.of(round_to_nearest(torch.ones(_WIDTH, _WIDTH, dtype=torch.bfloat16), scheme))
+
+
+def _show_kernels(device: torch.device) -> list[str]:
+    """Print the kernels in order of preference, and return those that fail their trial."""
+    import torch
+
+    from aoquant import kernels
+
+    specs = {scheme: _spec(scheme) for scheme in _SCHEMES}
+    failed = []
+    for name, kernel in kernels.KERNELS.items():
+        verdicts: dict[str | None, list[Scheme]] = defaultdict(list)
+        for scheme, spec in specs.items():
+            verdicts[kernels.objection(kernel, spec, device, torch.bfloat16)].append(scheme)
+        lines = []
+        if runs := verdicts.pop(None, None):
+            fault = _trial(kernel, runs[0], device)
+            lines.append(f"FAILED at {runs[0]}: {fault}" if fault else f"runs {_listed(runs)}")
+            failed += [f"{name} on {device}"] if fault else []
+            caveats = {kernel.caveat(specs[scheme], device, torch.bfloat16): None for scheme in runs}
+            lines += [f"note: {caveat}" for caveat in caveats if caveat]
+        for reason, schemes in verdicts.items():
+            lines.append(f"cannot run{'' if schemes == _SCHEMES else ' ' + _listed(schemes)}: {reason}")
+        print(f"  {name:<12}" + f"\n{'':<14}".join(lines), flush=True)
+    return failed
+
+
+def _listed(schemes: list[Scheme]) -> str:
+    return "every string" if schemes == _SCHEMES else ", ".join(map(str, schemes))
+
+
+def _trial(kernel: Kernel, scheme: Scheme, device: torch.device) -> str | None:
+    """What goes wrong when the kernel multiplies a random matrix, or None."""
+    import torch
+
+    from aoquant.calibration.rounding import round_to_nearest
+    from aoquant.kernels.base import Spec
+
+    values = torch.randn(_WIDTH + 1, _WIDTH, generator=torch.Generator().manual_seed(0)).bfloat16()
+    x, weight = values[:1], round_to_nearest(values[1:], scheme)
+    try:
+        packed = kernel.pack(weight.to(device))
+        kernel.written(packed)
+        found = kernel.linear(x.to(device), packed, Spec.of(weight), None).cpu().double()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    expected = x.double() @ weight.dequantize(torch.float64).T
+    distance = float((found - expected).norm() / expected.norm())
+    # Rounding to bf16 costs about 0.3%, and rounding the activations to fp8 about 3%.
+    return None if distance < (0.06 if scheme.activation else 0.015) else f"the result is off by {distance:.1%}"

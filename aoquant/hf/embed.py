@@ -1,0 +1,247 @@
+"""`embed`: texts in, one vector for each out, from a float or quantized embedding model."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel
+
+from aoquant.hf import hub
+from aoquant.hf.load import load
+from aoquant.hf.recipe import Recipe, read_recipe
+from aoquant.hf.tokenizer import check_texts, load_tokenizer
+from aoquant.texts import numbered
+
+
+def _weighted_mean(states: Tensor, first: int) -> Tensor:
+    weights = torch.arange(first + 1, first + 1 + len(states), dtype=states.dtype, device=states.device)
+    return weights @ states / weights.sum()
+
+
+# Each takes the `[tokens, width]` states of one text, with no padding, and the position of the first of them.
+_POOLING: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "cls": lambda states, _: states[0],
+    "lasttoken": lambda states, _: states[-1],
+    "max": lambda states, _: states.amax(0),
+    "mean": lambda states, _: states.mean(0),
+    "mean_sqrt_len_tokens": lambda states, _: states.sum(0) / len(states) ** 0.5,
+    "weightedmean": _weighted_mean,
+}
+_NO_LIMIT = 2**31
+
+
+def embed(
+    model: str | os.PathLike[str] | PreTrainedModel,
+    texts: str | Iterable[str],
+    *,
+    tokenizer: Any = None,
+    batch_size: int = 32,
+    prompt: str | None = None,
+    prompt_name: str | None = None,
+    pooling: str | None = None,
+    normalize: bool | None = None,
+    max_length: int | None = None,
+    **load_options: Any,
+) -> np.ndarray:
+    """One float32 row for each text, in the order given; a single string gives a single vector.
+
+    `model` is a loaded transformers model, or a hub name or folder that is passed to `aoquant.load` with
+    `load_options`. Its own files decide the prompt, pooling, normalization and length, unless an argument does.
+    """
+    rows = check_texts([texts] if isinstance(texts, str) else texts)
+    _check_count("batch_size", batch_size)
+    choices: dict[str, Any] = {"prompt": prompt, "prompt_name": prompt_name, "pooling": pooling, "normalize": normalize}
+    embedder = Embedder(model, tokenizer=tokenizer, max_length=max_length, **choices, **load_options)
+    vectors = embedder.encode(rows, batch_size)
+    return vectors[0] if isinstance(texts, str) else vectors
+
+
+class Embedder:
+    """A model with its tokenizer and recipe. The arguments are `embed`'s, and are checked before a model is loaded."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | PreTrainedModel,
+        *,
+        tokenizer: Any = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        max_length: int | None = None,
+        **load_options: Any,
+    ) -> None:
+        if max_length is not None:
+            _check_count("max_length", max_length)
+        folder = _folder(model, load_options)
+        self.recipe = _overridden(read_recipe(folder) if folder else Recipe(), pooling, normalize)
+        self.prefix = _prefix(self.recipe, prompt, prompt_name)
+        if tokenizer is None:
+            if folder is None:
+                raise ValueError("the model was not loaded from files, so its tokenizer is unknown. Pass tokenizer=.")
+            tokenizer = load_tokenizer(folder, load_options.get("trust_remote_code", False))
+        self.tokenizer = tokenizer
+
+        self.model = model if isinstance(model, PreTrainedModel) else load(os.fspath(model), **load_options)
+        self.body = _body(self.model)
+        self.recipe.pooling = self.recipe.pooling or [_guess_pooling(self.body)]
+        self.limit = _length_limit(self.body, tokenizer, self.recipe, max_length)
+        self.first = 0  # the first token that is pooled
+        if self.prefix and not self.recipe.pool_prompt:
+            (ids,) = self.tokenize([""], self.limit)
+            self.first = len(ids) - sum(last in tokenizer.all_special_ids for last in ids[-1:])
+
+    def tokenize(self, texts: list[str], limit: int) -> list[list[int]]:
+        whole = [(self.prefix + text).lower() if self.recipe.lower_case else self.prefix + text for text in texts]
+        return self.tokenizer(whole, truncation=True, max_length=limit, padding=False)["input_ids"]
+
+    def encode(self, texts: list[str], batch_size: int) -> np.ndarray:
+        # Only the lengths are kept, so memory does not grow with the tokens. Room for one more shows what is cut.
+        chunks = (texts[start : start + 1024] for start in range(0, len(texts), 1024))
+        lengths = [len(ids) for chunk in chunks for ids in self.tokenize(chunk, self.limit + 1)]
+        if cut := [row for row, length in enumerate(lengths) if length > self.limit]:
+            warnings.warn(f"truncated to {self.limit} tokens: {_counted(cut)}.", stacklevel=3)
+        if empty := [row for row, length in enumerate(lengths) if length <= self.first]:
+            warnings.warn(f"no tokens to pool, so a vector of zeros: {_counted(empty)}.", stacklevel=3)
+
+        # Longest first, so that a batch that does not fit in memory fails at once.
+        order = sorted(set(range(len(texts))) - set(empty), key=lambda row: -lengths[row])
+        vectors = None
+        with tqdm(total=len(order), desc="Embedding", unit="text", delay=2, disable=None, leave=False) as bar:
+            for start in range(0, len(order), batch_size):
+                batch = order[start : start + batch_size]
+                found = self.forward(self.tokenize([texts[row] for row in batch], self.limit))
+                if broken := [row for row, fine in zip(batch, np.isfinite(found).all(1), strict=True) if not fine]:
+                    raise ValueError(
+                        f"the model gave NaN or infinite values for {_counted(sorted(broken))}. "
+                        "If it is in float16, load it in bfloat16 or float32."
+                    )
+                if vectors is None:
+                    vectors = np.zeros((len(texts), found.shape[1]), np.float32)
+                vectors[batch] = found
+                bar.update(len(batch))
+        if vectors is None:
+            return np.zeros((len(texts), self.forward([[0] * (self.first + 1)]).shape[1]), np.float32)
+        return vectors
+
+    @torch.no_grad()
+    def forward(self, batch: list[list[int]]) -> np.ndarray:
+        # Padded on the right whatever the tokenizer prefers: each text then has the positions that it has alone.
+        width, pad, device = max(map(len, batch)), self.tokenizer.pad_token_id or 0, self.body.device
+        ids = torch.tensor([row + [pad] * (width - len(row)) for row in batch], device=device)
+        mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in batch], device=device)
+        no_cache = {"use_cache": False} if getattr(self.body.config, "use_cache", False) else {}
+        with _evaluating(self.body):
+            states = self.body(input_ids=ids, attention_mask=mask, **no_cache)[0]
+        vectors = torch.stack([self.pool(own[: len(row)]) for own, row in zip(states, batch, strict=True)]).cpu()
+        for step in self.recipe.steps:
+            vectors = step(vectors)
+        if self.recipe.normalize:
+            vectors = nn.functional.normalize(vectors)
+        return vectors[:, : self.recipe.dimensions].numpy()
+
+    def pool(self, states: Tensor) -> Tensor:
+        pooled = states[self.first :].float()
+        return torch.cat([_POOLING[mode](pooled, self.first) for mode in self.recipe.pooling])
+
+
+def _counted(rows: list[int]) -> str:
+    return f"{numbered('text', [row + 1 for row in rows])} (counting from 1)"
+
+
+def _check_count(name: str, number: Any) -> None:
+    if not isinstance(number, Integral) or int(number) < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {number!r:.60}.")
+
+
+def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
+    """Where the model's small files are, or None for a model that was built in memory."""
+    if isinstance(model, str | os.PathLike):
+        options = {name: load_options.get(name) for name in hub.OPTIONS}
+        return hub.locate(model, code=load_options.get("trust_remote_code", False), **options)
+    if not isinstance(model, PreTrainedModel):
+        advice = " A SentenceTransformer has its own `encode`, quantized or not." if hasattr(model, "encode") else ""
+        raise TypeError(f"embed takes a transformers model or its name, not a {type(model).__name__}.{advice}")
+    if load_options:
+        raise TypeError(
+            f"embed got {', '.join(load_options)} with a model that is already loaded. "
+            "Options of aoquant.load need the model's name; to quantize this one, call apply_quant."
+        )
+    revision = getattr(model.config, "_commit_hash", None)
+    return hub.locate(model.name_or_path, revision=revision) if model.name_or_path else None
+
+
+def _overridden(recipe: Recipe, pooling: str | None, normalize: bool | None) -> Recipe:
+    modes = recipe.pooling if pooling is None else [str(pooling).strip().lower()]
+    if unknown := [mode for mode in modes if mode not in _POOLING]:
+        raise ValueError(f"unknown pooling {unknown[0]!r:.60}. The modes are: {', '.join(_POOLING)}.")
+    return replace(recipe, pooling=modes, normalize=recipe.normalize if normalize is None else normalize)
+
+
+def _prefix(recipe: Recipe, prompt: str | None, name: str | None) -> str:
+    if prompt is not None and name is not None:
+        raise ValueError("give a prompt or the name of one, not both.")
+    if prompt is not None:
+        return check_texts([prompt], "prompt")[0]
+    if (name := name or recipe.default_prompt_name) is None:
+        return ""
+    if name not in recipe.prompts:
+        raise ValueError(f"the model has no prompt named {name!r:.60}. It has: {', '.join(recipe.prompts) or 'none'}.")
+    return recipe.prompts[name] or ""
+
+
+def _body(model: PreTrainedModel) -> Any:
+    """The part that turns tokens into states, without a head or a decoder."""
+    if "AutoModel" in getattr(model.config, "auto_map", {}) and type(model).__module__.startswith("transformers."):
+        warnings.warn(
+            f"{model.name_or_path} brings its own code, which was not run, so the vectors may differ from its "
+            "authors'. Allow it with trust_remote_code.",
+            stacklevel=4,
+        )
+    return model.get_encoder() if model.config.is_encoder_decoder else model.base_model
+
+
+def _guess_pooling(body: PreTrainedModel) -> str:
+    causal = getattr(body.config, "is_causal", True) and any(getattr(m, "is_causal", False) for m in body.modules())
+    mode = "lasttoken" if causal else "mean"
+    warnings.warn(
+        f"{body.name_or_path or 'the model'} has no modules.json to say how it pools, so {mode!r} is used. "
+        "Name the pooling to be sure.",
+        stacklevel=4,
+    )
+    return mode
+
+
+def _length_limit(body: PreTrainedModel, tokenizer: Any, recipe: Recipe, asked: int | None) -> int:
+    positions = max(getattr(body.config, "max_position_embeddings", None) or 0, 0) or _NO_LIMIT
+    table = getattr(getattr(body, "embeddings", None), "position_embeddings", None)
+    if (padding := getattr(table, "padding_idx", None)) is not None:
+        positions -= padding + 1  # RoBERTa and its kin count positions from after the padding id
+    if asked is None:
+        return min(recipe.max_length or int(tokenizer.model_max_length), positions)
+    if not (least := tokenizer.num_special_tokens_to_add() + 1) <= asked <= positions:
+        raise ValueError(f"max_length is {asked}, and this model takes from {least} to {positions} tokens.")
+    return asked
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn dropout off for a while."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

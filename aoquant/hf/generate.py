@@ -1,0 +1,60 @@
+"""Turning a prompt into tokens, and streaming a model's answer to stdout."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+from transformers import AutoConfig, TextStreamer
+
+from aoquant.hf.tokenizer import check_texts
+
+
+def encode_prompt(tokenizer: Any, prompt: str, *, system: str | None = None, raw: bool = False) -> list[int]:
+    """The prompt as a user's turn in the chat template, or as it is where there is none or `raw` is set."""
+    check_texts([prompt, system or ""], "prompt")
+    if raw or not tokenizer.chat_template:
+        if system is not None:
+            raise ValueError("--system needs a chat template, and this model has none. Put the text in the prompt.")
+        return tokenizer(prompt, verbose=False)["input_ids"]
+    turns = [] if system is None else [{"role": "system", "content": system}]
+    turns.append({"role": "user", "content": prompt})
+    try:
+        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    except jinja2.TemplateError as error:
+        raise ValueError(f"the model's chat template failed: {error}. --raw leaves the template out.") from None
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def room_to_answer(folder: Path, prompt_length: int, trust_remote_code: bool = False) -> int | None:
+    """How many tokens fit after the prompt, from the config alone; None where the model sets no limit."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None)
+    if not limit or limit < 0:
+        return None
+    # A rotary model that was stretched may give only its original length here.
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+        original = rope.get("original_max_position_embeddings") or limit
+        limit = max(limit, int(original * (rope.get("factor") or 1)))
+    if prompt_length >= limit:
+        raise ValueError(f"the prompt has {prompt_length} tokens, and the model holds {limit} with its answer.")
+    return limit - 1 if config.is_encoder_decoder else limit - prompt_length
+
+
+def stream_answer(model: Any, tokenizer: Any, prompt: list[int], **settings: Any) -> tuple[int, bool]:
+    """Print the answer as it comes. Returns its length in tokens, and whether the model itself ended it."""
+    if not model.can_generate():
+        raise ValueError(f"a {type(model).__name__} does not generate text. For its vectors, use aoquant embed.")
+    ends = model.generation_config.eos_token_id
+    # A chat model's turn ends with the tokenizer's end token, which some generation configs leave out.
+    ends = [end for end in [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id] if end is not None]
+    ids = torch.tensor([prompt], device=model.device)
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    fixed = {"num_beams": 1, "max_length": None, "eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0}
+    (tokens,) = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **fixed, **settings)
+    answer = tokens[1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+    return len(answer), answer[-1] in ends

@@ -1,0 +1,41 @@
+"""A model's tokenizer, and the checks on what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Set
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    advice = "Copy its files there from the model that this one was made from."
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (ValueError, OSError) as error:
+        if any(folder.glob("*token*")):
+            raise ValueError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
+        raise ValueError(f"{folder} has no tokenizer. {advice}") from error
+    # Without the files, transformers may also make a tokenizer that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise ValueError(f"{folder} has no tokenizer. {advice}")
+    return tokenizer
+
+
+def check_texts(texts: Iterable[str], noun: str = "text") -> list[str]:
+    """The texts as a list. A tokenizer's own complaint would not say which one is at fault."""
+    if isinstance(texts, Mapping | Set | bytes) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
+        raise TypeError(f"a list of strings is needed, not a {type(texts).__name__}.")
+    rows = list(texts)
+    for number, text in enumerate(rows, 1):
+        if not isinstance(text, str):
+            raise TypeError(f"{noun} {number} (counting from 1) is {text!r:.60}, not a string.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"{noun} {number} (counting from 1) holds {text[error.start]!a}, which is not a whole character. "
+                "It was cut inside a character or read in the wrong encoding."
+            ) from None
+    return rows

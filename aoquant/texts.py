@@ -1,0 +1,153 @@
+"""Text files as people save them: any byte-order mark or line ending, as plain lines, JSON Lines or a JSON list."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+FORMATS = ("auto", "lines", "json")
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_BETWEEN_VALUES = re.compile(r"\s*")
+
+
+def read_text(path: str | Path, encoding: str | None = None) -> str:
+    """A file's text, or standard input's for `-`, with no byte-order mark and `\\n` for each line ending."""
+    data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
+    encoding = marked or encoding or _unmarked_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise ValueError(f"unknown encoding {encoding!r:.60}. Usual ones are utf-8, utf-16 and cp1252.") from None
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(
+            f"{_label(path)}, line {line}: byte {data[error.start]:#04x} is not {encoding} text. "
+            "Save the file as UTF-8 text, or name its encoding (such as --encoding cp1252)."
+        ) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{_label(path)}, line {line}: a NUL byte, so this is not text. Save the file as UTF-8 text.")
+    # Files that were joined keep a mark at each seam, and DOS tools end a file with Ctrl-Z.
+    text = re.sub(r"(?<!\r)\r+\n", "\n", text) if "\n" in text else text.replace("\r", "\n")
+    return re.sub("(?m)^\ufeff+", "", text).removesuffix("\x1a")
+
+
+def read_texts(
+    path: str | Path, *, format: str = "auto", field: str | None = None, encoding: str | None = None
+) -> list[str]:
+    """One text for each line of a plain file, blank ones too, or for each record of a JSON file."""
+    label, suffix = _label(path), Path(path).suffix.lower()
+    text = read_text(path, encoding)
+    if not text.strip():
+        raise ValueError(f"{label} holds no text.")
+    if format == "auto" and suffix in _TABLE_SUFFIXES:
+        raise ValueError(
+            f"{label} is a table, whose header and other columns would be taken for text. "
+            "Save the column as JSON Lines, or pass --input-format lines if each line is one text."
+        )
+    if format == "json" or (format == "auto" and (field or suffix in _JSON_SUFFIXES or _looks_like_json(text))):
+        return [_text_of(record, field or "text", where) for where, record in _records(text, label)]
+    if field:
+        raise ValueError(f"--field names a field of JSON records, but {label} is read as plain lines.")
+    return _lines(text, label)
+
+
+def numbered(noun: str, numbers: Sequence[int]) -> str:
+    """Words such as "line 3" or "lines 1, 2, 3, 4, 5 and 20 more", for a message."""
+    rest = f" and {len(numbers) - 5} more" if len(numbers) > 5 else ""
+    return f"{noun}{'s' * (len(numbers) != 1)} {', '.join(map(str, numbers[:5]))}{rest}"
+
+
+def _label(path: str | Path) -> str:
+    return "standard input" if path == "-" else str(path)
+
+
+def _unmarked_encoding(data: bytes) -> str:
+    """UTF-16 in a Latin script has a zero in every other byte, and UTF-8 text has none."""
+    even, odd = data[:4096:2], data[1:4096:2]
+    for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
+        if high.count(0) > len(high) / 2 and low.count(0) < len(low) / 8:
+            return name
+    return "utf-8"
+
+
+def _lines(text: str, label: str) -> list[str]:
+    # Not `splitlines`, which also splits at form feeds and U+2028, and so would shift every later row.
+    lines = [line.strip() for line in text.removesuffix("\n").split("\n")]
+    if blank := [number for number, line in enumerate(lines, 1) if not line]:
+        warnings.warn(
+            f"{label}, {numbered('line', blank)}: blank, and kept as empty text so that rows match lines.", stacklevel=3
+        )
+    if returns := [number for number, line in enumerate(lines, 1) if "\r" in line]:
+        warnings.warn(
+            f"{label}, {numbered('line', returns)}: a carriage return inside the line does not start a new row.",
+            stacklevel=3,
+        )
+    return lines
+
+
+def _looks_like_json(text: str) -> bool:
+    """Whether the file opens with a whole JSON object or list of texts. A line such as "[1] Smith" does not."""
+    try:
+        first, end = json.JSONDecoder().raw_decode(text, _skip_space(text, 0))
+    except (ValueError, RecursionError):
+        return False
+    if isinstance(first, list):
+        return _skip_space(text, end) == len(text) and all(isinstance(item, str | dict) for item in first)
+    return isinstance(first, dict) and not text[end:].partition("\n")[0].strip()
+
+
+def _skip_space(text: str, start: int) -> int:
+    found = _BETWEEN_VALUES.match(text, start)
+    return found.end() if found else start
+
+
+def _records(text: str, label: str) -> Iterator[tuple[str, Any]]:
+    """Each JSON value with its place, or the items of a file that is one list. A value may span lines."""
+    # Not strict: a tab typed inside a string can mean only a tab.
+    decoder = json.JSONDecoder(strict=False)
+    first = start = _skip_space(text, 0)
+    line = text.count("\n", 0, start) + 1
+    while start < len(text):
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{label}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
+                "Correct it, or pass --input-format lines if each line is one text."
+            ) from None
+        after = _skip_space(text, end)
+        if isinstance(value, list) and (start, after) == (first, len(text)):
+            yield from ((f"{label}, item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"{label}, line {line}", value
+        line += text.count("\n", start, after)
+        start = after
+
+
+def _text_of(record: Any, field: str, where: str) -> str:
+    if isinstance(record, dict):
+        near = [key for key in record if key.strip().lower() == field.strip().lower()]
+        if field not in record and len(near) != 1:
+            raise ValueError(f"{where}: no field {field!r} among {list(record)!r:.200}. Name the text's with --field.")
+        record = record[field if field in record else near[0]]
+    if not isinstance(record, str):
+        raise ValueError(f'{where}: {json.dumps(record):.60} is not text. Give a string, or "" for none.')
+    return record
