@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from aoquant.formats.awq import Awq, AwqWriter
 from aoquant.formats.base import Format, Spec, Writer
+from aoquant.formats.compressed_tensors import CompressedTensors
+from aoquant.formats.compressed_tensors_writer import CompressedTensorsWriter
+from aoquant.formats.fp8 import Fp8
+from aoquant.formats.gptq import Gptq, GptqV2Writer, GptqWriter
+from aoquant.formats.mxfp4 import Mxfp4
+from aoquant.formats.settings import Settings, read_json
 from aoquant.formats.stored import FormatError
 
 __all__ = [
@@ -21,11 +29,37 @@ __all__ = [
     "detect",
     "from_config",
     "plan",
+    "read_json",
+    "written_name",
 ]
 
 CONFIG_FILES = ("config.json", "quantize_config.json", "quant_config.json")
-QUANTIZATIONS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fp8", "mxfp4")  # what -q takes
-WRITTEN = ("compressed-tensors", "awq", "gptq", "gptq_v2")  # the first is the default
+_READERS: dict[str, type[Format]] = {
+    "awq": Awq,
+    "awq_marlin": Awq,
+    "gptq": Gptq,
+    "gptq_marlin": Gptq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "fbgemm_fp8": Fp8,
+    "mxfp4": Mxfp4,
+}
+_WRITERS: dict[str, type[Writer]] = {
+    "compressed-tensors": CompressedTensorsWriter,
+    "awq": AwqWriter,
+    "gptq": GptqWriter,
+    "gptq_v2": GptqV2Writer,
+}
+QUANTIZATIONS = tuple(_READERS)  # what -q takes
+WRITTEN = tuple(_WRITERS)  # the first is the default
+
+# Configs from before `quant_method` show their method by their other keys.
+_TELLING_KEYS = {
+    "compressed-tensors": ("config_groups",),
+    "gptq": ("desc_act", "sym", "damp_percent", "true_sequential", "static_groups", "checkpoint_format"),
+    "awq": ("zero_point", "q_group_size", "w_bit", "version"),
+}
+_QUANTIZED_ENDINGS = (".qweight", ".weight_packed", ".weight_scale", "_scale_inv", "_proj_blocks")
 
 
 def detect(folder: str | PathLike[str], quantization: str | None = None, keys: Collection[str] = ()) -> Format | None:
@@ -34,12 +68,34 @@ def detect(folder: str | PathLike[str], quantization: str | None = None, keys: C
     `quantization` is the user's `-q`, and is only checked. `keys` are the checkpoint's tensor names: with them,
     quantized tensors that have no config, or another format's config, are an error here.
     """
-    raise NotImplementedError
+    asked = _asked(quantization)
+    sources = _sources(Path(folder))
+    example = next((key for key in keys if key.endswith(_QUANTIZED_ENDINGS)), None)
+    if not sources:
+        if example:
+            raise FormatError(
+                f"{folder} holds quantized tensors, such as {example}, but its quantization config is missing: "
+                "no quantization_config in config.json, and no quantize_config.json or quant_config.json. Restore it."
+            )
+        if asked:
+            raise FormatError(
+                f"the quantization {quantization!r} was asked for, but {folder} has no quantization config. "
+                "To quantize a float model, give a config string such as 'int4wo-128' as torchao_config instead."
+            )
+        return None
+    settings = Settings(sources)
+    by_file = "gptq" if "quantize_config.json" in sources else "awq" if "quant_config.json" in sources else ""
+    found = _build(settings, asked, by_file)
+    own = found.suffixes - {"weight"}
+    if keys and found.expects_tensors and not any(found.split(key)[1] in own for key in keys):
+        held = f"it has {example} instead" if example else "if its weights are float, remove the quantization config"
+        raise settings.error(f"the method is {found.method}, but the checkpoint has no such tensors; {held}")
+    return found
 
 
 def from_config(config: Mapping[str, Any], quantization: str | None = None) -> Format:
     """The format that a `quantization_config` describes."""
-    raise NotImplementedError
+    return _build(Settings({"quantization_config": config}), _asked(quantization), "")
 
 
 def plan(format: str | None, specs: Mapping[str, Spec], dtype: torch.dtype, floats: Collection[str] = ()) -> Writer:
@@ -49,4 +105,57 @@ def plan(format: str | None, specs: Mapping[str, Spec], dtype: torch.dtype, floa
     `floats` names the modules that an engine could take for quantized but which stay float: every other linear layer,
     the routers, and the output head even if it is tied. `dtype` is the model's.
     """
-    raise NotImplementedError
+    writer = _WRITERS[written_name(format)]
+    if not specs:
+        raise FormatError("the model has no quantized weights to write: quantize it first, or use save_pretrained")
+    return writer(specs, dtype, floats)
+
+
+def written_name(format: str | None) -> str:
+    """The one of `WRITTEN` that a user means, so that a mistake is found before a model is loaded."""
+    name = WRITTEN[0] if format is None else _among(format, _WRITERS)
+    if name is None:
+        raise FormatError(f"the format {format!r:.60} is not written. The formats are {', '.join(WRITTEN)}.")
+    return name
+
+
+def _among(name: str, known: Collection[str]) -> str | None:
+    plain = str(name).strip().lower().replace("-", "_")
+    return next((each for each in known if each.replace("-", "_") == plain), None)
+
+
+def _asked(quantization: str | None) -> type[Format] | None:
+    if quantization is None or str(quantization).strip().lower() in ("", "none"):
+        return None
+    if (name := _among(quantization, _READERS)) is None:
+        raise FormatError(
+            f"unknown quantization {quantization!r:.60}. It names a checkpoint's format: {', '.join(QUANTIZATIONS)}. "
+            "A config string such as 'int4wo-128' goes in torchao_config."
+        )
+    return _READERS[name]
+
+
+def _sources(folder: Path) -> dict[str, Any]:
+    """Each quantization config in the folder, by where it is."""
+    sources = {name: read_json(folder / name) for name in CONFIG_FILES if (folder / name).is_file()}
+    model = Settings({"config.json": sources.pop("config.json", {})})
+    for part in (model, Settings({"config.json": model.mapping("text_config")})):
+        if config := part.mapping("quantization_config") or part.mapping("compression_config"):
+            return {"config.json": config, **sources}
+    return sources
+
+
+def _build(settings: Settings, asked: type[Format] | None, fallback: str) -> Format:
+    telling = (method for method, keys in _TELLING_KEYS.items() if any(key in settings for key in keys))
+    method = settings.word("quant_method") or settings.word("method") or next(telling, fallback)
+    if (name := _among(method, _READERS)) is None:
+        problem = f"the quantization method {method!r:.60} is not read" if method else "quant_method is missing"
+        methods = dict.fromkeys(reader.method for reader in _READERS.values())
+        raise settings.error(f"{problem}. The methods are {', '.join(methods)}.")
+    reader = _READERS[name]
+    if asked and asked is not reader:
+        raise FormatError(
+            f"the quantization {asked.method} was asked for, but {settings.where} says that the checkpoint is "
+            f"{reader.method}. Leave the option out: the format is detected."
+        )
+    return reader(settings)

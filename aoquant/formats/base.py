@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from aoquant.formats.settings import Settings
 from aoquant.formats.stored import FormatError, Stored
 from aoquant.scheme import Scheme
 from aoquant.weight import Weight
@@ -25,6 +26,8 @@ _UNUSED = {
     **dict.fromkeys(("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale"), _KV_CACHE),
     **dict.fromkeys(("k_zero_point", "v_zero_point", "q_zero_point"), _KV_CACHE),
 }
+_CAST_ERROR = 2.0**-7  # of the largest scale: twice bfloat16's rounding
+_NEGLIGIBLE_SCALE = 2.0**-100  # a row of zeros has a scale like this, and any other would do
 
 
 class Spec(Protocol):
@@ -53,7 +56,8 @@ class Format(ABC):
     # A module that holds this tensor alone is an activation, and its output must be DIVIDED by it.
     divisor_suffix: ClassVar[str | None] = None
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self.expects_tensors = True  # False where the config quantizes no weight, only the KV cache
         self.notes: list[str] = []  # sentences for the report; `read` may add to them
 
     def split(self, key: str) -> tuple[str, str]:
@@ -63,8 +67,7 @@ class Format(ABC):
 
     def unused(self, key: str) -> str | None:
         """Why the tensor of this key is left out on purpose, for the report, or None if it is not."""
-        suffix = self.split(key)[1]
-        return _UNUSED.get(suffix.removeprefix("gate_up_proj_").removeprefix("down_proj_"))
+        return _UNUSED.get(self.split(key)[1])
 
     def is_quantized(self, dtypes: Mapping[str, torch.dtype]) -> bool:
         """Whether a module with these tensors (suffix to dtype) is quantized, even if some are missing."""
@@ -92,6 +95,9 @@ class Format(ABC):
         if sentence not in self.notes:
             self.notes.append(sentence)
 
+    def _note_weight_only(self, activations: str) -> None:
+        self._note(f"the checkpoint's {activations} activation quantization is not used: its layers run weight-only")
+
     @abstractmethod
     def _shape(self, stored: Stored) -> Sequence[int]:
         """The weight's shape, as far as the tensors tell."""
@@ -110,11 +116,13 @@ class Writer(ABC):
         self.dtype = dtype
         self.floats = list(floats)
         self.notes: list[str] = []  # sentences for whoever saves; `write` may add to them
+        self._config_given = False
 
     @property
-    @abstractmethod
     def config(self) -> dict[str, Any]:
-        """The value of `quantization_config` in config.json."""
+        """The value of `quantization_config` in config.json. Take it after the last `write`."""
+        self._config_given = True
+        return self._config()
 
     def write(self, module: str, weight: Weight) -> dict[str, Tensor]:
         """One `[N, K]` weight as contiguous tensors by suffix, or a `FormatError` if a value would change."""
@@ -125,11 +133,34 @@ class Writer(ABC):
             or (weight.order is not None and not spec.reordered)
         ):
             raise ValueError(f"{module} is not the weight that was planned for")
-        return {suffix: tensor.contiguous() for suffix, tensor in self._write(module, weight).items()}
+        tensors = {suffix: tensor.contiguous() for suffix, tensor in self._write(module, weight).items()}
+        if weight.scheme.element != "fp4":
+            self._check_cast(module, weight.scales)
+        return tensors
+
+    def _check_cast(self, module: str, scales: Tensor) -> None:
+        """Engines may cast scales to the model's dtype. Rounding is bearable; overflow and underflow are not."""
+        error = (scales.to(self.dtype).float() - scales.float()).abs().max()
+        dtype = str(self.dtype).removeprefix("torch.")
+        if error > scales.abs().max().float() * _CAST_ERROR + _NEGLIGIBLE_SCALE:
+            raise FormatError(
+                f"{module} has scales outside the range of {dtype}, to which other engines would cast them. "
+                "Convert the model to bfloat16 or float32, and save it as compressed-tensors."
+            )
+        if error > _NEGLIGIBLE_SCALE:
+            self._note(f"scales are stored exactly; an engine that casts them to the model's {dtype} rounds them")
+
+    def _note_smaller_groups(self, size: int) -> None:
+        self._note(
+            f"weights are stored in groups of {size}, with repeated scales and the same values, to fit the format"
+        )
 
     def _note(self, sentence: str) -> None:
         if sentence not in self.notes:
             self.notes.append(sentence)
+
+    @abstractmethod
+    def _config(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def _write(self, module: str, weight: Weight) -> dict[str, Tensor]: ...

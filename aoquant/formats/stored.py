@@ -45,7 +45,7 @@ class Stored:
             raise self.error(
                 suffix,
                 f"is {_name(tensor.dtype)} {list(tensor.shape)}, but {layout} needs "
-                f"{' or '.join(map(_name, dtypes))} {list(shape)}. The tensor is damaged, or the config is not its own.",
+                f"{' or '.join(map(_name, dtypes))} {list(shape)}. It is damaged, or the config is wrong.",
             )
         if tensor.is_floating_point() and not _finite(tensor):
             raise self.error(suffix, "holds NaN or infinite values. The checkpoint is damaged: get or make it again.")

@@ -1,0 +1,229 @@
+"""Reading compressed-tensors, whose config has groups of modules that each have a form of their own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from aoquant.formats import bits, groups, names
+from aoquant.formats.base import Format
+from aoquant.formats.mxfp4 import MXFP4
+from aoquant.formats.settings import Settings
+from aoquant.formats.stored import FLOATS, FormatError, Stored
+from aoquant.scheme import Element, Scheme
+from aoquant.weight import Weight
+
+_ELEMENTS: dict[tuple[str, int], Element] = {
+    ("int", 4): "int4",
+    ("int", 8): "int8",
+    ("float", 8): "fp8",
+    ("float", 4): "fp4",
+}
+_PACKED = ("pack_quantized", "mxfp4_pack_quantized")
+_PLAIN = ("int_quantized", "float_quantized", "naive_quantized", "mxfp8_quantized")
+
+
+@dataclass(frozen=True)
+class _Group:
+    name: str
+    targets: tuple[str, ...]
+    patterns: tuple[re.Pattern[str], ...]
+    scheme: Scheme
+    packed: bool
+    rows_each: int | None  # rows that share their scales; None is all of them
+    act_order: bool
+    dropped: str | None  # activation quantization that is not carried out
+
+    def rank(self, module: str) -> int:
+        """How closely the group names a module: by its name, by a pattern, perhaps by its class, or not at all."""
+        if module in self.targets:
+            return 0
+        if any(pattern.match(module) for pattern in self.patterns):
+            return 1
+        return 2 if any(re.fullmatch(r"[A-Z]\w*", target) for target in self.targets) else 3
+
+
+class CompressedTensors(Format):
+    method = "compressed-tensors"
+    suffixes = frozenset(
+        {"weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"}
+    )
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        sparsity = Settings({f"{settings.where}, sparsity_config": settings.mapping("sparsity_config")})
+        if (sparse := sparsity.word("format", default="dense")) != "dense":
+            raise settings.error(f"the sparse layout {sparse!r} of its sparsity_config is not read")
+        if any(settings.mapping("transform_config").values()):
+            raise settings.error("a checkpoint with a transform_config is not read: it changes what the layers compute")
+        if nested := settings.mapping("quantization_config"):  # the first releases
+            settings = Settings({settings.where: nested})
+        self.groups = []
+        for name, values in settings.mapping("config_groups").items():
+            own = Settings({f"{settings.where}, {name}": values})
+            if "weights" in own:
+                self.groups.append(_parse_group(name, own, own.word("format") or settings.word("format")))
+        self.expects_tensors = bool(self.groups)
+
+    def _candidates(self, module: str) -> list[_Group]:
+        """Classes are not known here, and names may be the model's in memory, so the tensors settle a tie."""
+        if not self.groups:
+            raise FormatError(f"{module} is quantized, but the config's config_groups quantize no weights")
+        best = min(group.rank(module) for group in self.groups)
+        return [group for group in self.groups if group.rank(module) == best]
+
+    def _shape(self, stored: Stored) -> Sequence[int]:
+        if "weight_packed" not in stored:
+            return stored.peek("weight").shape
+        packed = stored.peek("weight_packed", 2)
+        if packed.dtype == torch.uint8:
+            return *packed.shape[:-1], packed.shape[-1] * 2
+        return *packed.shape[:-1], int(stored.peek("weight_shape", 1).flatten()[-1])
+
+    def _read(self, stored: Stored, shape: tuple[int, ...]) -> Weight:
+        errors = []
+        for group in self._candidates(stored.module):
+            try:
+                weight = _read_module(stored, shape, group)
+            except FormatError as error:
+                errors.append(error)
+                continue
+            if group.dropped:
+                self._note_weight_only(group.dropped)
+            return weight
+        raise errors[0]
+
+
+def _parse_group(name: str, settings: Settings, layout: str) -> _Group:
+    weights = Settings({f"{settings.where}, weights": settings.mapping("weights")})
+    kind, width = weights.word("type", default="int"), weights.integer("num_bits", default=8)
+    if layout == "dense":
+        raise settings.error("the format is 'dense': the weights were saved as floats. Save the model compressed.")
+    if layout not in (*_PACKED, *_PLAIN):
+        known = ", ".join(name.replace("_", "-") for name in (*_PACKED, *_PLAIN))
+        raise settings.error(f"the format {layout.replace('_', '-')!r} is not read. The formats are {known}.")
+    if (kind, width) not in _ELEMENTS:
+        raise weights.error(f"{kind} weights of {width} bits are not read, only int4, int8, fp8 and MXFP4")
+
+    block = weights.block("block_structure")
+    size = weights.group_size(default=None)
+    strategy = weights.word("strategy") or ("group" if size else "channel" if "group_size" in weights else "tensor")
+    forms = {"tensor": (None, None), "channel": (1, None), "group": size and (1, size), "block": block}
+    if not (form := forms.get(strategy)):
+        raise weights.error(
+            f"the strategy {strategy!r} is not read. The strategies are tensor, channel, "
+            "group (with a group_size) and block (with a block_structure)."
+        )
+    scheme = Scheme(_ELEMENTS[kind, width], form[1], weights.flag("symmetric", default=True))
+    packed = layout in _PACKED
+    if kind == "float" and not (scheme == MXFP4 if packed else width == 8 and scheme.symmetric):
+        raise weights.error(f"{scheme} weights in the format {layout.replace('_', '-')!r} are not read")
+    scheme, dropped = _with_activations(scheme, strategy, settings)
+
+    listed = settings.raw("targets") or []
+    targets = tuple(map(str, listed if isinstance(listed, list | tuple) else [listed]))
+    patterns = tuple(names.compile_pattern(target[3:], settings) for target in targets if target.startswith("re:"))
+    act_order = str(weights.raw("actorder")).lower() in ("group", "dynamic", "true")
+    return _Group(name, targets, patterns, scheme, packed, form[0], act_order, dropped)
+
+
+def _with_activations(scheme: Scheme, strategy: str, settings: Settings) -> tuple[Scheme, str | None]:
+    """Our dq scheme where the checkpoint means just that; or else the weight-only one, and what it leaves out."""
+    if not (values := settings.mapping("input_activations")):
+        return scheme, "output" if settings.mapping("output_activations") else None
+    inputs = Settings({f"{settings.where}, input_activations": values})
+    element = _ELEMENTS.get((inputs.word("type", default="int"), inputs.integer("num_bits", default=8)))
+    dynamic = str(inputs.raw("dynamic")).lower() in ("true", "1")
+    symmetric = inputs.flag("symmetric", default=True)
+    scope = inputs.word("strategy", default="tensor")
+    if dynamic and symmetric and scheme.symmetric and not scheme.group_size and element == scheme.element:
+        if element == "fp8" and scope == strategy == "tensor":
+            return replace(scheme, activation="fp8", per_tensor=True), None
+        if element in ("int8", "fp8") and scope == "token":
+            return replace(scheme, activation="fp8" if element == "fp8" else "int8"), None
+    words = ["dynamic" if dynamic else "static", "" if symmetric else "asymmetric", f"per-{scope}", element]
+    return scheme, " ".join(filter(None, words))
+
+
+def _read_module(stored: Stored, shape: tuple[int, ...], group: _Group) -> Weight:
+    *experts, n, k = shape
+    scheme = group.scheme
+    layout = f"the config's {group.name}, for {groups.describe(shape, scheme.bits, scheme.group_size)},"
+    codes = _read_codes(stored, shape, group, layout)
+    rows_each = group.rows_each or n
+    grid = (*experts, groups.count(n, rows_each), groups.count(k, scheme.group_size))
+    expected = grid
+    if not scheme.group_size:
+        expected = groups.whole_rows_shape(stored.peek("weight_scale"), shape, group.rows_each is None)
+    if scheme.is_integer:
+        scales = stored.take("weight_scale", expected, FLOATS, layout)
+    else:
+        scales = groups.read_scales(stored, "weight_scale", expected, layout)
+
+    zeros = None
+    if "weight_zero_point" in stored or not scheme.symmetric:
+        zeros = _read_zeros(stored, expected, grid, scheme, layout)
+    if zeros is not None:
+        zeros = groups.repeat_rows(zeros, rows_each, n)
+    weight = Weight(scheme, codes, groups.repeat_rows(scales.reshape(grid), rows_each, n), zeros)
+
+    if "weight_g_idx" not in stored and not (group.act_order and scheme.group_size):
+        return weight
+    if (stored.peek("weight_g_idx") == -1).all():  # never filled in, which means plain order
+        stored.take("weight_g_idx", (*experts, k), (torch.int32, torch.int64), layout)
+        return weight
+    return groups.apply_g_idx(stored, "weight_g_idx", weight)
+
+
+def _read_codes(stored: Stored, shape: tuple[int, ...], group: _Group, layout: str) -> Tensor:
+    scheme, k = group.scheme, shape[-1]
+    if "weight_shape" in stored:
+        said = stored.peek("weight_shape", 1)
+        stored.take("weight_shape", said.shape, (torch.int64, torch.int32), layout)
+        if not said.numel() or any(
+            tuple(row) not in (shape, shape[-2:]) for row in said.reshape(-1, said.shape[-1]).tolist()
+        ):
+            raise stored.error("weight_shape", f"says {said.tolist()!s:.60}, but the model needs {list(shape)}")
+    if scheme.element == "fp4":
+        return bits.unpack(stored.take("weight_packed", (*shape[:-1], -(-k // 2)), (torch.uint8,), layout), 4, k)
+    if group.packed:
+        words = stored.take("weight_packed", (*shape[:-1], bits.words_for(k, scheme.bits)), (torch.int32,), layout)
+        return bits.unpack(words, scheme.bits, k)
+    if scheme.element == "fp8":
+        return stored.take("weight", shape, (torch.float8_e4m3fn,), layout).view(torch.uint8)
+    return _unsigned(stored, "weight", stored.take("weight", shape, (torch.int8,), layout), scheme.bits)
+
+
+def _read_zeros(
+    stored: Stored, shape: tuple[int, ...], grid: tuple[int, ...], scheme: Scheme, layout: str
+) -> Tensor | None:
+    """Zero points in the shape `grid`. A symmetric weight may store them too, and they must then say nothing."""
+    suffix = "weight_zero_point"
+    found = stored.peek(suffix)
+    if not scheme.is_integer:
+        idle = not stored.take(suffix, shape, (found.dtype,), layout).float().any()
+    else:
+        if found.dtype == torch.int32:
+            words = stored.take(
+                suffix, (*grid[:-2], bits.words_for(grid[-2], scheme.bits), grid[-1]), (torch.int32,), layout
+            )
+            zeros = bits.unpack(words.mT, scheme.bits, grid[-2]).mT.contiguous()
+        else:
+            zeros = _unsigned(stored, suffix, stored.take(suffix, shape, (torch.int8,), layout).view(grid), scheme.bits)
+        if not scheme.symmetric:
+            return zeros
+        idle = bool((zeros == 1 << scheme.bits - 1).all())
+    if not idle:
+        raise stored.error(suffix, "holds zero points, but the config says that the weights are symmetric")
+    return None
+
+
+def _unsigned(stored: Stored, suffix: str, signed: Tensor, width: int) -> Tensor:
+    codes = signed.view(torch.uint8) + (1 << width - 1)
+    if width < 8 and codes.max() >> width:
+        raise stored.error(suffix, f"holds values that do not fit the {width} bits that the config gives it")
+    return codes

@@ -1,0 +1,79 @@
+"""Which codes share a scale: the forms that checkpoints have, to and from the one that `Weight` has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from aoquant.formats.stored import FLOATS, Stored
+from aoquant.weight import Weight
+
+SMALLEST_GROUP = 32  # engines' kernels take multiples of this
+EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+
+
+def count(width: int, group_size: int | None) -> int:
+    return -(-width // (group_size or width))
+
+
+def describe(shape: Sequence[int], bits: int, group_size: int | None) -> str:
+    groups = f"groups of {group_size}" if group_size else "one group a row"
+    return f"a {list(shape)} weight of {bits} bits in {groups}"
+
+
+def common_size(widths_and_sizes: Iterable[tuple[int, int | None]]) -> int:
+    """The largest group that divides every width and lies inside every weight's own groups."""
+    return math.gcd(*(math.gcd(width, size) if size and size < width else width for width, size in widths_and_sizes))
+
+
+def read_scales(stored: Stored, suffix: str, shape: Sequence[int], layout: str) -> Tensor:
+    """Float scales as they are, and exponents, 2 ** (byte - 127), as bfloat16, which holds them all."""
+    if stored.peek(suffix).dtype not in EXPONENTS:
+        return stored.take(suffix, shape, FLOATS, layout)
+    exponents = stored.take(suffix, shape, EXPONENTS, layout).view(torch.uint8)
+    if exponents.max() == 0xFF:
+        raise stored.error(suffix, "holds the exponent 255, which is NaN. The checkpoint is damaged.")
+    return (exponents.to(torch.int16) << 7).clamp_(min=0x40).view(torch.bfloat16)  # 2 ** -127 is subnormal
+
+
+def whole_rows_shape(tensor: Tensor, shape: Sequence[int], per_tensor: bool) -> tuple[int, ...]:
+    """The shape to expect of one value a row, or a matrix. Tools differ in which axes of length 1 they keep."""
+    full = (*shape[:-2], 1 if per_tensor else shape[-2], 1)
+    return tuple(tensor.shape) if [n for n in tensor.shape if n != 1] == [n for n in full if n != 1] else full
+
+
+def repeat_rows(values: Tensor, rows_each: int, out_features: int) -> Tensor:
+    """`[..., N, G]` from one row of values for each run of `rows_each` rows."""
+    if rows_each == 1:
+        return values
+    return values.index_select(-2, torch.arange(out_features, device=values.device) // rows_each)
+
+
+def apply_g_idx(stored: Stored, suffix: str, weight: Weight) -> Weight:
+    """The weight, whose codes are in input order, with its columns sorted by the group that each belongs to."""
+    shape = (*weight.codes.shape[:-2], weight.in_features)
+    g_idx = stored.take(suffix, shape, (torch.int32, torch.int64), f"a weight with {weight.in_features} inputs")
+    plain = (torch.arange(weight.in_features, device=g_idx.device) // weight.group_size).expand(shape)
+    if (g_idx == plain).all():
+        return weight
+    groups, order = g_idx.sort(stable=True)
+    if (groups != plain).any():
+        raise stored.error(
+            suffix,
+            f"does not put {weight.group_size} inputs in each of {weight.scales.shape[-1]} groups. "
+            "The tensor is damaged, or the config's group_size is wrong.",
+        )
+    codes = weight.codes.gather(-1, order.unsqueeze(-2).expand_as(weight.codes))
+    return replace(weight, codes=codes, order=order.int())
+
+
+def split_g_idx(weight: Weight) -> tuple[Tensor, Tensor]:
+    """A matrix's codes in input order, and the group of each input."""
+    if weight.order is None:
+        return weight.codes, (torch.arange(weight.in_features, device=weight.codes.device) // weight.group_size).int()
+    place = weight.order.argsort()
+    return weight.codes.gather(-1, place.expand_as(weight.codes)), (place // weight.group_size).int()

@@ -1,0 +1,35 @@
+"""gpt-oss's MXFP4: stacked experts of e2m1 codes, with a power of two for each 32 inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from aoquant.formats import bits, groups, names
+from aoquant.formats.base import Format
+from aoquant.formats.stored import Stored
+from aoquant.scheme import Scheme
+from aoquant.weight import Weight
+
+MXFP4 = Scheme("fp4", 32)
+
+
+class Mxfp4(Format):
+    method = "mxfp4"
+    suffixes = frozenset({"blocks", "scales"})
+
+    def split(self, key: str) -> tuple[str, str]:
+        return names.split_stacked(key) or super().split(key)
+
+    def _shape(self, stored: Stored) -> Sequence[int]:
+        *rows, count, _ = stored.peek("blocks", 3).shape
+        return *rows, count * 32
+
+    def _read(self, stored: Stored, shape: tuple[int, ...]) -> Weight:
+        layout = f"MXFP4's layout of {groups.describe(shape, 4, 32)}"
+        scales_shape = (*shape[:-1], groups.count(shape[-1], 32))
+        blocks = stored.take("blocks", (*scales_shape, 16), (torch.uint8,), layout)
+        stored.take("scales", scales_shape, groups.EXPONENTS, layout)
+        scales = groups.read_scales(stored, "scales", scales_shape, layout)
+        return Weight(MXFP4, bits.unpack(blocks.flatten(-2), 4, shape[-1]), scales)

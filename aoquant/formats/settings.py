@@ -1,0 +1,107 @@
+"""Quantization configs as people and tools leave them: several files, old key names, any letter case."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aoquant.formats.stored import FormatError
+
+T = TypeVar("T")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file's JSON object, in UTF-8, UTF-16 or UTF-32, with or without a BOM, or in a Windows code page."""
+    data = path.read_bytes()
+    try:
+        try:
+            content = json.loads(data)
+        except UnicodeDecodeError:
+            content = json.loads(data.decode("cp1252", "replace"))
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not valid JSON ({error}). Repair it, or get the file again.") from None
+    if not isinstance(content, dict):
+        raise FormatError(f"{path} must hold a JSON object, not {content!r:.40}")
+    return content
+
+
+class Settings:
+    """One or more sources of keys. Wherever a setting is given twice, by two files or two names, both must agree."""
+
+    def __init__(self, sources: Mapping[str, Any]) -> None:
+        self.where = " and ".join(sources)
+        self._entries: list[tuple[str, str, Any]] = []
+        for source, values in sources.items():
+            if not isinstance(values, Mapping):
+                raise FormatError(f"{source} must be a JSON object, not {values!r:.40}")
+            self._entries += [
+                (source, str(key).strip().lower(), value) for key, value in values.items() if value is not None
+            ]
+
+    def __contains__(self, name: str) -> bool:
+        return any(key == name for _, key, _ in self._entries)
+
+    def error(self, problem: str) -> FormatError:
+        return FormatError(f"{self.where}: {problem}")
+
+    def word(self, *names: str, default: str = "") -> str:
+        return self._get(names, default, _word, "text")
+
+    def integer(self, *names: str, default: int) -> int:
+        return self._get(names, default, whole_number, "a whole number")
+
+    def flag(self, *names: str, default: bool = False) -> bool:
+        return self._get(names, default, lambda value: _FLAGS[str(value).strip().lower()], "true or false")
+
+    def mapping(self, name: str) -> Mapping[str, Any]:
+        return self._get([name], {}, lambda value: {**value}, "a JSON object")
+
+    def raw(self, name: str) -> Any:
+        return self._get([name], None, lambda value: value, "")
+
+    def group_size(self, default: int | None) -> int | None:
+        """None for one group a row, which configs write as -1."""
+        size = self.integer("group_size", "q_group_size", "groupsize", default=default or -1)
+        if size < 1 and size != -1:
+            raise self.error(f"group_size must be positive, or -1 for one group a row, not {size}")
+        return None if size == -1 else size
+
+    def block(self, name: str) -> tuple[int, int] | None:
+        """The rows and columns that share a scale, from `[128, 128]` or `"128x128"`."""
+        return self._get([name], None, _block, "two positive numbers, such as [128, 128]")
+
+    def _get(self, names: tuple[str, ...] | list[str], default: T, convert: Callable[[Any], T], kind: str) -> T:
+        found: list[tuple[str, T]] = []
+        for source, key, value in self._entries:
+            if key in names:
+                try:
+                    found.append((f"{source} has {key} = {value!r:.60}", convert(value)))
+                except (KeyError, TypeError, ValueError):
+                    raise FormatError(f"{source}: {key} must be {kind}, not {value!r:.60}") from None
+                if found[-1][1] != found[0][1]:
+                    raise FormatError(f"{found[0][0]}, but {found[-1][0]}. Remove the one that is wrong.")
+        return found[0][1] if found else default
+
+
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def whole_number(value: Any) -> int:
+    if isinstance(value, bool) or not float(value).is_integer():
+        raise ValueError(value)
+    return int(float(value))
+
+
+def _word(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(value)
+    return value.strip().lower().replace("-", "_")
+
+
+def _block(value: Any) -> tuple[int, int]:
+    rows, columns = map(whole_number, value.lower().split("x") if isinstance(value, str) else value)
+    if min(rows, columns) < 1:
+        raise ValueError(value)
+    return rows, columns
