@@ -11,6 +11,7 @@ from aoquant.weight import Weight
 _LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 _FP16_STEP = 2.0**-24  # the distance between the smallest float16 numbers
 _SMALLEST_SCALE = 2.0**-126
+_LARGEST_REACH = torch.finfo(torch.float32).max * (1 - 2.0**-23)  # leaves room for a scale that is rounded up
 _CHUNK = 1 << 24  # elements rounded at once, which bounds the float32 temporaries
 
 
@@ -27,7 +28,8 @@ def round_to_nearest(matrix: Tensor, scheme: Scheme) -> Weight:
 def _round_8bit(rows: Tensor, scheme: Scheme, largest: Tensor) -> Weight:
     reach = largest.expand(len(rows), 1) if scheme.per_tensor else rows.abs().amax(1, keepdim=True).float()
     limit = _LARGEST_CODE[scheme.element]
-    scales = (reach.double() / limit).float().clamp_(min=_SMALLEST_SCALE)  # float64 divides alike on every device
+    scales = (reach.double() / limit).float()  # float64 divides alike on every device
+    scales.clamp_(_SMALLEST_SCALE, _LARGEST_REACH / limit)
     steps = (rows / scales).clamp_(-limit, limit)
     if scheme.element == "fp8":
         return Weight(scheme, steps.to(torch.float8_e4m3fn).view(torch.uint8), scales)
