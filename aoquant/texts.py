@@ -104,14 +104,8 @@ def _lines(text: str, label: str) -> list[str]:
 
 
 def _looks_like_json(text: str) -> bool:
-    """Whether the file opens with a whole JSON object or list of texts. A line such as "[1] Smith" does not."""
-    try:
-        first, end = json.JSONDecoder().raw_decode(text, _skip_space(text, 0))
-    except (ValueError, RecursionError):
-        return False
-    if isinstance(first, list):
-        return _skip_space(text, end) == len(text) and all(isinstance(item, str | dict) for item in first)
-    return isinstance(first, dict) and not text[end:].partition("\n")[0].strip()
+    """Whether the file opens as an object or a list of texts does. A line such as "[1] Smith" does not."""
+    return re.match(r'''\s*(\[\s*)?\{\s*"|\s*\[\s*"''', text) is not None
 
 
 def _skip_space(text: str, start: int) -> int:

@@ -70,7 +70,7 @@ def test_json_in_its_usual_shapes(read, content, name):
     assert read(content, name) == ["a", " b\n"]
 
 
-@pytest.mark.parametrize("first", ["[1] Smith", "[1]", '"Quoted"', "{braces} are fine", "42", '{"a": 1} is JSON'])
+@pytest.mark.parametrize("first", ["[1] Smith", "[1]", '"Quoted"', "{braces} are fine", "42"])
 def test_lines_that_only_resemble_json_stay_text(read, first):
     assert read(f"{first}\nsecond\n") == [first, "second"]
 
@@ -95,6 +95,7 @@ def test_the_format_and_the_field_can_be_named(read):
         ('{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "a.txt", {}, "not valid JSON"),
         ('{"text": "a"}\n\n{"body": "b"}\n', "a.txt", {}, r"line 3: no field 'text' among \['body'\]"),
         ('{"text": "a"}\n{"text": null}\n', "a.txt", {}, "line 2: null is not text"),
+        ('{"text": "a"},\n{"text": "b"},\n', "a.txt", {}, "line 1, column 14: .* --input-format lines"),
         ('["a", 7]', "a.json", {}, "item 2: 7 is not text"),
         ('["a", "b"]\n["c", "d"]\n', "a.jsonl", {}, "line 1: .* is not text"),
     ],

@@ -49,7 +49,8 @@ def test_a_failure_is_one_line(command, monkeypatch, error, status, line):
 
 
 @pytest.mark.parametrize("argument", ["doctor", "--help"])
-def test_a_closed_pipe_is_quiet(argument):
+def test_a_closed_pipe_is_quiet(argument, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     reader, writer = os.pipe()
     os.close(reader)
     done = subprocess.run([sys.executable, "-m", "aoquant", argument], stdout=writer, stderr=subprocess.PIPE)
