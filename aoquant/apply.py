@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from aoquant import checks, kernels, layer, stock
 from aoquant.config import SchemeConfig, quantize
-from aoquant.report import record_skip, record_stock, stock_config
+from aoquant.report import forget, record_skip, record_stock, stock_config
 from aoquant.scheme import Scheme, parse
 from aoquant.select import Choice, Patterns, require_some, select
 from aoquant.structure import CONVOLUTION, TABLE, Site, sites
@@ -24,6 +24,7 @@ Config = str | AOBaseConfig | None
 Recipe = Scheme | AOBaseConfig
 
 _UNFINISHED = "apply_quant stopped before it got here; the same call again finishes the job"
+_QUIET_SECONDS = 2
 _NOTABLE_SHARE = 0.1  # of a model's elements: leaving more than this float against the caller's wish gets a warning
 
 
@@ -51,7 +52,7 @@ def apply_quant(
     _check_model(model)
     recipes = _recipes(config)
     kernel = None if kernel is None else kernels.named(kernel).name
-    if recipes and not any(recipes.values()):
+    if not any(recipes.values()):
         return model
     choices = select(model, recipes, exclude=exclude, include=include)
     work = _check(choices, kernel)
@@ -61,10 +62,10 @@ def apply_quant(
     for places, _ in work:
         for site in places:
             _record(site, _UNFINISHED)
-    with _progress("Quantizing", sum(places[0].tensor.numel() for places, _ in work)) as bar:
+    with _progress("Quantizing", sum(places[0].elements for places, _ in work)) as bar:
         for places, recipe in work:
             _replace(places, recipe, kernel)
-            bar.update(places[0].tensor.numel())
+            bar.update(places[0].elements)
     _warn_of_gaps(choices)
     return model
 
@@ -72,17 +73,13 @@ def apply_quant(
 def dequantize(model: Model) -> Model:
     """Put float weights back in place of the quantized ones, and return the model. What rounding lost stays lost."""
     _check_model(model)
-    found = sites(model)
-    quantized = [site for site in found if _is_quantized(site)]
-    with _progress("Dequantizing", sum(site.tensor.numel() for site in quantized)) as bar:
+    quantized = [site for site in sites(model) if _is_quantized(site)]
+    with _progress("Dequantizing", sum(site.elements for site in quantized)) as bar:
         for site in quantized:
             if _is_quantized(site):
-                for place in (site, *site.shared):
-                    _restore(place)
-                    setattr(place.module, place.parameter, site.tensor)
-            bar.update(site.tensor.numel())
-    for site in found:
-        record_skip(site.module, site.parameter, None)
+                _restore(site)
+            bar.update(site.elements)
+    forget(model)
     return model
 
 
@@ -98,6 +95,8 @@ def _recipes(config: Config | Mapping[str, Config]) -> dict[str, Recipe | None]:
     if isinstance(config, FqnToConfig):
         config = {"*" if key == "_default" else key: value for key, value in config.fqn_to_config.items()}
     mapping = config if isinstance(config, Mapping) else {"*": config}
+    if not mapping:
+        raise ValueError("the mapping is empty. Give it name patterns, as in {'*': 'int8wo', 'mlp': 'int4wo-128'}.")
     return {pattern: _recipe(value) for pattern, value in mapping.items()}
 
 
@@ -152,17 +151,17 @@ def _record(site: Site, reason: str | None) -> None:
 
 
 def _replace(places: list[Site], recipe: Recipe, kernel: str | None) -> None:
-    first = places[0]
     if isinstance(recipe, Scheme):
-        weight = _pack(first, recipe, kernel)
+        shared: Any = nn.Parameter(_pack(places[0], recipe, kernel), requires_grad=False)
         for site in places:
-            layer.install(site.module, site.parameter, weight)
+            layer.install(site.module, site.parameter, shared)
     else:
-        setattr(first.module, first.parameter, stock.quantize(first, recipe))
+        shared = stock.quantize(places[0], recipe)
+        for site in places:
+            record_stock(site.module, site.parameter, repr(recipe))
+            setattr(site.module, site.parameter, shared)
     for site in places:
-        setattr(site.module, site.parameter, first.tensor)
         record_skip(site.module, site.parameter, None)
-        record_stock(site.module, site.parameter, None if isinstance(recipe, Scheme) else repr(recipe))
 
 
 def _pack(site: Site, scheme: Scheme, kernel: str | None) -> QuantTensor:
@@ -177,20 +176,18 @@ def _pack(site: Site, scheme: Scheme, kernel: str | None) -> QuantTensor:
 
 
 def _restore(site: Site) -> None:
-    if isinstance(site.tensor, QuantTensor):
-        layer.restore(site.module, site.parameter)
-    elif _is_quantized(site):
-        values = site.tensor.dequantize().to(site.tensor.dtype)
-        setattr(site.module, site.parameter, nn.Parameter(values, requires_grad=False))
-        record_stock(site.module, site.parameter, None)
+    old: Any = site.tensor
+    values = nn.Parameter(old.dequantize().to(old.dtype), requires_grad=False)
+    for place in (site, *site.shared):
+        setattr(place.module, place.parameter, values)
+        layer.restore(place.module, place.parameter)
 
 
 def _warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
-    sizes = {c.site.name: c.site.tensor.numel() for c in choices if not nn.parameter.is_lazy(c.site.tensor)}
-    gaps = [c for c in choices if c.unable and c.reason not in (TABLE, CONVOLUTION) and c.site.name in sizes]
-    share = sum(sizes[choice.site.name] for choice in gaps) / sum(sizes.values())
+    gaps = [choice for choice in choices if choice.unable and choice.reason not in (TABLE, CONVOLUTION)]
+    share = sum(choice.site.elements for choice in gaps) / sum(choice.site.elements for choice in choices)
     if share > _NOTABLE_SHARE:
-        largest = max(gaps, key=lambda choice: sizes[choice.site.name])
+        largest = max(gaps, key=lambda choice: choice.site.elements)
         warnings.warn(
             f"{share:.0%} of the weights cannot be quantized, such as {largest.site.name}: {largest.reason}. "
             "print(aoquant.report(model)) lists them.",
@@ -200,4 +197,4 @@ def _warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
 
 def _progress(what: str, elements: int) -> tqdm:
     """A bar that appears only if the work turns out to be long."""
-    return tqdm(total=elements, desc=what, unit=" weights", unit_scale=True, delay=2, leave=False)
+    return tqdm(total=elements, desc=what, unit=" weights", unit_scale=True, delay=_QUIET_SECONDS, leave=False)

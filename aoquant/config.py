@@ -48,8 +48,10 @@ def _handler(module: nn.Module, config: SchemeConfig, *, parameter_name: str | N
     """Quantize one parameter, or all of the module's own matrices. torchao does not say where the module is."""
     if (scheme := parse(config.string)) is None:
         return module
-    chosen = []
-    for site in own_sites(module, type(module).__name__):
+    found, chosen = list(own_sites(module, type(module).__name__)), []
+    if not found and isinstance(module, nn.Linear):
+        warnings.warn(f"{type(module).__name__} stays float: its weight is computed, not stored", stacklevel=2)
+    for site in found:
         if parameter_name not in (None, site.parameter):
             continue
         if site.obstacle:

@@ -29,9 +29,7 @@ MATRICES = {
 # Classes whose code reads these children's weights only on a path that a quantized model does not take.
 UNUSED_READS = [
     # The fused path is turned off by any tensor subclass.
-    (re.compile(r"TransformerEncoder(Layer)?"), ("linear1", "linear2")),
-    # The fused kernels are for training.
-    (re.compile(r"\w*(Mamba\w*|FalconH1)Mixer|\w*MambaLayer"), ("out_proj", "x_proj")),
+    (re.compile(r"TransformerEncoder(Layer)?|MultiheadAttention"), ("linear1", "linear2", "out_proj")),
     # Sliced only under the `slow_but_exact` debugging option.
     (re.compile(r"Bloom(Attention|MLP)"), ("dense", "dense_4h_to_h")),
 ]

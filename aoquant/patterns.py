@@ -44,6 +44,10 @@ class Names:
     def _advice(self, text: str) -> str:
         if text and any(text in name for name in self._names):
             return f"A pattern matches whole parts of a dotted name: use '*{text}*' to match inside one."
+        if "," in text:
+            return "Give several patterns as a list."
+        if re.search(r"^\.\*|[\\^$|(+]", text) and not text.startswith("re:"):
+            return "A regular expression needs 're:' in front."
         runs = [run for run in self._by_run if run.count(".") == text.count(".")]
         if nearest := difflib.get_close_matches(text, runs[:5000], n=1):
             return f"Did you mean {nearest[0]!r}?"

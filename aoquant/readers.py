@@ -15,26 +15,53 @@ from types import CodeType, FunctionType
 
 from torch import nn
 
+Path = tuple[str, ...]  # a function's argument, then attributes and indices; `*` is one known only at run time
+
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "numel", "is_cuda", "is_meta", "requires_grad"}
-_HARMLESS_CALLS = {"isinstance", "hasattr", "linear"}
 
 
 @lru_cache(maxsize=1024)
 def weights_read(cls: type[nn.Module]) -> frozenset[str]:
     """Patterns for the modules below an instance whose `.weight` its forward pass reads. `""` is the instance."""
-    paths: set[str] = set()
-    for function in _forward_functions(cls):
-        names = set(_names(function.__code__))
-        if "weight" not in names:
-            continue
-        try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-        except (OSError, SyntaxError):
-            # Typed at a prompt, so there is no source: suspect every child that it names.
-            paths |= {"", *names, *(f"{name}.*" for name in names)}
-        else:
-            paths.update(_reads(tree))
-    return frozenset(paths)
+    known: dict[FunctionType, set[Path]] = {}
+    paths = (path for forward in _members(cls, "forward") for path in _reads(forward, cls, known))
+    return frozenset(".".join(path[1:]) for path in paths if path[0] == "self")
+
+
+def _reads(function: FunctionType, cls: type, known: dict[FunctionType, set[Path]]) -> set[Path]:
+    """The modules whose weights a function reads, itself or through the methods and functions that it uses."""
+    if function in known:
+        return known[function]
+    paths = known[function] = set()
+    names = set(_names(function.__code__))
+    passed_on: list[tuple[str, FunctionType, Path]] = []
+    for name in sorted(names):
+        for method in _members(cls, name):
+            for path in list(_reads(method, cls, known)):
+                if path[0] == "self":
+                    paths.add(path)
+                else:
+                    passed_on.append((name, method, path))
+        if (helper := _plain(function.__globals__.get(name))) and helper.__module__ == function.__module__:
+            passed_on += [(name, helper, path) for path in _reads(helper, cls, known)]
+    if "weight" not in names and not passed_on:
+        return paths
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, SyntaxError):
+        # Typed at a prompt, so there is no source: suspect every child that it names.
+        paths |= {("self",), *(("self", name, *rest) for name in names for rest in ((), ("*",)))}
+        return paths
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    for node in parents:
+        match node:
+            case ast.Attribute(value=owner, attr="weight", ctx=ast.Load()) if not _harmless(node, parents):
+                paths.update(_paths(owner, tree, set()))
+            case ast.Call(func=ast.Name(id=called) | ast.Attribute(attr=called)):
+                for name, callee, (argument, *rest) in passed_on:
+                    if name == called and (given := _argument(node, callee, argument)):
+                        paths.update((*path, *rest) for path in _paths(given, tree, set()))
+    return paths
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -44,60 +71,73 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _forward_functions(cls: type[nn.Module]) -> Iterator[FunctionType]:
-    """`forward`, and the methods and properties that it reaches."""
-    waiting, seen = ["forward"], {"forward"}
-    while waiting:
-        name = waiting.pop()
-        for base in cls.__mro__:
-            member = vars(base).get(name)
-            member = member.fget if isinstance(member, property) else member
-            if base is nn.Module or not isinstance(member, FunctionType):
-                continue
-            if isinstance(function := inspect.unwrap(member), FunctionType):
-                yield function
-                names = set(_names(function.__code__))
-                waiting += names - seen
-                seen |= names
-                if name not in names:  # it does not go on to the base class's method
-                    break
+def _plain(member: object) -> FunctionType | None:
+    """The function inside a property, a static method or a decorator."""
+    member = member.fget if isinstance(member, property) else member
+    function = inspect.unwrap(member) if isinstance(member, FunctionType | staticmethod) else None
+    return function if isinstance(function, FunctionType) else None
 
 
-def _reads(tree: ast.AST) -> Iterator[str]:
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    for node in parents:
-        is_weight = isinstance(node, ast.Attribute) and node.attr == "weight" and isinstance(node.ctx, ast.Load)
-        if is_weight and isinstance(node, ast.Attribute) and not _harmless(node, parents):
-            yield from (".".join(path) for path in _paths(node.value, tree, set()))
+def _members(cls: type, name: str) -> Iterator[FunctionType]:
+    """A class's method of that name, and each base class's that it goes on to."""
+    for base in cls.__mro__:
+        if base is not nn.Module and (function := _plain(vars(base).get(name))):
+            yield function
+            if name not in function.__code__.co_names:
+                return
+
+
+def _argument(call: ast.Call, callee: FunctionType, name: str) -> ast.AST | None:
+    positional = [each for each in callee.__code__.co_varnames[: callee.__code__.co_argcount] if each != "self"]
+    given = dict(zip(positional, call.args, strict=False))
+    return next((keyword.value for keyword in call.keywords if keyword.arg == name), given.get(name))
 
 
 def _harmless(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
     match parents[node]:
         case ast.Attribute(attr=name) if name in _METADATA:
             return True
-        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
-            return name in _HARMLESS_CALLS
-        case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
+        case ast.Call(func=ast.Name(id="isinstance" | "hasattr")) | ast.Compare(ops=[ast.Is() | ast.IsNot()]):
             return True
+        case ast.Call(func=ast.Name(id="linear") | ast.Attribute(attr="linear"), args=[_, weight, *_]) if (
+            weight is node
+        ):
+            return True
+        case ast.Attribute(attr="T" | "mT") as transposed:
+            product = parents[transposed]
+            if isinstance(product, ast.BinOp) and isinstance(product.op, ast.MatMult) and product.right is transposed:
+                return True
+    return _only_in_training(node, parents)
+
+
+def _only_in_training(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
+    """Whether it is under `if self.training`, as the fused kernels of state-space models are."""
+    while node in parents:
+        node, child = parents[node], node
+        if isinstance(node, ast.If) and child in node.body:
+            both = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
+            if "self.training" in map(ast.unparse, getattr(node.test, "values", []) if both else [node.test]):
+                return True
     return False
 
 
-def _paths(node: ast.AST, tree: ast.AST, following: set[str]) -> list[tuple[str, ...]]:
-    """Where below `self` an expression may point, with `*` for a part that is known only at run time."""
+def _paths(node: ast.AST, tree: ast.AST, following: set[str]) -> list[Path]:
+    """What an expression may point to."""
     match node:
-        case ast.Name(id="self"):
-            return [()]
         case ast.Attribute(value=value, attr=name):
             return [(*path, name) for path in _paths(value, tree, following)]
+        case ast.Subscript(value=value, slice=ast.Slice()):
+            return _paths(value, tree, following)
         case ast.Subscript(value=value, slice=index):
             part = str(index.value) if isinstance(index, ast.Constant) else "*"
             return [(*path, part) for path in _paths(value, tree, following)]
         case ast.Name(id=name) if name not in following:
-            return [path for statement in ast.walk(tree) for path in _bound(name, statement, tree, following | {name})]
+            bound = (path for statement in ast.walk(tree) for path in _bound(name, statement, tree, following | {name}))
+            return [(name,), *bound]
     return []
 
 
-def _bound(name: str, statement: ast.AST, tree: ast.AST, following: set[str]) -> list[tuple[str, ...]]:
+def _bound(name: str, statement: ast.AST, tree: ast.AST, following: set[str]) -> list[Path]:
     """What a statement may bind a local variable to."""
     match statement:
         case ast.Assign(targets=[target], value=source) | ast.NamedExpr(target=target, value=source):
@@ -107,8 +147,8 @@ def _bound(name: str, statement: ast.AST, tree: ast.AST, following: set[str]) ->
             pass
         case _:
             return []
-    if not any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(target)):
+    if not any(isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store) and n.id == name for n in ast.walk(target)):
         return []
     # A loop or an unpacking: any module that the source mentions, or any member of one.
-    mentioned = [path for node in ast.walk(source) for path in _paths(node, tree, following) if path]
+    mentioned = [path for node in ast.walk(source) for path in _paths(node, tree, following) if len(path) > 1]
     return mentioned + [(*path, "*") for path in mentioned]

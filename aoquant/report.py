@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from aoquant.stock import is_stock, stored_bytes
@@ -16,7 +17,7 @@ from aoquant.tensor import QuantTensor
 
 # What the tensors cannot tell is kept on the modules as plain text, so that it follows them through copies and pickles.
 _SKIPS, _STOCK, _NOTES = "_aoquant_skips", "_aoquant_stock", "_aoquant_notes"
-_INDEX = re.compile(r"(?<![^._])\d+(?=\.)")
+_INDEX = re.compile(r"\b\d+\b")
 
 
 @dataclass(frozen=True)
@@ -53,21 +54,15 @@ class Report:
         return asdict(self) | {"coverage": self.coverage}
 
     def __repr__(self) -> str:
-        groups = defaultdict(list)
-        for weight in self.weights:
-            groups[_INDEX.sub("*", weight.name), weight.scheme, weight.kernel, weight.reason, *weight.notes].append(
-                weight
-            )
         remarks: dict[str, int] = {}
         rows = [["weight", "count", "scheme", "kernel", "before", "after", "note"]]
-        for (name, scheme, kernel, reason, *notes), group in groups.items():
-            texts = [f"float: {reason}", *notes] if reason else notes
+        for group in _fold(self.weights):
+            first = group[0]
+            texts = [_common(column) for column in zip(*map(_remarks, group), strict=True)]
             marks = ",".join(str(remarks.setdefault(text, len(remarks) + 1)) for text in texts)
-            before, after = sum(w.bytes_before for w in group), sum(w.bytes_after for w in group)
-            shown = _printable(name if len(group) > 1 else group[0].name).removesuffix(".weight")
-            rows.append(
-                [shown, str(len(group)), scheme or group[0].dtype, kernel or "", _size(before), _size(after), marks]
-            )
+            name = _common([weight.name for weight in group]).removesuffix(".weight")
+            sizes = _size(sum(w.bytes_before for w in group)), _size(sum(w.bytes_after for w in group))
+            rows.append([name, str(len(group)), first.scheme or first.dtype, first.kernel or "", *sizes, marks])
         if rest := self.bytes_after - sum(weight.bytes_after for weight in self.weights):
             rows.append(["(norms, biases and other vectors)", "", "", "", _size(rest), _size(rest), ""])
         summary = (
@@ -86,10 +81,7 @@ def report(model: nn.Module) -> Report:
     found = sites(model)
     quantized = any(_scheme(site) for site in found)
     first_names: dict[int, str] = {}
-    weights = []
-    for site in found:
-        if not nn.parameter.is_lazy(site.tensor):
-            weights.append(_describe(site, first_names.setdefault(id(site.tensor), site.name), model, quantized))
+    weights = [_describe(site, first_names.setdefault(id(site.tensor), site.name), model, quantized) for site in found]
     rest = sum(stored_bytes(p) for p in model.parameters() if id(p) not in first_names and not nn.parameter.is_lazy(p))
     before, after = sum(w.bytes_before for w in weights), sum(w.bytes_after for w in weights)
     notes = dict.fromkeys(note for module in model.modules() for note in vars(module).get(_NOTES, ()))
@@ -116,6 +108,13 @@ def record_notes(model: nn.Module, notes: Iterable[str]) -> None:
         vars(model)[_NOTES] = notes
 
 
+def forget(model: nn.Module) -> None:
+    """Drop all that was recorded, for a model that is float again."""
+    for module in model.modules():
+        for kind in (_SKIPS, _STOCK, _NOTES):
+            vars(module).pop(kind, None)
+
+
 def _record(module: nn.Module, kind: str, parameter: str, text: str | None) -> None:
     records = {name: old for name, old in vars(module).pop(kind, {}).items() if name != parameter}
     if records := records | ({} if text is None else {parameter: text}):
@@ -127,7 +126,7 @@ def _scheme(site: Site) -> str | None:
 
 
 def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool) -> WeightReport:
-    tensor, scheme = site.tensor, _scheme(site)
+    tensor, scheme = torch.empty(0) if nn.parameter.is_lazy(site.tensor) else site.tensor, _scheme(site)
     before, after = tensor.numel() * tensor.element_size(), stored_bytes(tensor)
     kernel, reason, notes = None, None, []
     if isinstance(tensor, QuantTensor):
@@ -147,7 +146,7 @@ def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool
         notes.append("it was tied to the embedding table, which stays float, so this copy adds memory")
     if first_name != site.name:
         before = after = 0
-        notes.append(f"the same tensor as {_INDEX.sub('*', first_name)}")
+        notes.append(f"the same tensor as {first_name}")
     dtype = str(tensor.dtype).removeprefix("torch.")
     return WeightReport(site.name, list(tensor.shape), dtype, scheme, kernel, before, after, reason, notes)
 
@@ -165,7 +164,23 @@ def _size(count: float) -> str:
     return f"{count:.2f} GB"
 
 
-def _printable(text: str) -> str:
+def _remarks(weight: WeightReport) -> list[str]:
+    return [f"float: {weight.reason}", *weight.notes] if weight.reason else weight.notes
+
+
+def _fold(weights: Iterable[WeightReport]) -> list[list[WeightReport]]:
+    """Groups of weights that differ only in their layer's or expert's number."""
+    groups = defaultdict(list)
+    for weight in weights:
+        texts = (_INDEX.sub("*", text) for text in (weight.name, *_remarks(weight)))
+        groups[weight.scheme, weight.kernel, weight.dtype, *texts].append(weight)
+    return list(groups.values())
+
+
+def _common(texts: Sequence[str]) -> str:
+    """One printable line for a group's texts, with `*` for each number in which they differ."""
+    numbers = zip(*map(_INDEX.findall, texts), strict=False)
+    text = _INDEX.sub(lambda match: match[0] if len(set(next(numbers, ()))) == 1 else "*", texts[0])
     return text if text.isprintable() else ascii(text)
 
 

@@ -61,7 +61,7 @@ def select(
         elif key is None:
             reason = "no pattern of the mapping matches it"
         else:
-            reason = f"the mapping gives {key!r} no scheme" if mapping[key] is None else None
+            reason = "the mapping gives it no scheme" if mapping[key] is None else None
         scheme = None if reason or key is None else mapping[key]
         choices[name] = Choice(site, scheme, reason, unable=reason is not None and reason == site.obstacle)
     _settle_shared(choices, lifted)
@@ -82,7 +82,9 @@ def require_some(choices: list[Choice[Recipe]]) -> None:
 
 
 def _listed(patterns: Patterns) -> list[str]:
-    return [] if patterns is None else [patterns] if isinstance(patterns, str) else list(patterns)
+    if patterns is None:
+        return []
+    return list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
 
 
 def _possible(matched: set[str], found: dict[str, Site], what: str) -> set[str]:

@@ -11,7 +11,7 @@ from torchao.core.config import AOBaseConfig
 from torchao.quantization import quantize_
 from torchao.utils import TorchAOBaseTensor
 
-from aoquant.structure import Site, foreign_type
+from aoquant.structure import Site, float_class, foreign_type
 
 
 def is_stock(tensor: Tensor) -> bool:
@@ -20,7 +20,8 @@ def is_stock(tensor: Tensor) -> bool:
 
 def obstacle(site: Site) -> str | None:
     """Why torchao's tensors cannot stand in for this matrix."""
-    if isinstance(site.module, nn.Linear) and type(site.module).forward is nn.Linear.forward:
+    inside_attention = isinstance(site.module, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    if float_class(site.module).forward is nn.Linear.forward and not inside_attention:
         return None
     return "torchao's own configs run plain nn.Linear layers only; a config string covers this one"
 

@@ -36,6 +36,10 @@ class Site:
     def tensor(self) -> Tensor:
         return getattr(self.module, self.parameter)
 
+    @property
+    def elements(self) -> int:
+        return 0 if nn.parameter.is_lazy(self.tensor) else self.tensor.numel()
+
 
 def sites(model: nn.Module) -> list[Site]:
     """Every parameter of two or more axes, once for each name that it has."""
@@ -58,9 +62,11 @@ def own_sites(module: nn.Module, path: str = "") -> Iterator[Site]:
     """A module's own matrices, judged without the model around it."""
     for parameter, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
         name = _join(path, parameter)
+        if parameter.endswith("bias"):
+            continue
         if nn.parameter.is_lazy(tensor):
             yield Site(name, module, parameter, obstacle="a lazy module that has not run yet")
-        elif tensor.ndim >= 2 and not parameter.endswith("bias"):
+        elif tensor.ndim >= 2:
             transposed = _transposed(module, parameter)
             obstacle = _unknown(module) if transposed is None else _obstacle(module, tensor)
             yield Site(name, module, parameter, bool(transposed), obstacle)
@@ -75,13 +81,18 @@ def lineage(name: str) -> Iterator[str]:
 
 def foreign_type(tensor: Tensor) -> str | None:
     """What a weight is, if another tool has quantized or sharded it."""
-    if isinstance(tensor, QuantTensor):
+    if isinstance(tensor, QuantTensor) or nn.parameter.is_lazy(tensor):
         return None
     if hasattr(tensor, "__tensor_flatten__"):
         return type(tensor).__name__
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() == 1:
         return f"{str(tensor.dtype).removeprefix('torch.')} tensor"
     return None
+
+
+def float_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class as its author wrote it."""
+    return getattr(type(module), "float_class", type(module))
 
 
 def _join(path: str, name: str) -> str:
@@ -117,7 +128,7 @@ def _obstacle(module: nn.Module, tensor: Tensor) -> str | None:
         return "it is empty"
     if tensor.dtype == torch.float64 or tensor.is_complex():
         return f"it is {tensor.dtype}, and kernels take float32, float16 or bfloat16"
-    if isinstance(module, nn.Linear) and "" in weights_read(type(module)) and not foreign_type(tensor):
+    if isinstance(module, nn.Linear) and "" in weights_read(float_class(module)) and not foreign_type(tensor):
         return f"{type(module).__name__} reads the weight directly"
     return None
 
@@ -125,9 +136,9 @@ def _obstacle(module: nn.Module, tensor: Tensor) -> str | None:
 def _read_by_ancestors(modules: dict[str, nn.Module]) -> dict[str, str]:
     read = {}
     for path, module in modules.items():
-        if not (patterns := weights_read(type(module)) - {""}):
+        if not (patterns := weights_read(float_class(module)) - {""}):
             continue
-        classes = [cls.__name__ for cls in type(module).__mro__ if "forward" in vars(cls)][:1]
+        classes = [cls.__name__ for cls in float_class(module).__mro__ if "forward" in vars(cls)]
         unused = [name for kind, names in families.UNUSED_READS if kind.fullmatch(classes[0]) for name in names]
         for below, _ in module.named_modules(remove_duplicate=False):
             if below and below.rpartition(".")[2] not in unused and any(_fits(below, p) for p in patterns):
