@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 
 from aoquant.hf import hub
 from aoquant.hf.load import load
+from aoquant.hf.quantizer import SOURCE
 from aoquant.hf.recipe import Recipe, read_recipe
 from aoquant.hf.tokenizer import check_texts, load_tokenizer
 from aoquant.texts import numbered
@@ -178,6 +179,8 @@ def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
             f"embed got {', '.join(load_options)} with a model that is already loaded. "
             "Options of aoquant.load need the model's name; to quantize this one, call apply_quant."
         )
+    if (known := getattr(model, SOURCE, None)) and Path(known).is_dir():
+        return Path(known)
     revision = getattr(model.config, "_commit_hash", None)
     return hub.locate(model.name_or_path, revision=revision) if model.name_or_path else None
 

@@ -272,5 +272,5 @@ def test_minilm_gives_the_same_embeddings_through_a_fast_kernel(device, kernel, 
         # Alone, most of these have at most 16 tokens, and so take the launch for few rows; together they do not.
         return np.concatenate([aoquant.embed(model, SENTENCES, batch_size=size) for size in (1, 32)])
 
-    # Six layers of bf16 rounding cost about 1e-4, where int4 itself costs 2e-2.
+    # Six layers of bf16 rounding cost about 1e-4, where int4 itself costs 5e-2.
     assert cosines(embeddings(kernel), embeddings("reference")).min() > 0.9995
