@@ -94,7 +94,7 @@ def unpack_gptq(tensors, config, packer=None):
     in_features, out_features = len(tensors["g_idx"]), tensors["scales"].shape[1]
     module = _gptq_module(packer, config["bits"], config["group_size"], in_features, out_features)
     module.load_state_dict(tensors)
-    return module(torch.eye(in_features)).T
+    return module(torch.eye(in_features, dtype=torch.float16)).T
 
 
 def _compressor(group):

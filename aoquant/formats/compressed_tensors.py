@@ -85,6 +85,20 @@ class CompressedTensors(Format):
         return *packed.shape[:-1], int(stored.peek("weight_shape", 1).flatten()[-1])
 
     def _read(self, stored: Stored, shape: tuple[int, ...]) -> Weight:
+        # Stacked gate and up are packed apart and then joined, so each has its own partial words, blocks and scale.
+        fused = len(shape) == 3 and stored.module.endswith("gate_up_proj") and shape[1] % 2 == 0
+        if fused and "weight_shape" in stored:
+            fused = stored.peek("weight_shape").shape[1:] == (4,)
+        if not (fused and (halves := stored.halves(axis=1))):
+            return self._read_part(stored, shape)
+        gate, up = (self._read_part(half, (shape[0], shape[1] // 2, shape[2])) for half in halves)
+        halves[0].check_all_taken()
+        try:
+            return Weight.join([gate, up])
+        except ValueError:
+            raise stored.error("weight_g_idx", "gives gate and up different orders, which is not read") from None
+
+    def _read_part(self, stored: Stored, shape: tuple[int, ...]) -> Weight:
         errors = []
         for group in self._candidates(stored.module):
             try:

@@ -78,7 +78,7 @@ class Settings:
             if key in names:
                 try:
                     found.append((f"{source} has {key} = {value!r:.60}", convert(value)))
-                except (KeyError, TypeError, ValueError):
+                except (KeyError, OverflowError, TypeError, ValueError):
                     raise FormatError(f"{source}: {key} must be {kind}, not {value!r:.60}") from None
                 if found[-1][1] != found[0][1]:
                     raise FormatError(f"{found[0][0]}, but {found[-1][0]}. Remove the one that is wrong.")

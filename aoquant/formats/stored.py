@@ -52,6 +52,18 @@ class Stored:
         self._taken.add(suffix)
         return tensor
 
+    def halves(self, axis: int) -> list[Stored]:
+        """Every tensor cut in two, which takes them all, or nothing if one of them cannot be."""
+        if any(
+            tensor.ndim <= axis or tensor.shape[axis] % 2 or not tensor.numel() for tensor in self._tensors.values()
+        ):
+            return []
+        self._taken.update(self._tensors)
+        return [
+            Stored(self.module, {suffix: tensor.chunk(2, axis)[half] for suffix, tensor in self._tensors.items()})
+            for half in (0, 1)
+        ]
+
     def check_all_taken(self) -> None:
         if extra := sorted(self._tensors.keys() - self._taken):
             raise self.error(
