@@ -6,9 +6,15 @@ import torch
 
 from aoquant.kernels.base import Kernel, Spec
 from aoquant.kernels.cpu import Cpu
+from aoquant.kernels.marlin import Marlin
 from aoquant.kernels.reference import Reference
+from aoquant.kernels.scaled_mm import ScaledMM
+from aoquant.kernels.tinygemm import Tinygemm
 
 _PREFERENCE: list[Kernel] = [
+    Marlin(),
+    Tinygemm(),
+    ScaledMM(),
     Cpu(),
     Reference(),
 ]

@@ -1,0 +1,169 @@
+// The instructions that the kernels use. No CUDA header is included, so NVRTC needs none and compiles quickly.
+//
+// BF16: activations are bfloat16, not float16.  HOPPER: clusters, bulk copies and overlapping launches may be used.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#if BF16
+#define HALF "bf16"
+#else
+#define HALF "f16"
+#endif
+
+// ---- 16-bit floats, alone in a u16 or paired in a u32 ----
+
+INLINE float from_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+template <bool IS_BF16 = BF16> INLINE float low(u32 pair) {
+  return IS_BF16 ? __uint_as_float(pair << 16) : from_f16(pair);
+}
+template <bool IS_BF16 = BF16> INLINE float high(u32 pair) {
+  return IS_BF16 ? __uint_as_float(pair & 0xffff0000) : from_f16(pair >> 16);
+}
+INLINE u32 pair_of(float first, float second) {
+  u32 pair;
+  asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+INLINE u32 fma2(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn." HALF "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+constexpr u32 ONES = BF16 ? 0x3f803f80 : 0x3c003c00, SIGNS = 0x80008000;
+INLINE u32 add2(u32 a, u32 b) { return fma2(a, ONES, b); }
+INLINE u32 mul2(u32 a, u32 b) { return fma2(a, b, SIGNS); }
+INLINE float silu(float x) { return __fdividef(x, 1 + __expf(fminf(-x, 80.f))); }
+
+// ---- bits ----
+
+INLINE u32 mask_xor(u32 word, u32 mask, u32 flip) {  // (word & mask) ^ flip, as one instruction
+  u32 out;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(out) : "r"(word), "r"(mask), "r"(flip));
+  return out;
+}
+INLINE u32 pick_bytes(u32 a, u32 b, u32 which) {  // a digit of 8 or more spreads that byte's sign
+  u32 out;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(which));
+  return out;
+}
+INLINE u32 word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+// Four neighbouring lanes hold a 4 x 4 matrix of words, a row each, and get its columns.
+INLINE uint4 transpose_quad(uint4 v) {
+  auto exchange = [](u32& a, u32& b, int distance) {
+    const bool upper = threadIdx.x & distance;
+    const u32 got = __shfl_xor_sync(~0u, upper ? a : b, distance);
+    a = upper ? got : a, b = upper ? b : got;
+  };
+  exchange(v.x, v.y, 1), exchange(v.z, v.w, 1), exchange(v.x, v.z, 2), exchange(v.y, v.w, 2);
+  return v;
+}
+
+// ---- overlapping launches ----
+
+// Until this returns, the launch before may still be running: only weights may be read, and nothing written.
+INLINE void wait_for_inputs() {
+#if HOPPER
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+INLINE void let_next_start() {
+#if HOPPER
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// ---- asynchronous copies ----
+
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+// No cache policy here: given one, CUDA 13.0 can assemble an instruction that sm_90 rejects as illegal.
+INLINE void copy16(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+INLINE void copy16_or_zero(u32 to, const void* from, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(inside ? 16 : 0) : "memory");
+}
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Weights that are read once should leave L2 before anything else does.
+INLINE u64 cache_policy(bool read_once) {
+  u64 policy;
+  if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+INLINE void prefetch(const void* from, u32 bytes) {
+#if HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+// ---- barriers in shared memory ----
+
+INLINE void init_barrier(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+// A predicate, because a branch between wgmmas makes the assembler run them one at a time.
+INLINE void arrive_if(u32 barrier, bool wanted) {
+  asm volatile("{.reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0];}"
+               ::"r"(barrier), "r"((u32)wanted) : "memory");
+}
+INLINE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+INLINE void wait_for_phase(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred done; AGAIN: mbarrier."
+#if HOPPER
+               "try_wait"
+#else
+               "test_wait"
+#endif
+               ".parity.shared.b64 done, [%0], %1; @!done bra AGAIN;}" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+#if HOPPER
+INLINE void arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+INLINE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+}
+INLINE bool elected() {  // true in one lane of the warp
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+INLINE float4 load_from_block(u32 address, int rank) {
+  float4 v;
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a];}"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address), "r"(rank));
+  return v;
+}
+#endif
+
+// ---- tensor cores ----
+
+INLINE void mma(float* c, const u32* a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+INLINE uint4 load_fragments(u32 address) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;
+}

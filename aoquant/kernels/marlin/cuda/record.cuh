@@ -1,0 +1,124 @@
+// A record is 16 output rows (a tile) by 128 input columns, stored as the A operands of eight m16n8k16 steps.
+//
+//   | codes: 16 bytes a lane, so each read is one conflict-free load | scales: 16 a group | zeros: 16 a group |
+//
+// Lane 4g + t holds output rows 2g and 2g + 1, so that its two results are neighbours in y. In a step it holds columns
+// 2t + e + 8h, for e and h in {0, 1}. Word w of its 16 bytes belongs to step 4 * half + w:
+//
+//   4 bits: [half][lane]        nibble 4e + 2h + row        8 bits: [half][row][lane]        byte 2e + h
+//
+// so one shift and one mask leave a pair of codes in the two halves of a register. packing.py writes this layout.
+//
+// ELEMENT: INT4, INT8, FP8 or FP4.  GROUP: columns that share a scale, or 0 for one scale a row, kept elsewhere.
+// SCALE: the scales' type.  ZEROS: whether zero points are stored.
+// ROW_MAJOR: in global memory the lanes' 16 bytes lie in [N, K] order, so that cuBLAS can read them too.
+#pragma once
+#include "args.cuh"
+
+enum { INT4, INT8, FP8, FP4 };
+enum { FLOAT16, BFLOAT16, FLOAT32 };
+
+constexpr int BITS = ELEMENT == INT4 || ELEMENT == FP4 ? 4 : 8;
+constexpr int GROUPS = GROUP ? 128 / (GROUP ? GROUP : 1) : 0;
+constexpr int GROUP_STEPS = GROUP ? GROUP / 16 : 8;
+constexpr int SCALES_AT = 256 * BITS;
+constexpr int ZEROS_AT = SCALES_AT + GROUPS * (SCALE == FLOAT32 ? 64 : 32);
+constexpr int RECORD = ZEROS_AT + GROUPS * ZEROS * 16;
+constexpr int RECORD_STRIDE = ROW_MAJOR ? 128 : RECORD;
+// fp8's scales are so small that float16 would round them coarsely, so they take over the codes' factor of 256.
+constexpr bool SHIFTED = ELEMENT == FP8 && GROUP && !BF16;
+
+INLINE const u8* tile_at(const Args& args, int tile) { return args.codes + (i64)tile * args.depth * RECORD; }
+
+// One warp starts copying one record to shared memory.
+INLINE void copy_record(const Args& args, u32 to, const u8* from, int lane) {
+  UNROLL for (int i = 0; i * 512 < RECORD; i++) {
+    const int offset = ROW_MAJOR ? (lane / 4 * 2 + i % 2) * args.depth * 128 + i / 2 * 64 + lane % 4 * 16
+                                 : i * 512 + lane * 16;
+    if ((i + 1) * 512 <= RECORD || lane * 16 < RECORD % 512) copy16(to + i * 512 + lane * 16, from + offset);
+  }
+}
+
+// A lane's codes for four steps.
+struct Codes {
+  uint4 words[BITS / 4];
+
+  INLINE void load(const u8* record, int half, int lane) {
+    UNROLL for (int i = 0; i < BITS / 4; i++) words[i] = ((const uint4*)record)[(half * BITS / 4 + i) * 32 + lane];
+  }
+  INLINE u32 word(int step, int row) const { return word_of(words[BITS == 8 ? row : 0], step % 4); }
+};
+
+// The scales and zero points of a lane's two rows.
+struct Group {
+  float scale[2];
+  u32 offset[2];        // added to a pair of raw codes to leave code - zero, exactly
+  u32 head[2], tail[2];  // the scale as pairs of 16-bit floats, and what that rounding left over
+
+  INLINE void load(const u8* record, int group, int lane) {
+    const int at = group * 8 + lane / 4;
+    if (GROUP && SCALE == FLOAT32) {
+      const float2 both = ((const float2*)(record + SCALES_AT))[at];
+      scale[0] = both.x, scale[1] = both.y;
+    } else if (GROUP) {
+      const u32 both = ((const u32*)(record + SCALES_AT))[at];
+      scale[0] = low<SCALE == BFLOAT16>(both), scale[1] = high<SCALE == BFLOAT16>(both);
+      head[0] = pick_bytes(both, 0, 0x1010), head[1] = pick_bytes(both, 0, 0x3232);
+    }
+    const u32 zeros = ZEROS ? ((const u16*)(record + ZEROS_AT))[at] : 0x0101 << (BITS - 1);
+    UNROLL for (int row = 0; row < 2; row++) {
+      if (SHIFTED) scale[row] *= 256;
+      if (SHIFTED || (GROUP && SCALE != (BF16 ? BFLOAT16 : FLOAT16))) {
+        head[row] = pair_of(scale[row], scale[row]);
+        const float rest = scale[row] - low(head[row]);
+        tail[row] = pair_of(rest, rest);
+      }
+      const u32 which = row ? 0x4141 : 0x4040;
+      if (ELEMENT == INT8 && BF16) {
+        const float centre = 128 - (int)(zeros >> 8 * row & 255);
+        offset[row] = pair_of(centre, centre);
+      } else if (ELEMENT == INT4 && !BF16 && row) {
+        offset[row] = pick_bytes(zeros << 4, 0xd4, which);
+      } else {
+        offset[row] = pick_bytes(zeros, BF16 ? 0xc3 : 0xe4, which);
+      }
+    }
+  }
+
+  INLINE u32 scaled(u32 values, int row) const {
+    constexpr bool ROUNDED = SCALE == FLOAT32 || (BF16 && SCALE == FLOAT16);
+    return !GROUP ? values : ROUNDED ? fma2(values, head[row], mul2(values, tail[row])) : mul2(values, head[row]);
+  }
+};
+
+// Two codes as 16-bit floats, less their zero point and without rounding. An integer is written into the mantissa of a
+// power of two, which is then subtracted. A float's bits are moved into place, and a product mends the exponent's bias.
+INLINE u32 decode_pair(u32 word, int h, int row, u32 offset) {
+  if (ELEMENT == INT4) {
+    if (BF16) return add2(mask_xor(word >> (8 * h + 4 * row), 0x000f000f, 0x43004300), offset);
+    return add2(mask_xor(word >> 8 * h, row ? 0x00f000f0 : 0x000f000f, row ? 0x54005400 : 0x64006400), offset);
+  }
+  if (ELEMENT == INT8) {  // stored in two's complement
+    word >>= 8 * h;
+    if (!BF16) return add2(mask_xor(word, 0x00ff00ff, 0x64806480), offset);
+    // bfloat16 has room for seven bits. The eighth lands in an exponent, and turns -128 into -256.
+    const u32 values = add2(mask_xor(word, 0x007f007f, 0x43004300), mask_xor(word, 0x00800080, 0xc300c300));
+    return ZEROS ? add2(values, offset) : values;
+  }
+  if (ELEMENT == FP8) {
+    const u32 extended = pick_bytes(word, 0, h ? 0xb391 : 0xa280);
+    if (BF16) return mul2(extended * 16 & 0x87f087f0, 0x7b807b80);
+    return SHIFTED ? extended * 128 & 0xbf80bf80 : mul2(extended * 128 & 0xbf80bf80, 0x5c005c00);
+  }
+  word >>= 8 * h + 4 * row;
+  const u32 bits = (word << 12 & SIGNS) | (word & 0x00070007) << (BF16 ? 6 : 9);
+  return mul2(bits, BF16 ? 0x7e807e80 : 0x74007400);
+}
+
+// The A operand of one step.
+template <bool SCALED> INLINE void decode(u32* a, const Codes& codes, const Group& group, int step) {
+  UNROLL for (int i = 0; i < 4; i++) {
+    const u32 values = decode_pair(codes.word(step, i % 2), i / 2, i % 2, group.offset[i % 2]);
+    a[i] = SCALED ? group.scaled(values, i % 2) : values;
+  }
+}

@@ -1,0 +1,132 @@
+"""Between a `Weight` and the records that cuda/record.cuh draws."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from aoquant.kernels.base import Packed, Spec
+from aoquant.weight import Weight
+
+TILE, COLUMNS = 16, 128  # a record's output rows and input columns
+
+# A matrix of codes, split along every boundary of the layout, and the order of those axes in memory.
+#         0 tile, 1 g, 2 row, 3 record, 4 half, 5 word, 6 h, 7 t, 8 e
+_FOUR_BITS = (0, 3, 4, 1, 7, 5, 8, 6, 2)
+_EIGHT_BITS = (0, 3, 4, 2, 1, 7, 5, 8, 6)
+_ROW_MAJOR = (0, 1, 2, 3, 4, 7, 5, 8, 6)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shape and the records of a packed matrix."""
+
+    spec: Spec
+    tiles: int
+    depth: int  # records a tile
+    group: int  # columns that share a scale inside a record; 0 where each row's one scale is kept apart
+
+    @staticmethod
+    @cache
+    def of(spec: Spec) -> Layout:
+        scheme = spec.scheme
+        if scheme.group_size and scheme.group_size < spec.in_features:
+            group = math.gcd(scheme.group_size, COLUMNS)
+        else:
+            group = 0 if scheme.bits == 8 and scheme.symmetric else COLUMNS
+        return Layout(spec, -(-spec.out_features // TILE), -(-spec.in_features // COLUMNS), group)
+
+    @property
+    def takes_quantized_input(self) -> bool:
+        return self.spec.scheme.activation == self.spec.scheme.element and not self.group and not self.spec.reordered
+
+    @property
+    def row_major(self) -> bool:
+        return self.takes_quantized_input and self.spec.scheme.element == "fp8"
+
+    @property
+    def parts(self) -> tuple[int, int, int]:
+        """Bytes of codes, scales and zero points in a record."""
+        groups = TILE * COLUMNS // self.group if self.group else 0
+        zeros = 0 if self.spec.scheme.symmetric else groups
+        return TILE * COLUMNS * self.spec.scheme.bits // 8, groups * self.spec.scale_dtype.itemsize, zeros
+
+    @property
+    def record_bytes(self) -> int:
+        return sum(self.parts)
+
+    @property
+    def defines(self) -> dict[str, int | str]:
+        return {
+            "ELEMENT": self.spec.scheme.element.upper(),
+            "GROUP": self.group,
+            "SCALE": str(self.spec.scale_dtype if self.group else torch.float32).removeprefix("torch.").upper(),
+            "ZEROS": not self.spec.scheme.symmetric,
+            "ROW_MAJOR": self.row_major,
+        }
+
+    @property
+    def axes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        order = _ROW_MAJOR if self.row_major else _FOUR_BITS if self.spec.scheme.bits == 4 else _EIGHT_BITS
+        return (self.tiles, 8, 2, self.depth, 2, 4, 2, 4, 2), order
+
+
+def pack(weight: Weight) -> Packed:
+    """Codes as `[tiles, depth, record bytes]`, then row scales and the column order where the layout has them."""
+    layout = Layout.of(Spec.of(weight))
+    device, width = weight.codes.device, layout.depth * COLUMNS
+    more_rows = layout.tiles * TILE - weight.out_features
+    sizes, axes = layout.axes
+    codes = pad(weight.codes, (0, width - weight.in_features, 0, more_rows)).reshape(sizes).permute(axes)
+    if weight.scheme.bits == 4:
+        codes = codes[..., 0] | codes[..., 1] << 4
+    elif weight.scheme.is_integer:
+        codes = codes ^ 0x80
+    records = codes.reshape(layout.tiles, layout.depth, -1).contiguous()
+
+    row_scales = order = None
+    if layout.group:
+        source = torch.arange(0, width, layout.group, device=device).clamp_(max=weight.in_features - 1)
+        source //= weight.group_size
+
+        def by_record(values: Tensor) -> Tensor:
+            values = pad(values[:, source], (0, 0, 0, more_rows)).reshape(layout.tiles, TILE, layout.depth, -1)
+            return values.permute(0, 2, 3, 1).contiguous().view(-1).view(torch.uint8).view(*records.shape[:2], -1)
+
+        records = torch.cat([records, *(by_record(t) for t in (weight.scales, weight.zeros) if t is not None)], 2)
+    else:
+        row_scales = pad(weight.scales[:, 0].float(), (0, more_rows))
+    if weight.order is not None:
+        inputs = torch.cat([weight.order, torch.arange(weight.in_features, width, dtype=torch.int32, device=device)])
+        order = torch.stack([inputs, inputs.argsort().int()])
+    return Packed(records, row_scales, None, order)
+
+
+def unpack(packed: Packed, spec: Spec) -> Weight:
+    layout = Layout.of(spec)
+    codes, scale_bytes, zero_bytes = packed.codes.split(layout.parts, 2)
+    if spec.scheme.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], -1)
+    elif spec.scheme.is_integer:
+        codes = codes ^ 0x80
+    sizes, axes = layout.axes
+    codes = codes.reshape([sizes[axis] for axis in axes]).permute([axes.index(axis) for axis in range(len(axes))])
+    codes = codes.reshape(layout.tiles * TILE, -1)[: spec.out_features, : spec.in_features].contiguous()
+
+    def by_row(raw: Tensor, dtype: torch.dtype) -> Tensor:
+        values = raw.reshape(-1).view(dtype).view(layout.tiles, -1, TILE).transpose(1, 2).flatten(0, 1)
+        starts = torch.arange(0, spec.in_features, spec.scheme.group_size or spec.in_features, device=raw.device)
+        return values[: spec.out_features, starts // layout.group].contiguous()
+
+    if packed.scales is None:
+        scales = by_row(scale_bytes, spec.scale_dtype)
+    else:
+        scales = packed.scales[: spec.out_features, None].to(spec.scale_dtype)
+    zeros = None if spec.scheme.symmetric else by_row(zero_bytes, torch.uint8)
+    order = None if packed.order is None else packed.order[0, : spec.in_features]
+    return Weight(spec.scheme, codes, scales, zeros, order)

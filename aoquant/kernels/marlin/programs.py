@@ -1,0 +1,211 @@
+"""From a product and a tiling to launches: each kernel's macros, grid and shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from aoquant.kernels.marlin.compiler import Program
+from aoquant.kernels.marlin.launch import Gpu, Launch, Sizes
+from aoquant.kernels.marlin.packing import COLUMNS, Layout
+
+
+@dataclass(frozen=True)
+class Product:
+    """One multiplication by a packed weight. With experts, a row is a slot: one choice of one token."""
+
+    layout: Layout
+    gpu: Gpu
+    bf16: bool
+    rows: int
+    experts: int = 0  # 0 for a dense weight
+    fan: int = 1  # slots that read one row of x
+    gated: bool = False  # give silu(gate) * up
+    summed: int = 0  # give the weighted sum of each token's slots, of which there are this many
+    float_shares: bool = False
+
+    @property
+    def out_features(self) -> int:
+        return self.layout.spec.out_features // (2 if self.gated else 1)
+
+    @property
+    def out_tiles(self) -> int:
+        return self.layout.tiles // (2 if self.gated else 1)
+
+    @property
+    def sizes(self) -> Sizes:
+        layout = self.layout
+        k = -(-layout.spec.in_features // 8) * 8
+        return Sizes(self.rows, self.out_features, k, layout.tiles, layout.depth, max(1, self.experts), self.fan)
+
+
+@dataclass(frozen=True)
+class Gemv:
+    """A tiling for cuda/gemv.cu."""
+
+    warps: int
+    team: int
+    depth: int
+    blocks: int  # for each slot
+    resident: int = 2
+    trigger: int = 1
+    lead: int = 0
+    ahead: int = 0
+    evict: bool = True
+    bulk: bool = True
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A tiling for cuda/gemm.cu."""
+
+    rows: int
+    warps: int
+    tiles: int
+    split: int = 1
+    resident: int = 1
+    quantized: bool = False
+    stages: int = 8  # at most
+    run: int = 0
+    trigger: int = 1
+    evict: bool = True
+    bulk: bool = True
+    fence: bool = True
+    waves: int = 1
+    step: int = 0
+
+
+def program(source: str, gpu: Gpu, bf16: bool, **defines: int | str) -> Program:
+    return Program(source, gpu.arch, tuple(sorted({"BF16": bf16, "HOPPER": gpu.hopper, **defines}.items())))
+
+
+def gemv(product: Product, tiling: Gemv) -> Launch:
+    layout, inputs = product.layout, product.summed or 1
+    rows = 1 if product.experts else product.rows
+    segments = -(-product.out_tiles // tiling.blocks) * (2 if product.gated else inputs)
+    ring = tiling.warps * tiling.depth * (layout.record_bytes + 8)
+    staged = rows * inputs * (2 * COLUMNS * layout.depth + 64)
+    sums = (segments * tiling.team + tiling.warps) * rows * 64
+    code = program(
+        "gemv",
+        product.gpu,
+        product.bf16,
+        **layout.defines,
+        WARPS=tiling.warps,
+        TEAM=tiling.team,
+        DEPTH=tiling.depth,
+        RESIDENT=tiling.resident,
+        TRIGGER=tiling.trigger,
+        LEAD=tiling.lead,
+        USE_BULK=tiling.bulk,
+        EVICT=tiling.evict,
+        ROWS=1 if rows == 1 else 8 if rows <= 8 else 16,
+        ORDER=layout.spec.reordered,
+        INDEXED=product.experts > 0,
+        GATED=product.gated,
+        SUMMED=product.summed,
+        FLOAT_SHARES=product.float_shares,
+    )
+    grid = tiling.blocks, product.rows // inputs if product.experts else 1
+    return Launch(code, grid, 32 * tiling.warps, product.sizes._replace(rows=rows, ahead=tiling.ahead), ring + staged + sums)
+
+
+def batches(product: Product, height: int) -> int:
+    """How many blocks of rows there can be."""
+    if not product.experts:
+        return -(-product.rows // height)
+    return min(product.rows, product.rows // height + product.experts + 1)
+
+
+def stage_bytes(layout: Layout, tiling: Gemm) -> int:
+    x_bytes = tiling.rows * COLUMNS * (1 if tiling.quantized else 2)
+    return x_bytes + tiling.warps * tiling.tiles * layout.record_bytes + 16
+
+
+def stages(product: Product, tiling: Gemm) -> int:
+    return min(tiling.stages, product.gpu.shared_for(tiling.resident) // stage_bytes(product.layout, tiling))
+
+
+def gemm(product: Product, tiling: Gemm) -> Launch:
+    layout, gpu = product.layout, product.gpu
+    threads = 32 * tiling.warps + 128
+    across = -(-product.out_tiles // (tiling.warps if product.gated else tiling.warps * tiling.tiles))
+    work = across * batches(product, tiling.rows)
+    blocks = work * tiling.split if tiling.split > 1 else min(work, gpu.processors * tiling.resident * tiling.waves)
+    # On sm_90 the producers hand their spare registers to the consumers.
+    at_launch = min(248, 65536 // (threads * tiling.resident) // 8 * 8)
+    for_producers = 56 if tiling.resident == 1 else 40
+    for_consumers = min(248, (at_launch * threads - 128 * for_producers) // (32 * tiling.warps) // 8 * 8)
+    steps = 4 if tiling.quantized else 8
+    code = program(
+        "gemm",
+        gpu,
+        product.bf16,
+        **layout.defines,
+        WARPS=tiling.warps,
+        TILES=tiling.tiles,
+        ROWS=tiling.rows,
+        ROW_STEP=tiling.step or (max(16, tiling.rows // 2) if product.experts and tiling.rows > 16 else tiling.rows),
+        STAGES=stages(product, tiling),
+        SPLIT=tiling.split,
+        RESIDENT=tiling.resident,
+        RUN=tiling.run or steps // (2 * tiling.tiles),
+        REGISTERS=for_consumers if gpu.hopper and for_consumers > at_launch else 0,
+        PRODUCER_REGISTERS=for_producers,
+        TRIGGER=tiling.trigger,
+        EVICT=tiling.evict and product.rows <= tiling.rows * max(1, product.experts // 2),
+        USE_BULK=tiling.bulk,
+        FENCE=tiling.fence,
+        QUANTIZED=tiling.quantized,
+        GROUPED=product.experts > 0,
+        GATED=product.gated,
+        WEIGHTED=product.summed > 0,
+        FLOAT_SHARES=product.float_shares,
+        ODD_WIDTH=product.out_features % 2,
+    )
+    sizes = product.sizes._replace(batches=batches(product, tiling.rows), fan=1 if layout.spec.reordered else product.fan)
+    cluster = tiling.split if gpu.hopper else 1
+    shared_bytes = stages(product, tiling) * stage_bytes(layout, tiling)
+    return Launch(code, (blocks, 1), threads, sizes, shared_bytes, cluster)
+
+
+def route(product: Product, height: int) -> Launch:
+    sizes = product.sizes._replace(batches=batches(product, height))
+    threads = min(1024, -(-product.rows // 32) * 32)
+    return Launch(program("route", product.gpu, True, ROWS=height), (1, 1), threads, sizes, 4 * product.experts + 4)
+
+
+def combine(product: Product, rows: int, parts: int, float_input: bool) -> Launch:
+    n = product.out_features
+    width = 1 if n % 8 else 4 if float_input else 8
+    code = program("combine", product.gpu, product.bf16, FLOAT_INPUT=float_input, WIDTH=width)
+    return Launch(code, (rows, -(-n // (256 * width))), 256, Sizes(n=n, fan=parts))
+
+
+def quantize(product: Product, for_cublas: bool) -> Launch:
+    scheme, steps = product.layout.spec.scheme, product.layout.depth * 8
+    hold = 1 if steps <= 256 else 2 if steps <= 2048 else 4
+    code = program(
+        "quantize",
+        product.gpu,
+        product.bf16,
+        TO_FP8=scheme.activation == "fp8",
+        FOR_CUBLAS=for_cublas,
+        PER_TENSOR=scheme.per_tensor,
+        HOLD=hold,
+    )
+    return Launch(code, (product.rows // product.fan, 1), -(-steps // (32 * hold)) * 32, product.sizes)
+
+
+def reorder(product: Product) -> Launch:
+    grid = product.rows, -(-product.layout.depth * COLUMNS // 2048)
+    return Launch(program("reorder", product.gpu, True), grid, 256, product.sizes)
+
+
+def unpack(product: Product) -> Launch:
+    layout = product.layout
+    code = program("unpack", product.gpu, product.bf16, **layout.defines)
+    return Launch(code, (layout.tiles, -(-layout.depth // 4)), 128, product.sizes)
+
+
+def probe(gpu: Gpu) -> Launch:
+    return Launch(program("reorder", gpu, True), (1, 1), 256, Sizes())
