@@ -40,7 +40,7 @@ def choose(spec: Spec, device: torch.device, dtype: torch.dtype, forced: str | N
         candidates = [named(forced)]
     else:
         candidates = [k for k in _PREFERENCE if not k.device_types or device.type in k.device_types]
-    notes = []
+    notes: list[str] = []
     for kernel in candidates:
         if (reason := objection(kernel, spec, device, dtype)) is None:
             caveat = kernel.caveat(spec, device, dtype)

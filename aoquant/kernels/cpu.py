@@ -10,13 +10,20 @@ from torch import Tensor
 
 from aoquant.kernels import int4_table
 from aoquant.kernels.base import Kernel, Packed, Spec
-from aoquant.kernels.cpu_layouts import Layout, decode, int4_blocks, layout_of
-from aoquant.kernels.operands import finish, padded, round_up, stored_order
+from aoquant.kernels.cpu_layouts import GAINS, Layout, decode, int4_blocks, layout_of
+from aoquant.kernels.operands import (
+    INT32_COLUMNS,
+    bfloat16_loss,
+    finish,
+    may_use_bfloat16,
+    padded,
+    round_up,
+    stored_order,
+    why_not_dtype,
+)
 from aoquant.kernels.reference import quantize_activations
 from aoquant.weight import Weight
 
-FEW_ROWS = 24  # beyond this, decoding the weight once costs less than the packed matmuls' slower arithmetic
-SMALL = 1 << 16  # a matrix of this many weights would gain too little from bfloat16 to pay for it in precision
 _TILE = 1 << 18  # weights decoded at once by each thread, so that the matmul finds them in the cache
 
 
@@ -25,8 +32,8 @@ class Cpu(Kernel):
     device_types = ("cpu",)
 
     def why_not(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
-        if dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            return f"it takes float32, float16 or bfloat16 activations, not {dtype}"
+        if reason := why_not_dtype(dtype):
+            return reason
         if spec.scheme.element == "fp4" and (spec.scheme.group_size or 0) % 2:
             return f"it needs fp4 groups of an even size, not {spec.scheme.group_size}"
         if spec.scheme.element != "int4":
@@ -37,16 +44,12 @@ class Cpu(Kernel):
 
     def caveat(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
         layout = layout_of(spec.key)
-        departures = [f"does not quantize activations to {spec.scheme.activation}"] if spec.scheme.activation else []
-        if _takes_matmul(layout, dtype):
-            rounded = [] if dtype == torch.bfloat16 else ["inputs", "outputs"]
-            if not layout.by_row and spec.scale_dtype != torch.bfloat16:
-                rounded.append("scales")
-            if rounded:
-                departures.append(f"rounds {', '.join(rounded)} to bfloat16")
+        departures = ["runs weight-only"] if spec.scheme.activation else []
+        if layout.has_matmul and (loss := bfloat16_loss(spec, dtype)):
+            departures.append(loss)
         if not departures:
             return None
-        return f"up to {FEW_ROWS} rows, cpu {' and '.join(departures)}; the slower kernel 'reference' is exact"
+        return f"up to {_few_rows(layout, dtype)} rows, cpu {' and '.join(departures)}; kernel 'reference' does not"
 
     def pack(self, weight: Weight) -> Packed:
         return layout_of(Spec.of(weight).key).pack(weight)
@@ -60,12 +63,13 @@ class Cpu(Kernel):
         count = rows.shape[0]
         if count == 0:
             return x.new_empty(*x.shape[:-1], spec.out_features)
-        if count <= FEW_ROWS and _takes_matmul(layout, x.dtype):
+        if count > _few_rows(layout, x.dtype):
+            dtype = x.dtype if x.dtype == torch.bfloat16 and _fast_bf16() else torch.float32
+            product = (_dynamic_product if spec.scheme.activation else _tiled_product)(rows, packed, layout, dtype)
+        elif layout.has_matmul and may_use_bfloat16(spec, x.dtype):
             product = layout.matmul(padded(rows.bfloat16(), count, layout.columns), packed)
-        elif count > FEW_ROWS and spec.scheme.activation:
-            product = _dynamic_product(rows, packed, layout, x.dtype)
         else:
-            product = _tiled_product(rows, packed, layout, x.dtype)
+            product = _tiled_product(rows, packed, layout, torch.float32)
         return finish(product, packed.scales if layout.by_row else None, bias, x, spec)
 
     def experts(self, x: Tensor, ids: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
@@ -86,33 +90,32 @@ class Cpu(Kernel):
         return out.view(*ids.shape, spec.out_features)
 
 
-def _takes_matmul(layout: Layout, dtype: torch.dtype) -> bool:
-    spec = layout.spec
-    return layout.has_matmul and (dtype == torch.bfloat16 or spec.out_features * spec.in_features > SMALL)
+def _few_rows(layout: Layout, dtype: torch.dtype) -> int:
+    # A bfloat16 matmul in hardware overtakes the packed one sooner.
+    return 16 if dtype == torch.bfloat16 and _fast_bf16() else layout.few_rows
 
 
-def _tiled_product(x: Tensor, packed: Packed, layout: Layout, model_dtype: torch.dtype) -> Tensor:
-    count = x.shape[0]
-    dtype = torch.bfloat16 if count > FEW_ROWS and model_dtype == torch.bfloat16 and _fast_bf16() else torch.float32
-    x = padded(x.to(dtype), count, layout.columns)
+def _tiled_product(x: Tensor, packed: Packed, layout: Layout, dtype: torch.dtype) -> Tensor:
+    count, columns = x.shape
+    x = x.to(dtype).contiguous()
     out = x.new_empty(count, layout.rows)
     # The matmul reads all of x again for each tile, so more rows need taller tiles.
-    height = round_up(max(_TILE * torch.get_num_threads() // layout.columns, min(2 * count, 1024)), 64)
-    start = 0
+    height = round_up(max(_TILE * torch.get_num_threads() // layout.columns, min(2 * count, 1024), 1), 64)
+    gain, start = GAINS[layout.spec.scheme.element], 0
     for tile in layout.tiles(packed, height):
-        torch.mm(x, tile.to(dtype), out=out[:, start : start + tile.shape[1]])
+        out[:, start : start + tile.shape[1]].addmm_(x, tile[:columns].to(dtype), beta=0, alpha=gain)
         start += tile.shape[1]
     return out
 
 
-def _dynamic_product(x: Tensor, packed: Packed, layout: Layout, model_dtype: torch.dtype) -> Tensor:
+def _dynamic_product(x: Tensor, packed: Packed, layout: Layout, dtype: torch.dtype) -> Tensor:
     scheme = layout.spec.scheme
     assert scheme.activation is not None
     values, scales = quantize_activations(x, scheme)
-    if scheme.activation == "int8" and layout.has_matmul and _fast_int8():
+    if scheme.activation == "int8" and layout.has_matmul and layout.columns <= INT32_COLUMNS and _fast_int8():
         return torch._int_mm(padded(values, len(x), layout.columns), packed.codes.T) * scales
     values = decode(values.view(torch.int8), scheme.activation, scales.new_empty(x.shape))
-    return _tiled_product(values, packed, layout, model_dtype).float().mul_(scales)
+    return _tiled_product(values, packed, layout, dtype).float().mul_(scales * GAINS[scheme.activation])
 
 
 @cache

@@ -14,6 +14,9 @@ from aoquant.kernels.base import Packed, Spec
 from aoquant.kernels.operands import has_row_scales, pack_bytes, padded, round_up, unpack_bytes
 from aoquant.weight import Weight
 
+# What `decode` leaves each element short by. The matmul makes it up, which saves a pass over the weight.
+GAINS = {"int4": 1.0, "int8": 1.0, "fp8": 2.0**8, "fp4": 2.0**14}
+
 
 class Layout(ABC):
     """One `Spec`'s layout, as a matrix of `[rows, columns]` with its padding."""
@@ -21,6 +24,7 @@ class Layout(ABC):
     rows: int
     columns: int
     has_matmul = False
+    few_rows: int  # beyond this, decoding the weight once costs less than the packed matmul's slower arithmetic
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -34,7 +38,7 @@ class Layout(ABC):
 
     @abstractmethod
     def tiles(self, packed: Packed, height: int) -> Iterator[Tensor]:
-        """The weight's transpose in float32, `[columns, height]` at a time. Each tile overwrites the one before."""
+        """The weight's transpose over its gain, in float32 `[columns, height]` tiles that share their memory."""
 
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
         """aten's packed product, from aligned bfloat16 `[M, columns]` to bfloat16 `[M, rows]`."""
@@ -50,6 +54,7 @@ class Int4(Layout):
     """
 
     has_matmul = True
+    few_rows = 48
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
@@ -76,7 +81,7 @@ class Int4(Layout):
     def tiles(self, packed: Packed, height: int) -> Iterator[Tensor]:
         assert packed.zeros is not None
         zeros = int4_table.zero_points(packed.zeros).unsqueeze(1)
-        scales = self._group_scales(packed)
+        scales = None if self.by_row else int4_table.group_scales(packed, self.spec, self.group_size).unsqueeze(1)
         height = min(round_up(height, self.block), self.rows)
         scratch = packed.codes.new_empty(height * self.columns, dtype=torch.float32)
         for start in range(0, self.rows, height):
@@ -85,17 +90,6 @@ class Int4(Layout):
             steps = steps.view(len(zeros), self.group_size, -1).sub_(zeros[..., part])
             tile = scratch[: steps.numel()].view(steps.shape).copy_(steps)
             yield (tile if scales is None else tile.mul_(scales[..., part])).flatten(0, 1)
-
-    def _group_scales(self, packed: Packed) -> Tensor | None:
-        """Float32 `[groups, 1, rows]`, from the weight's own scales where the table's are rounded."""
-        assert packed.zeros is not None
-        if self.by_row:
-            return None
-        if packed.scales is None:
-            return packed.zeros[:, None, :, 0].float()
-        repeats = (self.spec.scheme.group_size or 0) // self.group_size
-        scales = packed.scales.T.float().repeat_interleave(repeats, 0)[: len(packed.zeros)]
-        return padded(scales, len(scales), self.rows).unsqueeze(1)
 
 
 def _nibbles(codes: Tensor, block: int, run: int) -> Tensor:
@@ -128,6 +122,8 @@ def int4_blocks() -> tuple[int, int] | None:
 
 class Rows(Layout):
     """Codes row by row, which is what aten's int8 matmul reads. fp4 has two a byte: column j, and j + columns / 2."""
+
+    few_rows = 24
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
@@ -173,7 +169,7 @@ class Rows(Layout):
 
 
 def decode(codes: Tensor, element: str, out: Tensor) -> Tensor:
-    """Fill float32 `out` with the values of codes in the `Rows` layout.
+    """Fill float32 `out` with the values of codes in the `Rows` layout, divided by their element's gain.
 
     aten converts fp8 one number at a time. Moving the bits into a float16 is ten times faster, and right but for a
     power of two. Widening an int8 spreads its sign to the top bit, and the mask clears the copies in between.
@@ -181,9 +177,9 @@ def decode(codes: Tensor, element: str, out: Tensor) -> Tensor:
     if element == "int8":
         return out.copy_(codes)
     if element == "fp8":
-        return out.copy_(codes.short().mul_(1 << 7).bitwise_and_(~0x4000).view(torch.float16)).mul_(2.0**8)
+        return out.copy_(codes.short().mul_(1 << 7).bitwise_and_(~0x4000).view(torch.float16))
     top = torch.cat([codes << 4, codes], 1).short()
-    return out.copy_(top.mul_(1 << 5).bitwise_and_(~0x71FF).view(torch.float16)).mul_(2.0**14)
+    return out.copy_(top.mul_(1 << 5).bitwise_and_(~0x71FF).view(torch.float16))
 
 
 @cache

@@ -38,9 +38,9 @@ def group_size(in_features: int, own: int | None, multiple: int = 1) -> int:
 
 def build(weight: Weight, rows: int, columns: int, size: int) -> tuple[Tensor | None, Tensor]:
     """`Packed.scales` and the table, for the weight padded to `[rows, columns]` in groups of `size`."""
-    by_row = has_row_scales(Spec.of(weight))
-    starts = torch.arange(0, columns, size, device=weight.codes.device)
-    source = starts.clamp_(max=weight.in_features - 1) // weight.group_size
+    spec = Spec.of(weight)
+    by_row = has_row_scales(spec)
+    source = _sources(spec, columns // size, size, weight.codes.device)
     zeros = weight.zero_points()[:, source].short()
     scales = (torch.ones_like(weight.scales) if by_row else weight.scales).bfloat16()[:, source]
     # A zero scale leaves nothing to divide by, so there the offset's own bits hold the zero point. They read as 0 for
@@ -60,6 +60,17 @@ def zero_points(table: Tensor) -> Tensor:
     return torch.where(scales == 0, spelled, 8 - (offsets / scales).round_()).to(torch.int8)
 
 
+def group_scales(packed: Packed, spec: Spec, size: int) -> Tensor:
+    """The scale of each of the table's entries, in float32 and not rounded to bfloat16."""
+    assert packed.zeros is not None
+    if packed.scales is None or has_row_scales(spec):
+        return packed.zeros[..., 0].float()
+    groups, rows, _ = packed.zeros.shape
+    return pad(
+        packed.scales.T[_sources(spec, groups, size, packed.scales.device)].float(), (0, rows - spec.out_features)
+    )
+
+
 def restore(codes: Tensor, packed: Packed, spec: Spec, size: int) -> Weight:
     """The weight that was packed, given its padded `codes` in plain order."""
     assert packed.zeros is not None
@@ -69,3 +80,9 @@ def restore(codes: Tensor, packed: Packed, spec: Spec, size: int) -> Weight:
     scales = table[..., 0].T.contiguous() if packed.scales is None else packed.scales
     zeros = None if spec.scheme.symmetric else zero_points(table).T.to(torch.uint8).contiguous()
     return Weight(spec.scheme, codes[: spec.out_features, : spec.in_features].contiguous(), scales, zeros, packed.order)
+
+
+def _sources(spec: Spec, groups: int, size: int, device: torch.device) -> Tensor:
+    """The weight's group for each of the table's. Padding repeats the last."""
+    starts = torch.arange(0, groups * size, size, device=device).clamp_(max=spec.in_features - 1)
+    return starts // (spec.scheme.group_size or spec.in_features)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from aoquant.kernels.base import Packed, Spec
 from aoquant.weight import Weight
+
+SMALL = 1 << 16  # weights in a matrix
+INT32_COLUMNS = (1 << 31) // (127 * 128)  # the longest sum of int8 products that cannot overflow
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -19,8 +20,25 @@ def has_row_scales(spec: Spec) -> bool:
     return (spec.scheme.group_size or spec.in_features) >= spec.in_features
 
 
-def weight_only(spec: Spec) -> Spec:
-    return replace(spec, scheme=replace(spec.scheme, activation=None))
+def why_not_dtype(dtype: torch.dtype) -> str | None:
+    if dtype in (torch.float32, torch.float16, torch.bfloat16):
+        return None
+    return f"it takes float32, float16 or bfloat16 activations, not {dtype}"
+
+
+def may_use_bfloat16(spec: Spec, dtype: torch.dtype) -> bool:
+    """aten's packed matmuls are quick only in bfloat16. A small matrix gains too little to give up precision for."""
+    return dtype == torch.bfloat16 or spec.out_features * spec.in_features > SMALL
+
+
+def bfloat16_loss(spec: Spec, dtype: torch.dtype) -> str | None:
+    """What a packed matmul rounds that the float layer would not, for the report."""
+    rounded = [] if dtype == torch.bfloat16 else ["activations"]
+    if not has_row_scales(spec) and spec.scale_dtype != torch.bfloat16:
+        rounded.append("scales")
+    if not rounded or not may_use_bfloat16(spec, dtype):
+        return None
+    return f"rounds {' and '.join(rounded)} to bfloat16"
 
 
 def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
@@ -29,7 +47,7 @@ def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
         whole = matrix.new_zeros(rows, columns)
         whole[: matrix.shape[0], : matrix.shape[1]] = matrix
         return whole
-    if not matrix.is_contiguous() or matrix.data_ptr() % 32:
+    if matrix.stride() != (columns, 1) or matrix.data_ptr() % 32:
         return matrix.clone(memory_format=torch.contiguous_format)
     return matrix
 

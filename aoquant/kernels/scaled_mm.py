@@ -1,0 +1,74 @@
+"""The `dq` schemes on a GPU's own 8-bit arithmetic, through `torch._int_mm` and `torch._scaled_mm`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.kernels.operands import (
+    INT32_COLUMNS,
+    finish,
+    has_row_scales,
+    pack_bytes,
+    padded,
+    round_up,
+    stored_order,
+    unpack_bytes,
+    why_not_dtype,
+)
+from aoquant.kernels.reference import quantize_activations
+from aoquant.weight import Weight
+
+_FIRST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
+_ALIGNMENT = 16  # of N and K
+
+
+class ScaledMM(Kernel):
+    name = "scaled_mm"
+    device_types = ("cuda",)
+
+    def why_not(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
+        scheme = spec.scheme
+        if scheme.activation != scheme.element:
+            return f"it takes int8dq and fp8dq, not {scheme}"
+        if not scheme.symmetric or not has_row_scales(spec):
+            return f"it takes one scale a row and no zero point, not {scheme}"
+        if scheme.element == "int8" and spec.in_features > INT32_COLUMNS:
+            return f"its int32 sums could overflow beyond {INT32_COLUMNS} input features"
+        return why_not_dtype(dtype)
+
+    def caveat(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
+        element = spec.scheme.element
+        if has_arithmetic(element, device):
+            return None
+        major, minor = _FIRST_CAPABILITY[element]
+        return f"{spec.scheme} runs weight-only: {element} matmuls need an NVIDIA GPU of sm_{major}{minor} or later"
+
+    def pack(self, weight: Weight) -> Packed:
+        return pack_bytes(weight, round_up(weight.out_features, _ALIGNMENT), round_up(weight.in_features, _ALIGNMENT))
+
+    def unpack(self, packed: Packed, spec: Spec) -> Weight:
+        return unpack_bytes(packed, spec)
+
+    def linear(self, x: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
+        assert packed.scales is not None
+        if not x.numel() or not has_arithmetic(spec.scheme.element, x.device):
+            return torch.nn.functional.linear(x, self.dequantize(packed, spec, x.dtype), bias).contiguous()
+        values, scales = quantize_activations(stored_order(x, packed, spec), spec.scheme)
+        count, (rows, columns) = len(values), packed.codes.shape
+        if spec.scheme.element == "int8":
+            product = torch._int_mm(padded(values, round_up(count, 32), columns), packed.codes.T)  # over 16 rows
+            return finish(product[:count] * scales, packed.scales, bias, x, spec)
+        values = padded(values.view(torch.int8), count, columns).view(torch.float8_e4m3fn)
+        codes = packed.codes.view(torch.float8_e4m3fn).T
+        if x.dtype == torch.bfloat16:  # the one output type for which every build applies a scale a row itself
+            row_scales = padded(packed.scales.float(), rows, 1).view(1, rows)
+            return finish(torch._scaled_mm(values, codes, scales, row_scales, out_dtype=x.dtype), None, bias, x, spec)
+        one = scales.new_ones(())
+        product = torch._scaled_mm(values, codes, one, one, out_dtype=torch.float32)
+        return finish(product.mul_(scales), packed.scales, bias, x, spec)
+
+
+def has_arithmetic(element: str, device: torch.device) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY[element]
