@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
     from aoquant.hf.tokenizer import load_tokenizer
 
     folder = locate(args.model, code=args.trust_remote_code, revision=args.revision)
-    tokenizer = load_tokenizer(folder, args.trust_remote_code)
+    tokenizer = load_tokenizer(args.model, folder, args.trust_remote_code)
     ids = encode_prompt(tokenizer, prompt, system=args.system, raw=args.raw)
     most = min(args.max_new_tokens, room_to_answer(folder, len(ids), args.trust_remote_code) or args.max_new_tokens)
     model = load(args.model, **load_options)
@@ -63,7 +63,8 @@ def run(args: argparse.Namespace) -> None:
     count, ended = stream_answer(model, tokenizer, ids, max_new_tokens=most, **_sampling(args))
     seconds = time.perf_counter() - start
     limit = "--max-new-tokens" if most == args.max_new_tokens else "the model's length limit"
-    print(f"{count} tokens in {seconds:.1f} s{'' if ended else f', stopped by {limit}'}", file=sys.stderr)
+    cut = "" if ended else f", stopped by {limit}"
+    print(f"{count} token{'s' * (count != 1)} in {seconds:.1f} s{cut}", file=sys.stderr)
 
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import math
+import os
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +24,9 @@ DTYPES = {
 def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True) -> None:
     """Add the flags that `load_options` reads. `runs=False` leaves out `--kernel`, `--device` and `--report`."""
     group = parser.add_argument_group("model")
-    group.add_argument("--model", "--model-path", required=True, metavar="NAME", help="a hub name or a folder")
+    group.add_argument(
+        "--model", "--model-path", type=model_name, required=True, metavar="NAME", help="a hub name or a folder"
+    )
     group.add_argument(
         "--torchao-config",
         type=config_string,
@@ -50,6 +54,13 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True) -
         group.add_argument("--kernel", metavar="NAME", help="force one kernel; aoquant doctor lists them")
         group.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto (the default: GPUs, if any)")
         group.add_argument("--report", action="store_true", help="print each weight's scheme, kernel and size")
+
+
+def model_name(text: str) -> str:
+    """An argparse type, which refuses at once what can only be a path and is not there."""
+    if not text or (text.startswith((".", "/", "~")) and not os.path.exists(os.path.expanduser(text))):
+        raise argparse.ArgumentTypeError(f"there is no folder {text!r:.200}")
+    return text
 
 
 def config_string(text: str) -> str | None:
@@ -96,10 +107,12 @@ def show_model(model: Any, args: argparse.Namespace) -> None:
     from aoquant.report import report
 
     found = report(model)
+    quantized = [weight for weight in found.weights if weight.scheme]
+    if args.kernel and not quantized:
+        warnings.warn("--kernel does nothing for a float model. Add --torchao-config to quantize it.", stacklevel=2)
     if args.report:
         print(found, end="\n\n", file=sys.stderr)
         return
-    quantized = [weight for weight in found.weights if weight.scheme]
     kinds = ", ".join(dict.fromkeys(f"{weight.scheme} (kernel {weight.kernel})" for weight in quantized))
     size = f"{found.bytes_after / 1e6:,.0f} MB" + (f", from {found.bytes_before / 1e6:,.0f} MB" if quantized else "")
     print(f"{args.model} on {model.device}: {kinds or 'not quantized'}, {size}", file=sys.stderr)

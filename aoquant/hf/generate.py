@@ -7,8 +7,9 @@ from typing import Any
 
 import jinja2
 import torch
-from transformers import AutoConfig, TextStreamer
+from transformers import TextStreamer
 
+from aoquant.hf.load import read_config
 from aoquant.hf.tokenizer import check_texts
 
 
@@ -30,7 +31,7 @@ def encode_prompt(tokenizer: Any, prompt: str, *, system: str | None = None, raw
 
 def room_to_answer(folder: Path, prompt_length: int, trust_remote_code: bool = False) -> int | None:
     """How many tokens fit after the prompt, from the config alone; None where the model sets no limit."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    config, _ = read_config(folder, trust_remote_code, {})
     text = config.get_text_config()
     limit = getattr(text, "max_position_embeddings", None)
     if not limit or limit < 0:

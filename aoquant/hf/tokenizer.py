@@ -8,18 +8,25 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from aoquant.hf.load import read_config
 
-def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+
+def load_tokenizer(name: str, folder: Path, trust_remote_code: bool = False) -> Any:
+    """The tokenizer of the model `name`, whose files `hub.locate` found in `folder`."""
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"{name} has no config.json, so it is not a transformers checkpoint.")
+    config, _ = read_config(folder, trust_remote_code, {})
+    config.name_or_path = name  # transformers corrects some models' tokenizers by their hub name
     advice = "Copy its files there from the model that this one was made from."
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
     except (ValueError, OSError) as error:
         if any(folder.glob("*token*")):
-            raise ValueError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
-        raise ValueError(f"{folder} has no tokenizer. {advice}") from error
+            raise ValueError(f"the tokenizer of {name} cannot be loaded: {error}") from error
+        raise ValueError(f"{name} has no tokenizer. {advice}") from error
     # Without the files, transformers may also make a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise ValueError(f"{folder} has no tokenizer. {advice}")
+        raise ValueError(f"{name} has no tokenizer. {advice}")
     return tokenizer
 
 

@@ -1,5 +1,6 @@
 import io
 import re
+import shutil
 
 import pytest
 import torch
@@ -73,6 +74,25 @@ def test_a_saved_checkpoint_needs_no_flag_and_a_wrong_flag_is_refused(answer, co
     assert status == 1 and "awq" in err.lower() and "gptq" in err
 
 
+def test_a_kernel_for_a_float_model_is_not_ignored_quietly(command, llama):
+    status, _, err = command("generate", "--model", llama, "--prompt", "Hi", "--max-new-tokens", 1, "--kernel", "cpu")
+    assert status == 0 and "warning: --kernel does nothing" in err and "not quantized" in err
+
+
+def test_a_config_that_an_editor_saved_or_none_at_all(answer, refusal, llama, tmp_path):
+    assert "has no config.json" in refusal("generate", "--model", tmp_path, "--prompt", "Hi")
+    shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text((llama / "config.json").read_text(), "utf-8-sig", newline="\r\n")
+    assert answer("--prompt", "Hi", model=tmp_path) == answer("--prompt", "Hi")
+
+
+def test_a_stretched_rotary_model_takes_a_longer_prompt(command, tmp_path):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+    language_model(tmp_path, "llama", None, max_position_embeddings=8, rope_parameters=rope)
+    status, _, err = command("generate", "--model", tmp_path, "--prompt", "a" * 14)
+    assert status == 0 and "1 token in" in err
+
+
 def test_sampling_flags(answer):
     def sampled(*flags):
         return answer("--prompt", "Hi", *flags)
@@ -116,6 +136,7 @@ def test_an_encoder_decoder_generates_and_an_encoder_is_refused(command, tmp_pat
         (["--prompt", "a", "--temperature", "nan"], "not a number of at least 0"),
         (["--prompt", "a", "--top-p", "90"], "not a number from 0 to 1"),
         (["--prompt", "a", "--max-new-tokens", "0"], "not a whole number of at least 1"),
+        (["--prompt", "a", "--model", "./absent"], "there is no folder './absent'"),
         (["--prompt", " "], "the prompt is empty"),
         (["--prompt", "caf\udce9"], "wrong encoding"),
         (["--prompt-file", "absent.txt"], "absent.txt: No such file"),

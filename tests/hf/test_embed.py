@@ -2,6 +2,7 @@ import os
 import random
 import shutil
 import string
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -164,6 +165,15 @@ def test_arguments_override_the_files_and_a_model_in_training_is_left_so(bert):
     model.train().embeddings.eval()
     close(aoquant.embed(model, TEXTS, pooling="CLS", normalize=False), expected)
     assert model.encoder.training and not model.embeddings.training
+
+
+def test_the_tokenizer_is_chosen_by_the_models_name_and_not_by_its_cache_folder(bert, monkeypatch):
+    spy = mock.Mock(return_value=letter_tokenizer())
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", spy)
+    monkeypatch.setattr(embed_module.hub, "locate", lambda *_, **__: bert)
+    monkeypatch.setattr(embed_module, "load", lambda _: tiny("bert"))
+    aoquant.embed("org/model", TEXTS)
+    assert spy.call_args.kwargs["config"].name_or_path == "org/model"
 
 
 def test_overflow_is_an_error():
