@@ -1,23 +1,183 @@
-"""Loading a checkpoint onto aoquant's kernels."""
+"""`load`: a checkpoint, quantized or float, as a transformers model on aoquant's kernels."""
 
 from __future__ import annotations
 
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, PreTrainedModel
+import torch
+import transformers
+from torchao.core.config import AOBaseConfig
 
-from aoquant.apply import apply_quant
+from aoquant import formats
+from aoquant.hf import files, hub
+from aoquant.hf.files import CheckpointError, Files
+from aoquant.hf.quantizer import Request
+from aoquant.select import Patterns
+
+_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+}
+_REFUSED = {
+    "quantization_config": "Give torchao_config=, or call from_pretrained with an AoQuantConfig.",
+    "config": "Give the settings to change as keywords, or call from_pretrained with an AoQuantConfig.",
+    "ignore_mismatched_sizes": "It would leave weights random.",
+    **dict.fromkeys(("state_dict", "gguf_file", "variant"), "It reads a folder's safetensors files."),
+    **dict.fromkeys(("subfolder", "output_loading_info"), "Call from_pretrained with an AoQuantConfig."),
+}
 
 
 def load(
-    name: str,
+    name: str | os.PathLike[str],
     *,
-    torchao_config: Any = None,
+    torchao_config: str | AOBaseConfig | Mapping[str, Any] | None = None,
     quantization: str | None = None,
+    exclude: Patterns = None,
+    include: Patterns = None,
     kernel: str | None = None,
-    model_class: Any = AutoModelForCausalLM,
+    dtype: torch.dtype | str | None = None,
+    device_map: Any = None,
+    model_class: Any = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
     **options: Any,
-) -> PreTrainedModel:
-    """Load a float model, and quantize it."""
-    options = {key: value for key, value in options.items() if value is not None}
-    return apply_quant(model_class.from_pretrained(name, **options), torchao_config, kernel=kernel)
+) -> Any:
+    """Load a model one weight at a time, so that its float form never has to fit in memory.
+
+    Args:
+        name: A hub name or a folder. AWQ, GPTQ, compressed-tensors, FP8 and MXFP4 checkpoints are detected.
+        torchao_config: How to quantize float weights, as in `apply_quant`. So are `exclude`, `include` and `kernel`.
+        quantization: The format that the checkpoint must have, such as `"awq"`. It is never required.
+        dtype: Of the activations and float weights. The default is the checkpoint's own.
+        device_map: As in transformers. `"auto"` plans with the quantized sizes. The default is the CPU.
+        model_class: A transformers class or auto class. The default is the config's, without the head for a
+            sentence-transformers model.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Whether to run the Python code that the checkpoint brings.
+        **options: For `from_pretrained`, such as `attn_implementation`, `max_memory` or `token`.
+
+    Raises:
+        ValueError: For a missing, damaged or unused tensor, or a config that does not fit. It names the cause.
+    """
+    request = Request(torchao_config, exclude=exclude, include=include, kernel=kernel)
+    settings = {"dtype": dtype, "model_class": model_class, "trust_remote_code": trust_remote_code}
+    return run(request, name, quantization, device_map=device_map, revision=revision, **settings, **options)
+
+
+def run(
+    request: Request,
+    name: str | os.PathLike[str],
+    quantization: str | None = None,
+    *,
+    dtype: torch.dtype | str | None = None,
+    model_class: Any = None,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> Any:
+    """Open a checkpoint and pass it through `from_pretrained`. The request then holds the plan."""
+    for option in _REFUSED.keys() & options.keys():
+        raise TypeError(f"aoquant.load does not take {option}=. {_REFUSED[option]}")
+    if not isinstance(trust_remote_code, bool | None):
+        raise TypeError(f"trust_remote_code must be True or False, not {trust_remote_code!r:.60}")
+    trusted = bool(trust_remote_code)  # None would have transformers ask on the terminal
+    older_spelling = options.pop("torch_dtype", None)
+    asked_dtype = _parse_dtype(dtype or older_spelling)
+    fetching = {option: options.pop(option, None) for option in hub.OPTIONS}
+
+    folder = hub.locate(name, code=trusted, **fetching)
+    if not (folder / "config.json").is_file():
+        raise CheckpointError(f"{os.fspath(name)} has no config.json, so it is not a transformers checkpoint.")
+    formats.detect(folder, quantization)  # a layout that is not read is refused before its weights are fetched
+    config, options = read_config(folder, trusted, options)
+    main = hub.weights(name, folder, **fetching)
+    tensors = files.open_folder(main)
+    request.opened = tensors, formats.detect(folder, quantization, tensors.entries.keys())
+    config.transformers_weights = main.name
+    options.setdefault("use_kernels", False)  # they are code from the hub, and some read weights as plain floats
+    options.setdefault("generation_config", _edited_generation_config(folder))
+
+    model = (model_class or _model_class(config, folder, trusted)).from_pretrained(
+        folder,
+        config=config,
+        dtype=asked_dtype or _own_dtype(config, tensors),
+        quantization_config=request,
+        trust_remote_code=trusted,
+        **options,
+    )
+    vars(model.config).pop("transformers_weights", None)
+    model.name_or_path = model.config.name_or_path = os.fspath(name)
+    setattr(model, hub.SOURCE, str(folder))
+    return model
+
+
+def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's config without a word of quantization, and the options that were not settings of it."""
+    settings = formats.read_json(folder / "config.json")
+    if settings.get("model_type") in transformers.CONFIG_MAPPING and not (trusted and "auto_map" in settings):
+        # From the parsed text, because transformers' own reader stops at a byte order mark.
+        config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
+        config, options = config_class.from_dict(settings, return_unused_kwargs=True, **options)
+    else:
+        config, options = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=trusted, return_unused_kwargs=True, **options
+        )
+    for part in (config, config.get_text_config(decoder=True)):
+        for key in ("quantization_config", "compression_config"):
+            vars(part).pop(key, None)
+    return config, {key: value for key, value in options.items() if key != "name_or_path"}
+
+
+def _edited_generation_config(folder: Path) -> Any:
+    """None unless the file is in an encoding that transformers cannot read: it would drop the settings, or fail."""
+    own = folder / "generation_config.json"
+    path = own if own.is_file() else folder / "config.json"
+    settings = formats.read_json(path)
+    try:
+        json.loads(path.read_text("utf-8"))
+    except ValueError:
+        return transformers.GenerationConfig.from_dict(settings | ({} if path == own else {"_from_model_config": True}))
+    return None
+
+
+def _model_class(config: Any, folder: Path, trusted: bool) -> Any:
+    architecture = (config.architectures or [""])[0]
+    embeds = any(str(stage.get("type")).endswith("Pooling") for stage in hub.modules(folder))
+    remote = {auto: path for auto, path in getattr(config, "auto_map", {}).items() if auto.startswith("AutoModel")}
+    if embeds and not architecture.endswith("EncoderModel"):
+        return transformers.AutoModel
+    if trusted and remote:
+        return getattr(transformers, max(remote, key=lambda auto: (remote[auto].endswith(f".{architecture}"), auto)))
+    known = getattr(transformers, architecture, None) if architecture else None
+    if isinstance(known, type) and issubclass(known, transformers.PreTrainedModel):
+        return known
+    # An old or absent class name, such as LLaMAForCausalLM
+    if config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    generates = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
+    return transformers.AutoModelForCausalLM if generates else transformers.AutoModel
+
+
+def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    text = str(dtype).strip().lower().removeprefix("torch.")
+    if text not in (*_DTYPES, "auto", "none"):
+        raise ValueError(f"dtype must be bfloat16, float16, float32 or 'auto', not {dtype!r:.60}")
+    return _DTYPES.get(text)
+
+
+def _own_dtype(config: Any, tensors: Files) -> torch.dtype:
+    """What the config says, or else the type of most of the float weights. Scales have their own."""
+    for dtype in (config.dtype, config.get_text_config().dtype):
+        if dtype in _DTYPES.values():
+            return dtype
+    sizes: Counter[torch.dtype] = Counter()
+    for key, entry in tensors.entries.items():
+        if key.endswith("weight") and entry.dtype in _DTYPES.values():
+            sizes[entry.dtype] += entry.nbytes
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)

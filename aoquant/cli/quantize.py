@@ -1,0 +1,45 @@
+"""`aoquant quantize`: a checkpoint to a quantized one, a shard at a time."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections import Counter
+
+from aoquant.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser, runs=False)
+    add = parser.add_argument_group("output").add_argument
+    add("--output", required=True, metavar="DIR", help="the folder to write; a checkpoint that is there is replaced")
+    add("--format", metavar="NAME", help="compressed-tensors (the default), awq, gptq or gptq_v2")
+    add("--max-shard-size", default="2GB", metavar="SIZE", help="also the memory that is needed (default: 2GB)")
+    add = parser.add_argument_group("quantizing").add_argument
+    add("--exclude", nargs="+", action="extend", metavar="PATTERN", help="more layers to leave float")
+    add("--include", nargs="+", action="extend", metavar="PATTERN", help="layers to quantize after all, like lm_head")
+    add("--device", default="auto", help="where to round: cpu, cuda, cuda:N or auto (the default: a GPU, if any)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from aoquant.hf.convert import convert
+    from aoquant.hf.folder import output_path
+
+    load_options = options.load_options(argparse.Namespace(**vars(args), kernel=None))
+    device, _ = load_options.pop("device_map"), load_options.pop("kernel")
+    specs, notes = convert(
+        args.model,
+        args.output,
+        format=args.format,
+        exclude=args.exclude,
+        include=args.include,
+        device="cuda" if device == "auto" else device,
+        max_shard_size=args.max_shard_size,
+        **load_options,
+    )
+    schemes = Counter(str(spec.scheme) for spec in specs.values())
+    size = sum(path.stat().st_size for path in output_path(args.output).glob("model*.safetensors"))
+    counts = ", ".join(f"{count} weights in {scheme}" for scheme, count in schemes.items())
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
+    print(f"Wrote {counts} ({size / 1e6:,.1f} MB in all) to {args.output}", file=sys.stderr)

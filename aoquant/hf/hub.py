@@ -1,0 +1,147 @@
+"""From a hub name or a path to a local folder, and the files that travel with a model's weights."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import tqdm
+
+from aoquant.formats import read_json
+from aoquant.hf import files
+from aoquant.hf.files import CheckpointError
+
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "source.spm", "target.spm", "qwen.tiktoken"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "tiktoken.model"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+EMBEDDING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
+_MODULE_FILES = ("config.json", "model.safetensors")  # in the folder of a pooling or dense module
+SOURCE = "_aoquant_source"  # the attribute in which a loaded model keeps its folder
+OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+
+
+class _Patient(tqdm):
+    """A bar that stays hidden while files come from the cache."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._shown_from = time.monotonic() + 2
+        super().__init__(*args, **kwargs | {"delay": 2, "leave": False})
+
+    def display(self, *args: Any, **kwargs: Any) -> Any:
+        # `delay` alone does not hold back the refresh that a new description brings.
+        return time.monotonic() >= self._shown_from and super().display(*args, **kwargs)
+
+
+def locate(name: str | os.PathLike[str], *, code: bool = False, **options: Any) -> Path:
+    """The folder of a model's small files, fetched if `name` is on the hub. `code` fetches its Python files too."""
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(
+            f"a hub name or a folder is needed, not a {type(name).__name__}. For a model in memory, use apply_quant."
+        )
+    text = os.fspath(name)
+    path = Path(text).expanduser()
+    if text and path.is_dir():
+        return path.resolve()
+    if path.is_file():
+        raise NotADirectoryError(f"{text} is a file. Give the folder that holds it and config.json.")
+    patterns = [*_CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *EMBEDDING_FILES, *(["*.py"] if code else [])]
+    try:
+        folder = _fetch(text, patterns, options)
+        if stages := [f"{module}/{file}" for module in module_folders(folder) for file in _MODULE_FILES]:
+            _fetch(text, stages, options | {"revision": folder.name})
+    except HFValidationError:
+        raise FileNotFoundError(f"there is no folder {text!r:.200}, and it is not a hub name like org/model.") from None
+    except RepositoryNotFoundError as error:
+        raise FileNotFoundError(
+            f"there is no folder {text!r}, and the hub gives no model of that name. Check the spelling, and for a "
+            "private or gated model run `hf auth login`."
+        ) from error
+    except OSError as error:
+        raise OSError(f"there is no folder {text!r}, and it could not be fetched from the hub: {error}") from error
+    return folder
+
+
+def folder_of(model: Any, offline: bool = False) -> Path | None:
+    """The folder that a model was loaded from, if it can still be found."""
+    if (known := getattr(model, SOURCE, None)) and Path(known).is_dir():
+        return Path(known)
+    revision = getattr(model.config, "_commit_hash", None)
+    try:
+        return locate(model.name_or_path, revision=revision, local_files_only=offline)
+    except (OSError, ValueError):
+        return None
+
+
+def weights(name: str | os.PathLike[str], folder: Path, **options: Any) -> Path:
+    """The weights file or index in the `folder` that `locate` gave, with all its shards fetched."""
+    if Path(name).expanduser().is_dir():
+        return folder / files.main_file(os.listdir(folder), str(folder))
+    name, options = os.fspath(name), options | {"revision": folder.name}
+    _fetch(name, [files.SINGLE, files.INDEX], options)
+    listing = os.listdir(folder)
+    if not any(file.endswith(".safetensors") or file == files.INDEX for file in listing):
+        listing = huggingface_hub.list_repo_files(name, revision=folder.name, token=options.get("token"))
+    main = folder / files.main_file(listing, name)
+    if not main.exists():
+        _fetch(name, [main.name], options)
+    if absent := [shard for shard in files.shards(main) if not (folder / shard).exists()]:
+        _fetch(name, absent, options)
+    return main
+
+
+def _fetch(name: str, patterns: list[str], options: dict[str, Any]) -> Path:
+    given = {key: value for key, value in options.items() if value is not None}
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=_Patient, **given))
+
+
+def modules(folder: Path) -> list[dict[str, Any]]:
+    """A sentence-transformers model's stages, or none for another model."""
+    path = folder / "modules.json"
+    try:
+        return [dict(stage) for stage in json.loads(path.read_bytes())] if path.is_file() else []
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{path} is not a JSON list of modules ({error}). Repair it, or get it again.") from None
+
+
+def module_folders(folder: Path) -> list[str]:
+    found = [str(stage["path"]) for stage in modules(folder) if stage.get("path")]
+    if outside := [path for path in found if Path(path).is_absolute() or ".." in Path(path).parts]:
+        raise CheckpointError(f"{folder / 'modules.json'} names {outside[0]!r:.80}, which is outside its folder.")
+    return found
+
+
+def companions(folder: Path, stages: bool = True) -> Iterator[str]:
+    """The tokenizer, processor and sentence-transformers files that a folder has, as relative paths."""
+    patterns = [*TOKENIZER_FILES, *PROCESSOR_FILES, *EMBEDDING_FILES]
+    for pattern in patterns:
+        yield from (path.relative_to(folder).as_posix() for path in folder.glob(pattern) if path.is_file())
+    for module in module_folders(folder) if stages else ():
+        yield from (
+            f"{module}/{file}" for file in (*_MODULE_FILES, "pytorch_model.bin") if (folder / module / file).is_file()
+        )
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in TOKENIZER_FILES)
+
+
+def tokenizer_code(folder: Path) -> Iterator[str]:
+    """The Python files that a folder's tokenizer is defined in."""
+    path = folder / "tokenizer_config.json"
+    classes = read_json(path).get("auto_map") or [] if path.is_file() else []
+    for reference in classes.get("AutoTokenizer", []) if isinstance(classes, dict) else classes:
+        name = f"{str(reference).rpartition('.')[0]}.py"
+        if "/" not in name and (folder / name).is_file():
+            yield name

@@ -1,0 +1,205 @@
+"""What each parameter is to be once it is loaded, and making it so."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aoquant import layer
+from aoquant.apply import warn_of_gaps
+from aoquant.calibration.rounding import round_to_nearest
+from aoquant.checks import scale_dtype
+from aoquant.hf import specs
+from aoquant.hf.files import CheckpointError
+from aoquant.hf.sources import Block, Device
+from aoquant.hf.survey import Survey
+from aoquant.kernels.base import Spec
+from aoquant.report import record_notes, record_skip
+from aoquant.scheme import Scheme
+from aoquant.select import Choice, Patterns, require_some, select
+from aoquant.structure import sites
+from aoquant.tensor import QuantTensor
+from aoquant.weight import Weight
+
+
+class Plan:
+    """For a model on the meta device. A parameter is quantized if the checkpoint or the caller's schemes say so."""
+
+    def __init__(
+        self, survey: Survey, schemes: Mapping[str, Scheme | None], exclude: Patterns = None, include: Patterns = None
+    ) -> None:
+        self.survey, self.model, self.sources = survey, survey.model, dict(survey.sources)
+        self.sites = {site.name: site for site in sites(self.model)}
+        self.schemes: dict[str, Scheme] = {}
+        if any(schemes.values()):
+            self._choose(schemes, exclude, include)
+        self.quantized = {name for name, source in self.sources.items() if source.quantized} | self.schemes.keys()
+        for name in sorted(self.quantized):
+            if obstacle := self.sites[name].obstacle if name in self.sites else "it is not a layer's weight":
+                self._leave_float(name, obstacle)
+        for name in (self.sites.keys() & self.sources.keys()) - self.quantized if survey.format else ():
+            site = self.sites[name]
+            if not (site.caution or site.obstacle or any(schemes.values())):
+                record_skip(site.module, site.parameter, "the checkpoint has it in float")
+        self._settle_ties()
+
+    def _choose(self, schemes: Mapping[str, Scheme | None], exclude: Patterns, include: Patterns) -> None:
+        # transformers ties weights only after loading, but the choice must see which ones are shared.
+        ties = self.model.all_tied_weights_keys
+        untied = {name: self.model.get_parameter_or_buffer(name) for name in ties}
+        for name, source in ties.items():
+            _assign(self.model, name, self.model.get_parameter_or_buffer(source))
+        choices: list[Choice[Any]] = select(self.model, schemes, exclude=exclude, include=include)
+        for name, tensor in untied.items():
+            _assign(self.model, name, tensor)
+        require_some(choices)
+        warn_of_gaps(choices)
+        for choice in choices:
+            site = choice.site
+            if choice.scheme is not None:
+                self.schemes[site.name] = choice.scheme
+            elif choice.reason != (site.caution or site.obstacle):
+                record_skip(site.module, site.parameter, choice.reason)
+
+    def _settle_ties(self) -> None:
+        """A quantized head cannot be the embedding table, which stays float."""
+        ties = self.model.all_tied_weights_keys
+        for pair in list(ties.items()):
+            present = [name for name in pair if name in self.sources]
+            if not present or self.quantized.isdisjoint(pair):
+                continue
+            if len(present) == 1 and self.sites[pair[0]].obstacle is self.sites[pair[1]].obstacle is None:
+                self.quantized -= {*pair} - {*present}  # two linear layers, which go on sharing one tensor
+                continue
+            for name in pair:
+                self.sources.setdefault(name, self.sources[present[0]])
+            untie(self.model, pair[0])
+        self.quantized &= self.sources.keys()
+
+    def _leave_float(self, name: str, reason: str) -> None:
+        self.quantized.discard(name)
+        if site := self.sites.get(name):
+            record_skip(site.module, site.parameter, f"dequantized on loading: {reason}")
+
+    def size(self, name: str) -> float | None:
+        """About how many bytes a quantized parameter will take, or None for a float one."""
+        if name not in self.quantized:
+            return None
+        source = self.sources[name]
+        if source.quantized:
+            return sum(source.files.entries[key].nbytes for key in source.keys)
+        *rows, columns = source.target.matrix_shape
+        scheme = self.schemes[name]
+        groups = -(-columns // (scheme.group_size or columns))
+        return math.prod(rows) * (columns * scheme.bits / 8 + groups * 4)
+
+    def weights(self, name: str, device: Device, spec: Spec | None = None) -> Iterator[Weight]:
+        """A quantized parameter's matrix, or each expert's, in the form `spec` if it is given."""
+        for blocks in self.sources[name].matrices(device):
+            weight = self._weight(name, blocks)
+            blocks.clear()
+            yield weight if spec is None else specs.widen(weight, spec)
+
+    def _weight(self, name: str, blocks: list[Block]) -> Weight:
+        source, scheme = self.sources[name], self.schemes.get(name)
+        if not source.quantized and scheme is not None:
+            floats = [block for block in blocks if isinstance(block, Tensor)]
+            matrix = floats[0] if len(floats) == 1 else torch.cat(floats)
+            if not (matrix.amin().isfinite() & matrix.amax().isfinite()):
+                raise CheckpointError(f"{name} holds NaN or infinite values. The checkpoint is damaged.")
+            return round_to_nearest(matrix, scheme)
+        packed = [block for block in blocks if isinstance(block, Weight)]
+        if len(packed) < len(blocks):
+            raise specs.Unfit("the checkpoint has some of its experts' matrices in float")
+        weight = specs.join(packed)
+        if scheme not in (None, weight.scheme):
+            raise ValueError(
+                f"{name} is already {weight.scheme} in the checkpoint, and making it {scheme} would add one error to "
+                "the other. Leave out the config string, or give it with the float model."
+            )
+        return weight
+
+    def spec(self, name: str, device: Device) -> Spec | None:
+        """The one form of a parameter's matrices, or None if it is float. Packed tensors are read to find it."""
+        if name not in self.quantized:
+            return None
+        source = self.sources[name]
+        if not source.quantized:
+            *_, out_features, in_features = source.target.matrix_shape
+            return Spec(self.schemes[name], out_features, in_features, scale_dtype(self.schemes[name]))
+        try:
+            return specs.common(map(Spec.of, self.weights(name, device)))
+        except specs.Unfit as reason:
+            warnings.warn(f"{name} is dequantized, and takes the memory of a float layer: {reason}.", stacklevel=2)
+            self._leave_float(name, str(reason))
+            return None
+
+    def load(self, name: str, device: torch.device, kernel: str | None) -> Tensor:
+        """Read a parameter. A quantized one is also put in its place."""
+        target = self.sources[name].target
+        if device.type == "meta":
+            return torch.empty(target.shape, dtype=target.dtype, device=device)
+        if name in self.quantized:
+            try:
+                return self._install(name, _alike(self.weights(name, device)), kernel)
+            except specs.Unfit:
+                pass  # leaving the block frees what was packed so far
+            if spec := self.spec(name, device):
+                return self._install(name, self.weights(name, device, spec), kernel)
+        return self.sources[name].floats(device)
+
+    def _install(self, name: str, weights: Iterator[Weight], kernel: str | None) -> Tensor:
+        site, target = self.sites[name], self.sources[name].target
+        options: dict[str, Any] = {"transposed": site.transposed, "kernel": kernel}
+        if len(target.shape) == 3:
+            tensor = QuantTensor.from_experts(weights, target.shape[0], target.dtype, **options)
+        else:
+            [weight] = weights
+            tensor = QuantTensor.from_weight(weight, target.dtype, **options)
+        layer.install(site.module, site.parameter, tensor)
+        record_skip(site.module, site.parameter, None)
+        # Some models' initializers touch a weight even if it is marked as loaded.
+        site.module._is_hf_initialized = True  # type: ignore[assignment]
+        return site.tensor
+
+    def finish(self) -> None:
+        """Once transformers has tied the weights."""
+        for name in self.model.all_tied_weights_keys.keys() & self.sites.keys():
+            if isinstance((site := self.sites[name]).tensor, QuantTensor):
+                layer.install(site.module, site.parameter, site.tensor)
+        record_notes(self.model, self.notes())
+
+    def notes(self) -> list[str]:
+        format = self.survey.format
+        return list(dict.fromkeys([*(format.notes if format else ()), *self.survey.notes]))
+
+
+def untie(model: Any, name: str) -> None:
+    """Stop transformers from tying a parameter to its source, now or on a later `tie_weights`."""
+    del model.all_tied_weights_keys[name]
+    clear_tie_flag(model.config, model.all_tied_weights_keys)
+
+
+def clear_tie_flag(config: Any, remaining: Collection[str]) -> None:
+    """The one flag covers all of a model's ties, and in T5 it also scales the logits."""
+    if not remaining and not config.is_encoder_decoder:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+
+
+def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
+    path, _, parameter = name.rpartition(".")
+    setattr(model.get_submodule(path), parameter, tensor)
+
+
+def _alike(weights: Iterator[Weight]) -> Iterator[Weight]:
+    first = None
+    for weight in weights:
+        first = first or Spec.of(weight)
+        if Spec.of(weight) != first:
+            raise specs.Unfit
+        yield weight

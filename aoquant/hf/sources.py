@@ -1,0 +1,177 @@
+"""One parameter's values in a checkpoint, as floats or as `Weight`s, a matrix at a time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aoquant.formats import Format
+from aoquant.hf import names, specs
+from aoquant.hf.files import CheckpointError, Files
+from aoquant.weight import Weight
+
+Device = torch.device | str
+Block = Tensor | Weight  # [N, K]: some or all of a matrix's rows
+
+
+@dataclass(frozen=True)
+class Target:
+    """The float parameter that is to be filled."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    transposed: bool = False
+
+    @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        """`[N, K]` or `[E, N, K]`."""
+        return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
+
+    def check(self, key: str, shape: tuple[int, ...]) -> None:
+        if tuple(shape) != self.shape:
+            raise CheckpointError(
+                f"{key} has shape {list(shape)}, but the model that config.json describes needs {list(self.shape)}. "
+                "The tensor is damaged, or the config is not its own."
+            )
+
+
+class Source(ABC):
+    """Making one checks all that the headers can show."""
+
+    quantized = False
+
+    def __init__(self, files: Files, target: Target, keys: list[str]) -> None:
+        self.files, self.target, self.keys = files, target, keys
+
+    @abstractmethod
+    def matrices(self, device: Device) -> Iterator[list[Block]]:
+        """The matrix, or each expert's, as blocks of rows."""
+
+    def floats(self, device: Device) -> Tensor:
+        """The whole parameter, dequantized if need be."""
+        out = torch.empty(self.target.shape, dtype=self.target.dtype, device=device)
+        stack = (out.mT if self.target.transposed else out).view(-1, *self.target.matrix_shape[-2:])
+        for matrix, blocks in zip(stack, self.matrices(device), strict=True):
+            for rows, block in zip(matrix.chunk(len(blocks)), blocks, strict=True):
+                rows.copy_(block.dequantize(out.dtype) if isinstance(block, Weight) else block)
+        return out
+
+
+class Plain(Source):
+    """A float tensor as it is."""
+
+    def __init__(self, files: Files, target: Target, key: str) -> None:
+        super().__init__(files, target, [key])
+        _check_float(files, key, target)
+        target.check(key, files.entries[key].shape)
+
+    def floats(self, device: Device) -> Tensor:
+        return self.files.read(self.keys[0], device, self.target.dtype)
+
+    def matrices(self, device: Device) -> Iterator[list[Block]]:
+        for index in range(self.target.shape[0]) if len(self.target.shape) == 3 else [None]:
+            read = self.files.read
+            yield [_upright(read(self.keys[0], device, self.target.dtype, index), self.target)]
+
+
+class Converted(Source):
+    """What one of transformers' converters makes of some float tensors, such as a third of a fused projection."""
+
+    def __init__(self, files: Files, target: Target, model: Any, matches: dict[str, names.Match]) -> None:
+        super().__init__(files, target, list(matches))
+        self.model, self.matches = model, matches
+        for key in matches:
+            _check_float(files, key, target)
+        target.check(f"{target.name} (from {', '.join(self.keys[:3])})", self.floats("meta").shape)
+
+    @staticmethod
+    def run(
+        files: Files, model: Any, matches: dict[str, names.Match], device: Device, dtype: torch.dtype | None = None
+    ) -> dict[str, Tensor]:
+        first = next(iter(matches.values()))
+        tensors = ((key, str(match.pattern), files.read(key, device, dtype)) for key, match in matches.items())
+        try:
+            return names.convert(model, first.name, first.converter, tensors)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, KeyError, IndexError) as error:
+            raise CheckpointError(f"{first.name} cannot be made of {', '.join(list(matches)[:3])}: {error}") from error
+
+    def floats(self, device: Device) -> Tensor:
+        made = self.run(self.files, self.model, self.matches, device, self.target.dtype)[self.target.name]
+        return made.clone() if made.untyped_storage().nbytes() > made.nbytes else made
+
+    def matrices(self, device: Device) -> Iterator[list[Block]]:
+        whole = _upright(self.floats(device), self.target)
+        yield from ([matrix] for matrix in (whole if whole.ndim == 3 else [whole]))
+
+
+class Quantized(Source):
+    """A module in the checkpoint's format: one matrix, or all the experts in stacked tensors."""
+
+    quantized = True
+
+    def __init__(self, files: Files, target: Target, format: Format, module: str, keys: dict[str, str]) -> None:
+        super().__init__(files, target, list(keys.values()))
+        self.format, self.module, self.suffixes = format, module, keys
+
+    def _read(self, device: Device) -> Weight:
+        tensors = {suffix: self.files.read(key, device) for suffix, key in self.suffixes.items()}
+        weight = self.format.read(self.module, tensors, self.target.matrix_shape)
+        return specs.recall(weight, self.files.metadata.get(self.module))
+
+    def matrices(self, device: Device) -> Iterator[list[Block]]:
+        if len(self.target.shape) == 3:
+            for expert in map(self._read(device).expert, range(self.target.shape[0])):
+                yield [expert]
+        else:
+            yield [self._read(device)]
+
+
+class Experts(Source):
+    """A stack that the checkpoint holds as one or two modules for each expert."""
+
+    def __init__(self, files: Files, target: Target, parts: dict[names.Slot, Source]) -> None:
+        super().__init__(files, target, [key for part in parts.values() for key in part.keys])
+        self.quantized = any(part.quantized for part in parts.values())
+        count, blocks = target.shape[0], next(iter(parts)).blocks
+        for slot, part in parts.items():
+            if slot.expert >= count or slot.blocks != blocks:
+                raise CheckpointError(f"{part.keys[0]} has no place among the {count} experts of {target.name}.")
+        grid = [[names.Slot(target.name, e, position, blocks) for position in range(blocks)] for e in range(count)]
+        for slot in (slot for row in grid for slot in row if slot not in parts):
+            like = next((other for other in parts if other.position == slot.position), None)
+            if like is None:
+                what = f"the {('gate', 'up')[slot.position > 0]} projection that belongs with {self.keys[0]}"
+            else:
+                what = f".{slot.expert}.".join(parts[like].keys[0].rsplit(f".{like.expert}.", 1))
+            raise CheckpointError(f"{what} is missing from the checkpoint, so {target.name} would be random.")
+        self.grid = [[parts[slot] for slot in row] for row in grid]
+
+    @staticmethod
+    def part(target: Target, slot: names.Slot) -> Target:
+        _, out_features, in_features = target.matrix_shape
+        return replace(target, shape=(out_features // slot.blocks, in_features), transposed=False)
+
+    def matrices(self, device: Device) -> Iterator[list[Block]]:
+        for row in self.grid:
+            yield [next(part.matrices(device))[0] for part in row]
+
+
+def _upright(tensor: Tensor, target: Target) -> Tensor:
+    return tensor.mT if target.transposed else tensor
+
+
+def _check_float(files: Files, key: str, target: Target) -> None:
+    dtype = files.entries[key].dtype
+    if target.dtype.is_floating_point and (dtype.itemsize == 1 or not dtype.is_floating_point) and target.shape[1:]:
+        raise CheckpointError(
+            f"{key} holds {dtype} codes, but no scales or quantization config say how to read them. "
+            "Restore the checkpoint's quantization_config in config.json."
+        )

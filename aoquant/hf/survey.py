@@ -1,0 +1,184 @@
+"""Which of a checkpoint's tensors fill which of a model's parameters, worked out from the headers."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from transformers.core_model_loading import dot_natural_key
+
+from aoquant.formats import Format
+from aoquant.hf.activation import ScaledActivation
+from aoquant.hf.files import CheckpointError, Files
+from aoquant.hf.names import Incoming, Match, Slot
+from aoquant.hf.sources import Converted, Experts, Plain, Quantized, Source, Target
+from aoquant.structure import own_sites, sites
+
+
+class Survey:
+    """Making one fails unless every parameter is filled and every tensor of a quantized layer has its use."""
+
+    def __init__(self, model: Any, files: Files, format: Format | None, transforms: Sequence[Any]) -> None:
+        self.model, self.files, self.format = model, files, format
+        self.sources: dict[str, Source] = {}
+        self.unexpected: dict[str, str] = {}  # keys that the model has no place for, and transformers' names for them
+        self.notes: list[str] = []
+        self._names = Incoming(model, transforms)
+        self._transposed = {site.name for site in sites(model) if site.transposed}
+        self._kept = {
+            re.compile(glob.replace("*", ".*")): dtype
+            for glob, dtype in model._get_dtype_plan(model.config.dtype).items()
+        }
+        self._experts: dict[str, dict[Slot, Source]] = defaultdict(dict)
+        self._converted: dict[str, dict[str, Match]] = defaultdict(dict)
+
+        modules: dict[str, dict[str, str]] = defaultdict(dict)
+        for key in sorted(files.entries, key=dot_natural_key):
+            if format and (reason := format.unused(key)) and not self._names.find(key):
+                self.notes.append(reason)
+            else:
+                module, suffix = format.split(key) if format else (key, "")
+                modules[module][suffix] = key
+        for module, keys in modules.items():
+            self._add_module(module, keys)
+        for name, parts in self._experts.items():
+            self._set(Experts(files, self._target(name), parts))
+        for matches in self._converted.values():
+            for name in Converted.run(files, model, matches, "meta").keys() & self._names.state.keys():
+                self._set(Converted(files, self._target(name), model, matches))
+        self._check_complete()
+
+    def _add_module(self, module: str, keys: dict[str, str]) -> None:
+        format = self.format
+        dtypes = {suffix: self.files.entries[key].dtype for suffix, key in keys.items()}
+        first = next(iter(keys.values()))
+        if format and list(keys) == [format.divisor_suffix] and not self._names.find(first):
+            self._add_divisor(module, first)
+        elif format and format.is_quantized(dtypes):
+            self._add_quantized(format, module, keys)
+        else:
+            for key in keys.values():
+                if not self._add_float(key):
+                    self.unexpected[key] = self._names.rename(key).name
+
+    def _add_float(self, key: str) -> bool:
+        place = self._names.find(key)
+        if isinstance(place, Slot):
+            self._set_part(place, Plain(self.files, Experts.part(self._target(place.name), place), key))
+        elif place and place.converter:
+            self._converted[place.name][key] = place
+        elif place:
+            self._set(Plain(self.files, self._target(place.name), key))
+        return place is not None
+
+    def _add_quantized(self, format: Format, module: str, keys: dict[str, str]) -> None:
+        bias = keys.pop("bias", None)
+        first = next(iter(keys.values()))
+        place = self._names.find(f"{module}.weight") or self._names.find(module)
+        if place is None:
+            if not self._names.is_separate_part(f"{module}.weight"):
+                raise CheckpointError(
+                    f"{first} belongs to a quantized layer that the model has no place for. "
+                    f"config.json does not describe these weights, or they are not for a {type(self.model).__name__}."
+                )
+            self.unexpected |= {key: self._names.rename(key).name for key in (*keys.values(), bias) if key}
+            return
+        target = self._target(place.name)
+        if isinstance(place, Slot):
+            self._set_part(place, Quantized(self.files, Experts.part(target, place), format, module, keys))
+        elif place.converter and len(target.shape) != 3:
+            raise CheckpointError(
+                f"{first} is quantized, and transformers cuts or rearranges that layer to make {place.name}, "
+                "which aoquant cannot do to packed weights. Quantize the float checkpoint with aoquant instead."
+            )
+        else:
+            self._set(Quantized(self.files, target, format, module, keys))
+        # AutoGPTQ gave every layer a bias, of zeros where the model has none.
+        if bias and not self._add_float(bias) and self.files.read(bias).any():
+            raise CheckpointError(
+                f"{bias} belongs to a quantized layer, but the model that config.json describes has no bias there. "
+                "Leaving it out would change the model's answers: check the config."
+            )
+
+    def _add_divisor(self, module: str, key: str) -> None:
+        block, _, child = self._names.rename(module).name.rpartition(".")
+        paths = (block, f"{self.model.base_model_prefix}.{block}", block.partition(".")[2])
+        modules = dict(self.model.named_modules())
+        path = next((path for path in paths if hasattr(modules.get(path), child)), None)
+        entry = self.files.entries[key]
+        if path is None or len(entry.shape) != 1 or not _is_activation(getattr(modules[path], child)):
+            raise CheckpointError(
+                f"{key} is alone in the checkpoint, and is not the scale of one of the model's activations. "
+                f"The other tensors of {module} are missing."
+            )
+        if not consumers(modules[path], entry.shape[0]):
+            raise CheckpointError(f"{key} has shape {list(entry.shape)}, which fits no layer of {path}.")
+        scales = self.files.read(key)
+        if not (scales.isfinite() & (scales != 0)).all():
+            raise CheckpointError(f"{key} holds zeros, NaN or infinite values, and an activation is divided by it.")
+        setattr(modules[path], child, ScaledActivation(getattr(modules[path], child), scales.to("meta")))
+        self._set(Plain(self.files, Target(f"{path}.{child}.scales", entry.shape, entry.dtype), key))
+
+    def _target(self, name: str) -> Target:
+        tensor = self._names.state[name]
+        dtype = next((dtype for pattern, dtype in self._kept.items() if pattern.search(name)), tensor.dtype)
+        return Target(name, tuple(tensor.shape), dtype, name in self._transposed)
+
+    def _set(self, source: Source) -> None:
+        _put(self.sources, source.target.name, source)
+
+    def _set_part(self, slot: Slot, source: Source) -> None:
+        _put(self._experts[slot.name], slot, source)
+
+    def _check_complete(self) -> None:
+        model, ties = self.model, self.model.all_tied_weights_keys
+        filled = {ties.get(name, name) for name in self.sources}
+        optional = model._keys_to_ignore_on_load_missing or ()
+        missing = [
+            name
+            for name in self._names.state
+            if ties.get(name, name) not in filled and not any(re.search(pattern, name) for pattern in optional)
+        ]
+        # Encoders are often saved without the pooler, which their code can do without.
+        if missing and all(name.startswith("pooler.") for name in missing) and _may_drop_pooler(model, self.sources):
+            model.pooler = None
+            self.notes.append("the checkpoint has no pooler, so the model gives no pooler_output")
+        elif missing:
+            spare = f" It has {some(self.unexpected)}, for which the model has no place." if self.unexpected else ""
+            raise CheckpointError(
+                f"the checkpoint lacks {some(missing)}, which {type(model).__name__} needs and would fill with random "
+                f"values.{spare} Its files are incomplete, or it is for another class (see model_class=)."
+            )
+
+
+def consumers(block: nn.Module, width: int) -> list[tuple[str, bool]]:
+    """The block's weights that take `width` inputs, each with whether it is transposed."""
+    found = (site for name, child in block.named_children() for site in own_sites(child, name))
+    return [(site.name, site.transposed) for site in found if site.tensor.shape[-1 - site.transposed] == width]
+
+
+def some(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _is_activation(module: object) -> bool:
+    return isinstance(module, nn.Module) and all(parameter.ndim < 2 for parameter in module.parameters())
+
+
+def _may_drop_pooler(model: Any, sources: Mapping[str, Source]) -> bool:
+    optional = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
+    return optional and not any(name.startswith("pooler.") for name in sources)
+
+
+def _put(sources: dict[Any, Source], place: Any, source: Source) -> None:
+    if place in sources:
+        raise CheckpointError(
+            f"{sources[place].keys[0]} and {source.keys[0]} are both for {source.target.name}, "
+            "so it is not clear which one holds the model's values."
+        )
+    sources[place] = source

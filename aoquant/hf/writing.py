@@ -1,0 +1,174 @@
+"""A model's tensors as safetensors shards in a checkpoint format, with one shard in memory at a time."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from aoquant import formats
+from aoquant.hf import files, specs
+from aoquant.hf.activation import ScaledActivation
+from aoquant.hf.names import Outgoing
+from aoquant.hf.survey import consumers
+from aoquant.kernels.base import Spec
+from aoquant.structure import CONVOLUTION, TABLE, sites
+from aoquant.weight import Weight
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+Piece = tuple[dict[str, Tensor], dict[str, str]]  # tensors that stay in one shard, and their header metadata
+
+
+@dataclass
+class Contents:
+    """A model's parameters, in memory or still in another checkpoint."""
+
+    model: Any
+    names: list[str]  # of all that is to be written
+    specs: dict[str, Spec]  # of the quantized ones
+    weights: Callable[[str], Iterable[Weight]]
+    floats: Callable[[str], Tensor]
+
+
+class Export:
+    """Making one refuses whatever the format is known not to hold, before any file is written."""
+
+    def __init__(self, contents: Contents, format: str | None, original_names: bool = True) -> None:
+        self.contents, model = contents, contents.model
+        found = {site.name: site for site in sites(model)}
+        self.names = Outgoing(model, (found[name] for name in contents.specs), original_names)
+        self.modules = {name: self.names.modules(found[name]) for name in contents.specs}
+        self.writer = None
+        self.divisors = {path: each for path, each in model.named_modules() if isinstance(each, ScaledActivation)}
+        self.folds: dict[str, tuple[str, bool]] = {}
+        if contents.specs:
+            planned = {
+                module: replace(spec, out_features=spec.out_features // len(row))
+                for name, spec in contents.specs.items()
+                for row in self.modules[name]
+                for module in row
+            }
+            floats: list[str] = []
+            for name, site in found.items():
+                if name not in contents.specs and site.obstacle not in (TABLE, CONVOLUTION) and site.tensor.ndim < 4:
+                    # transformers matches a skip list against its own names, and other engines against the file's.
+                    floats += [*(module for row in self.names.modules(site) for module in row), name]
+            floats = list(dict.fromkeys(name.removesuffix(".weight") for name in floats))
+            self.writer = formats.plan(format, planned, model.dtype, floats)
+        elif format is not None:
+            raise ValueError(
+                f"the model has no quantized weight to write as {format}. Quantize it first, or leave the format out."
+            )
+        if self.writer is None or self.writer.name != "awq":
+            self._fold_divisors()
+
+    def _fold_divisors(self) -> None:
+        """Only AWQ has a place for an activation's scales. A float layer after it can take them in."""
+        for path, activation in self.divisors.items():
+            block = path.rpartition(".")[0]
+            found = consumers(self.contents.model.get_submodule(block), len(activation.scales))
+            if len(found) != 1 or f"{block}.{found[0][0]}" in self.contents.specs:
+                raise formats.FormatError(
+                    f"{path} has AWQ activation scales, which only that format holds. Use format='awq'."
+                )
+            self.folds[f"{block}.{found[0][0]}"] = f"{path}.scales", found[0][1]
+
+    def _floats(self, name: str) -> Tensor:
+        tensor = self.contents.floats(name)
+        if name not in self.folds:
+            return tensor
+        key, transposed = self.folds[name]
+        scales = self.contents.floats(key).to(tensor.device, torch.float32)
+        return (tensor / (scales[:, None] if transposed else scales)).to(tensor.dtype)
+
+    def _pieces(self) -> Iterator[Piece]:
+        contents, folded = self.contents, {key for key, _ in self.folds.values()}
+        floats = [name for name in contents.names if name not in contents.specs and name not in folded]
+        groups = {group[0]: group for group in self.names.groups(floats)}
+        for name in tqdm(contents.names, desc="Writing", unit=" weights", delay=2, leave=False, disable=None):
+            if name in groups:
+                tensors = self.names.floats({member: self._floats(member) for member in groups[name]})
+                yield from (({key: tensors.pop(key)}, {}) for key in list(tensors))
+            elif name in contents.specs and self.writer:
+                record = specs.record(contents.specs[name])
+                for row, weight in zip(self.modules[name], contents.weights(name), strict=True):
+                    size = weight.out_features // len(row)
+                    for position, module in enumerate(row):
+                        packed = self.writer.write(module, weight.rows(slice(position * size, (position + 1) * size)))
+                        yield {f"{module}.{suffix}": tensor for suffix, tensor in packed.items()}, {module: record}
+                    del weight
+
+    @torch.no_grad()
+    def write(self, folder: Path, shard_size: int) -> None:
+        shards: list[dict[str, int]] = []
+        tensors: dict[str, Tensor] = {}
+        metadata: dict[str, str] = {}
+        storages: set[int] = set()
+        size = 0
+
+        def flush() -> None:
+            _write_shard(folder / str(len(shards)), tensors, metadata)
+            shards.append({key: tensor.nbytes for key, tensor in tensors.items()})
+            for collection in (tensors, metadata, storages):
+                collection.clear()
+
+        for piece, notes in self._pieces():
+            added = sum(tensor.nbytes for tensor in piece.values())
+            if tensors and size + added > shard_size:
+                flush()
+                size = 0
+            for key, tensor in piece.items():
+                tensor = tensor.detach().cpu().contiguous()
+                # safetensors refuses tensors that share memory.
+                tensors[key] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
+                storages.add(tensor.untyped_storage().data_ptr())
+            metadata.update(notes)
+            size += added
+        flush()
+        _name_shards(folder, shards)
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]i?)?b?", str(size).strip().lower())
+    if not match or not (count := int(float(match[1]) * _UNITS[match[2] or ""])):
+        raise ValueError(f"the shard size must be a number of bytes, or like '2GB' or '500MB', not {size!r:.60}")
+    return count
+
+
+def _write_shard(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask
+    try:
+        safetensors.torch.save_file(tensors, path, metadata | {"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"the weights could not be written, and nothing was changed: {error}") from error
+    path.chmod(mode)
+    # It also writes the metadata in a random order. Sorted, the same model gives the same bytes.
+    with path.open("rb+") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        if len(text := json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()) <= length:
+            file.seek(8)
+            file.write(text.ljust(length))
+
+
+def _name_shards(folder: Path, shards: list[dict[str, int]]) -> None:
+    """Their names hold their number, which is known only at the end."""
+    count = len(shards)
+    names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+    for number, name in enumerate(names if count > 1 else [files.SINGLE]):
+        (folder / str(number)).rename(folder / name)
+    if count > 1:
+        weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
+        index = {"metadata": {"total_size": sum(sum(shard.values()) for shard in shards)}, "weight_map": weight_map}
+        (folder / files.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

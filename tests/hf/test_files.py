@@ -1,0 +1,87 @@
+import json
+import os
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import aoquant
+from aoquant.hf import files
+from tests.models import tiny
+
+
+def test_reads_what_safetensors_wrote(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_CHUNK", 7)
+    dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int32, torch.uint8, torch.bool]
+    shapes = [(), (0, 3), (5,), (3, 4, 5)]
+    tensors = {f"{dtype}{shape}": (torch.rand(shape) * 9).to(dtype) for dtype in dtypes for shape in shapes}
+    save_file(tensors, tmp_path / "a.safetensors", {"note": "kept"})
+    opened = files.Files([tmp_path / "a.safetensors"])
+    assert opened.metadata == {"note": "kept"}
+    for key, tensor in tensors.items():
+        assert opened.read(key).dtype == tensor.dtype and torch.equal(opened.read(key).double(), tensor.double())
+        assert torch.equal(opened.read(key, dtype=torch.float64), tensor.double())
+        if tensor.ndim == 3:
+            assert torch.equal(opened.read(key, index=2).double(), tensor[2].double())
+
+
+def test_a_file_cut_anywhere_is_refused(tmp_path):
+    path = tmp_path / "a.safetensors"
+    save_file({"first": torch.ones(4), "second": torch.ones(4)}, path)
+    size, opened = path.stat().st_size, files.Files([path])
+    for length in reversed(range(size)):
+        os.truncate(path, length)
+        lost = "end of second" if length >= size - 16 else "end of first" if length >= size - 32 else "its header"
+        with pytest.raises(ValueError, match=rf"a\.safetensors is truncated.*{lost}"):
+            files.Files([path])
+    with pytest.raises(ValueError, match="truncated while second"):
+        opened.read("second")
+
+
+def write_index(folder, weight_map):
+    (folder / files.INDEX).write_text(json.dumps({"weight_map": weight_map}))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda folder, shard: shard.unlink(), r"00002-of-\d+\.safetensors is missing, and with it model\."),
+        (lambda folder, shard: shard.write_text("version https://git-lfs"), "Git LFS pointer"),
+        (lambda folder, shard: shard.write_bytes(b"\2\0\0\0\0\0\0\0[]"), "damaged header"),
+        (lambda folder, shard: shard.write_bytes(min(folder.glob("*.safetensors")).read_bytes()), "is in both"),
+        (lambda folder, shard: (folder / files.INDEX).unlink(), "has shards such as"),
+        (lambda folder, shard: (folder / files.INDEX).write_text("{"), "not valid JSON"),
+        (lambda folder, shard: write_index(folder, {"a": "../model.safetensors"}), "no file in its folder"),
+        (lambda folder, shard: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder, shard: (folder / "generation_config.json").write_text("{"), "generation_config.json is not"),
+    ],
+)
+def test_damaged_folders(tmp_path, harm, message):
+    tiny("llama").save_pretrained(tmp_path, max_shard_size="300KB")
+    harm(tmp_path, sorted(tmp_path.glob("*.safetensors"))[1])
+    with pytest.raises(ValueError, match=message):
+        aoquant.load(tmp_path)
+
+
+def test_no_pickle_is_opened(tmp_path, monkeypatch):
+    model = tiny("llama")
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("the pickle was opened"))
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin is a pickle"):
+        aoquant.load(tmp_path)
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin is a pickle"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=aoquant.AoQuantConfig("int8wo"))
+
+
+def test_names_that_are_no_model(tmp_path):
+    (tmp_path / "file").touch()
+    for name, error, message in (
+        (tmp_path / "absent", FileNotFoundError, "there is no folder"),
+        ("", FileNotFoundError, "there is no folder"),
+        (tmp_path / "file", NotADirectoryError, "Give the folder"),
+        (torch.nn.Linear(1, 1), TypeError, "use apply_quant"),
+    ):
+        with pytest.raises(error, match=message):
+            aoquant.load(name)
