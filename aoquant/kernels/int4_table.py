@@ -42,13 +42,19 @@ def build(weight: Weight, rows: int, columns: int, size: int) -> tuple[Tensor | 
     by_row = has_row_scales(spec)
     source = _sources(spec, columns // size, size, weight.codes.device)
     zeros = weight.zero_points()[:, source].short()
-    scales = (torch.ones_like(weight.scales) if by_row else weight.scales).bfloat16()[:, source]
+    kept = by_row or weight.scales.dtype != torch.bfloat16
+    scales = torch.ones_like(weight.scales) if by_row else weight.scales
+    if kept and not by_row and weight.zeros is not None:
+        # Any scale will do for a group of zeros, and with 1 the offset cancels exactly whatever the zero point.
+        steps = weight.codes != weight.zeros.repeat_interleave(weight.group_size, 1)[:, : spec.in_features]
+        steps = pad(steps, (0, -spec.in_features % weight.group_size)).unflatten(1, (-1, weight.group_size))
+        scales = scales.where(steps.any(2), 1)
+    scales = scales.bfloat16()[:, source]
     # A zero scale leaves nothing to divide by, so there the offset's own bits hold the zero point. They read as 0 for
     # the usual 0 and 8, and as less than 1e-39 for the rest.
     spelled = (zeros & 7 | zeros >> 3 << 15).view(torch.bfloat16)
     offsets = torch.where(scales == 0, spelled, (8 - zeros) * scales)
     table = pad(torch.stack([scales.T, offsets.T], 2), (0, 0, 0, rows - weight.out_features)).contiguous()
-    kept = by_row or weight.scales.dtype != torch.bfloat16
     return (weight.scales.contiguous() if kept else None), table
 
 

@@ -157,6 +157,15 @@ def test_zero_rows_and_zero_tokens_give_exact_zeros(backend):
         assert not out[:, 3].any() and not out[1].any() and out.any()
 
 
+@cases([STRINGS["int4wo-128"], STRINGS["int4wo-per_row"]])
+def test_a_checkpoints_zero_rows_give_exact_zeros_at_any_zero_point(backend):
+    weight = backend.weight(32, 577, scale_dtype=torch.float16)
+    weight.codes[:16] = weight.zeros[:16] = torch.arange(16, dtype=torch.uint8, device=backend.device).unsqueeze(1)
+    assert backend.kernel.unpack(*backend.pack(weight)).same_as(weight)
+    for rows in (2, 130):
+        assert not backend.check_linear(backend.activations(rows, 577, dtype=torch.bfloat16), weight)[:, :16].any()
+
+
 @pytest.fixture
 def cublas_reduces_in_float32():
     """Where a kernel hands float16 to cuBLAS, this switch rules it as it does the float layer."""
