@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig
 from tqdm.auto import tqdm
@@ -20,8 +21,8 @@ from aoquant.structure import CONVOLUTION, TABLE, Site, sites
 from aoquant.tensor import QuantTensor
 
 Model = TypeVar("Model", bound=nn.Module)
-Config = str | AOBaseConfig | None
-Recipe = Scheme | AOBaseConfig
+Config: TypeAlias = str | AOBaseConfig | None
+Recipe: TypeAlias = Scheme | AOBaseConfig
 
 _UNFINISHED = "apply_quant stopped before it got here; the same call again finishes the job"
 _QUIET_SECONDS = 2
@@ -50,11 +51,11 @@ def apply_quant(
         ValueError: For a bad string, pattern, kernel or weight. The model is then unchanged.
     """
     _check_model(model)
-    recipes = _recipes(config)
+    recipes = parse_recipes(config)
     kernel = None if kernel is None else kernels.named(kernel).name
     if not any(recipes.values()):
         return model
-    choices = select(model, recipes, exclude=exclude, include=include)
+    choices: list[Choice[Recipe]] = select(model, recipes, exclude=exclude, include=include)
     work = _check(choices, kernel)
 
     for choice in choices:
@@ -66,7 +67,7 @@ def apply_quant(
         for places, recipe in work:
             _replace(places, recipe, kernel)
             bar.update(places[0].elements)
-    _warn_of_gaps(choices)
+    warn_of_gaps(choices)
     return model
 
 
@@ -74,6 +75,12 @@ def dequantize(model: Model) -> Model:
     """Put float weights back in place of the quantized ones, and return the model. What rounding lost stays lost."""
     _check_model(model)
     quantized = [site for site in sites(model) if _is_quantized(site)]
+    for site in quantized:
+        if type(site.tensor).dequantize is Tensor.dequantize:
+            raise ValueError(
+                f"{site.name} is of type {type(site.tensor).__name__}, which torchao cannot dequantize. "
+                "Reload the float model."
+            )
     with _progress("Dequantizing", sum(site.elements for site in quantized)) as bar:
         for site in quantized:
             if _is_quantized(site):
@@ -85,13 +92,12 @@ def dequantize(model: Model) -> Model:
 
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
-        hint = (
-            "Load it first, with aoquant.load(name)." if isinstance(model, str) else "For a pipeline, pass its .model."
-        )
+        hint = "Load it with aoquant.load(name)." if isinstance(model, str) else "For a pipeline, pass its .model."
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}. {hint}")
 
 
-def _recipes(config: Config | Mapping[str, Config]) -> dict[str, Recipe | None]:
+def parse_recipes(config: Config | Mapping[str, Config]) -> dict[str, Recipe | None]:
+    """Any form of config as a mapping from name pattern to scheme, torchao config or None."""
     if isinstance(config, FqnToConfig):
         config = {"*" if key == "_default" else key: value for key, value in config.fqn_to_config.items()}
     mapping = config if isinstance(config, Mapping) else {"*": config}
@@ -183,7 +189,8 @@ def _restore(site: Site) -> None:
         layer.restore(place.module, place.parameter)
 
 
-def _warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
+def warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
+    """Warn if much of a model stays float for a reason that the caller did not give and would not expect."""
     gaps = [choice for choice in choices if choice.unable and choice.reason not in (TABLE, CONVOLUTION)]
     share = sum(choice.site.elements for choice in gaps) / sum(choice.site.elements for choice in choices)
     if share > _NOTABLE_SHARE:
@@ -197,4 +204,7 @@ def _warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
 
 def _progress(what: str, elements: int) -> tqdm:
     """A bar that appears only if the work turns out to be long."""
-    return tqdm(total=elements, desc=what, unit=" weights", unit_scale=True, delay=_QUIET_SECONDS, leave=False)
+    disable = False if "ipykernel" in sys.modules else None  # None is off in a log file, and a notebook looks like one
+    return tqdm(
+        total=elements, desc=what, unit=" weights", unit_scale=True, delay=_QUIET_SECONDS, leave=False, disable=disable
+    )

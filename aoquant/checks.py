@@ -28,7 +28,7 @@ def is_done(site: Site, scheme: object) -> bool:
         )
     if kind := foreign_type(tensor):
         raise ValueError(
-            f"{site.name} is a {kind}, not a plain float weight: it is already quantized or sharded. "
+            f"{site.name} is not a plain float weight ({kind}): it is already quantized or sharded. "
             "Reload the float model, or pass its name to exclude=."
         )
     return False
@@ -62,7 +62,7 @@ def check_kernel(site: Site, scheme: Scheme, kernel: str) -> None:
     else:
         rows, columns = tensor.shape[-2:]
         out_features, in_features = (columns, rows) if site.transposed else (rows, columns)
-        spec = Spec(scheme, out_features, in_features, _scale_dtype(scheme))
+        spec = Spec(scheme, out_features, in_features, scale_dtype(scheme))
     try:
         kernels.choose(spec, tensor.device, tensor.dtype, kernel)
     except ValueError as error:
@@ -70,7 +70,8 @@ def check_kernel(site: Site, scheme: Scheme, kernel: str) -> None:
 
 
 @cache
-def _scale_dtype(scheme: Scheme) -> torch.dtype:
+def scale_dtype(scheme: Scheme) -> torch.dtype:
+    """The type of the scales that rounding gives, which a kernel must be asked about beforehand."""
     return round_to_nearest(torch.zeros(1, 1, device="cpu"), scheme).scales.dtype
 
 

@@ -12,7 +12,7 @@ GATES = re.compile(r"gate|gating|wg|\w+_gate")  # routers only beside experts: a
 ADAPTERS = re.compile(r"lora_[AB]")
 TOWERS = re.compile(
     r"visual|(vision|visual|image|video|audio|speech)_(model|tower|encoder|backbone|adapter|projection|projector)"
-    r"|embed_(vision|audio)|(multi_?modal|mm)_projector|connector|vqmodel"
+    r"|embed_(vision|audio)|(image|audio)_embed|vision_embed_tokens|aligner|(multi_?modal|mm)_projector|connector|vqmodel"
 )
 TOWER_INPUTS = ("pixel_values", "input_features", "input_values")
 

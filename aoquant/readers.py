@@ -21,7 +21,7 @@ _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "numel", "is_cud
 
 
 @lru_cache(maxsize=1024)
-def weights_read(cls: type[nn.Module]) -> frozenset[str]:
+def weights_read(cls: type) -> frozenset[str]:
     """Patterns for the modules below an instance whose `.weight` its forward pass reads. `""` is the instance."""
     known: dict[FunctionType, set[Path]] = {}
     paths = (path for forward in _members(cls, "forward") for path in _reads(forward, cls, known))

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from aoquant.stock import is_stock, stored_bytes
-from aoquant.structure import HEAD, Site, foreign_type, sites
+from aoquant.structure import HEAD, Site, foreign_type, lineage, sites
 from aoquant.tensor import QuantTensor
 
 # What the tensors cannot tell is kept on the modules as plain text, so that it follows them through copies and pickles.
@@ -152,8 +152,11 @@ def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool
 
 
 def _was_tied(site: Site, model: nn.Module) -> bool:
-    owner = model.get_submodule(".".join(site.name.split(".")[:-2]))
-    return not site.shared and bool(getattr(getattr(owner, "config", None), "tie_word_embeddings", False))
+    """Whether a head that is now on its own is, in the float model, the embedding table under another name."""
+    owners = (model.get_submodule(path) for path in [*lineage(site.name), ""][1:])
+    config = next((owner.config for owner in owners if hasattr(owner, "config")), None)
+    words = getattr(getattr(config, "text_config", config), "vocab_size", None)
+    return not site.shared and bool(getattr(config, "tie_word_embeddings", False)) and site.tensor.shape[0] == words
 
 
 def _size(count: float) -> str:

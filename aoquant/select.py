@@ -51,9 +51,10 @@ def select(
         # A module that the model holds under two names answers to both.
         aliases = [name, *(other.name for other in site.shared if other.module is site.module)]
         key = next((keys[alias] for alias in aliases if keys.get(alias, "*") != "*"), keys.get(name))
-        pattern = next((excluded[alias] for alias in aliases if alias in excluded), None)
-        if pattern is not None:
-            reason = f"excluded by {pattern!r}"
+        excluder = next((excluded[alias] for alias in aliases if alias in excluded), None)
+        reason: str | None
+        if excluder is not None:
+            reason = f"excluded by {excluder!r}"
         elif site.caution and lifted.isdisjoint(aliases):
             reason = site.caution
         elif site.obstacle:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +91,7 @@ def foreign_type(tensor: Tensor) -> str | None:
     return None
 
 
-def float_class(module: nn.Module) -> type[nn.Module]:
+def float_class(module: nn.Module) -> Any:
     """The module's class as its author wrote it."""
     return getattr(type(module), "float_class", type(module))
 

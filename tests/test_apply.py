@@ -1,5 +1,7 @@
 import copy
 import gc
+import io
+import sys
 import weakref
 
 import pytest
@@ -12,7 +14,7 @@ from aoquant.kernels.reference import Reference
 from aoquant.scheme import STRINGS
 from aoquant.tensor import QuantTensor
 from tests.models import FAMILIES, outputs, tiny
-from tests.weights import assert_product, exact
+from tests.weights import exact
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 gaps_expected = pytest.mark.filterwarnings("ignore:.*cannot be quantized")
@@ -95,12 +97,17 @@ def test_a_bare_layer_with_awkward_weights_and_inputs(string, dtype):
     assert layer(x[:0]).shape == (0, 72)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("string", ["int4wo-128", "int8wo", "fp8wo"])
-def test_float16_weights_near_the_limit(string):
-    layer = nn.Linear(128, 16, bias=False, dtype=torch.float16).requires_grad_(False)
-    layer.weight.uniform_(-1, 1).mul_(6e4)[:, 0] = 65504
-    x = (torch.randn(3, 128) * 1e-3).half()
-    assert_product(apply_quant(layer, string)(x), x, exact(layer.weight.unpack()))
+@pytest.mark.parametrize(("largest", "inputs"), [(65504, 1e-3), (2e-6, 1e3), (0.05, 10)])
+def test_float16_at_both_ends_of_its_range(string, largest, inputs, device):
+    layer = nn.Linear(4096, 64, bias=False, dtype=torch.float16, device=device).requires_grad_(False)
+    layer.weight.copy_(torch.rand(64, 4096).sub(0.5) * 2 * largest)[:, 0] = largest
+    matrix = layer.weight.double()
+    apply_quant(layer, string)
+    for rows in (3, 40):
+        x = (torch.randn(rows, 4096, device=device) * inputs).half()
+        assert distance(layer(x), x.double() @ matrix.T) < {"int4wo-128": 0.08, "int8wo": 0.02, "fp8wo": 0.04}[string]
 
 
 @pytest.mark.parametrize("config", [None, "", " None ", {"*": None}])
@@ -154,6 +161,7 @@ def test_a_tower_of_ragged_width_on_request():
 
 
 @gaps_expected
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @torch.no_grad()
 def test_torchs_own_transformer_and_its_fast_path():
     original = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2).eval()
@@ -387,12 +395,15 @@ def test_extra_memory_is_a_few_copies_of_one_expert(family, string):
     assert packed < memory.peak < packed + 8 * expert
 
 
-def test_long_work_shows_a_bar_and_short_work_does_not(monkeypatch, capsys):
+@pytest.mark.parametrize(("long", "terminal"), [(True, True), (False, True), (True, False)])
+def test_only_long_work_on_a_terminal_shows_a_bar(long, terminal, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    monkeypatch.setattr(apply, "_QUIET_SECONDS", 0 if long else 1000)
     apply_quant(nn.Linear(8, 8), "int8wo")
-    assert "Quantizing" not in capsys.readouterr().err
-    monkeypatch.setattr(apply, "_QUIET_SECONDS", 0)
-    apply_quant(nn.Linear(8, 8), "int8wo")
-    assert "Quantizing" in capsys.readouterr().err
+    assert ("Quantizing" in screen.getvalue()) == (long and terminal)
 
 
 def test_under_inference_mode():

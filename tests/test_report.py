@@ -80,6 +80,21 @@ def test_it_follows_the_model_through_copies_and_changes():
     assert "excluded" not in str(restored)
 
 
+def test_only_a_head_that_was_tied_counts_as_a_copy():
+    import transformers
+
+    config = tiny("bert").config
+    for cls, head, tied in [
+        ("BertForMaskedLM", "decoder", True),
+        ("BertForSequenceClassification", "classifier", False),
+    ]:
+        model = getattr(transformers, cls)(config)
+        size = report(model).bytes_before
+        result = report(apply_quant(model, "int8wo", include=head))
+        assert result.bytes_before == size
+        assert ("adds memory" in str(result)) == tied
+
+
 def test_a_fallback_gives_its_reason(monkeypatch):
     class Fussy(Reference):
         name = "fussy"

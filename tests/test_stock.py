@@ -65,6 +65,7 @@ def test_experts_stay_float_with_a_warning():
     assert outputs(model).isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore:Config Deprecation")
 def test_fqn_to_config_is_a_mapping():
     plan = {"_default": Int8WeightOnlyConfig(), r"re:.*experts\..*": aoquant.config("int4wo"), "re:.*o_proj": None}
     model = apply_quant(tiny("mixtral"), FqnToConfig(plan))
@@ -80,6 +81,14 @@ def test_a_layer_that_torchao_dislikes_is_never_passed_over_quietly():
     with pytest.warns(UserWarning, match="cannot be quantized"):
         apply_quant(model, Picky("skip"))
     assert reasons(model) == {"1.weight": "torchao's Picky passes over this shape"}
+
+
+def test_a_tensor_that_torchao_cannot_dequantize_is_named_before_anything_changes(monkeypatch):
+    model = apply_quant(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), {"0": "int8wo", "1": Int8WeightOnlyConfig()})
+    monkeypatch.delattr(type(model[1].weight), "dequantize")
+    with pytest.raises(ValueError, match=r"1\.weight is of type Int8Tensor, which torchao cannot dequantize"):
+        dequantize(model)
+    assert not reasons(model)
 
 
 def test_bad_arguments():
