@@ -85,20 +85,25 @@ def _show_kernels(device: torch.device) -> list[str]:
     specs = {scheme: _spec(scheme) for scheme in _SCHEMES}
     failed = []
     for name, kernel in kernels.KERNELS.items():
-        verdicts: dict[str | None, list[Scheme]] = defaultdict(list)
-        for scheme, spec in specs.items():
-            verdicts[kernels.objection(kernel, spec, device, torch.bfloat16)].append(scheme)
+        verdicts = _grouped({s: kernels.objection(kernel, spec, device, torch.bfloat16) for s, spec in specs.items()})
         lines = []
         if runs := verdicts.pop(None, None):
             fault = _trial(kernel, runs[0], device)
             lines.append(f"FAILED at {runs[0]}: {fault}" if fault else f"runs {_listed(runs)}")
             failed += [f"{name} on {device}"] if fault else []
-            caveats = {kernel.caveat(specs[scheme], device, torch.bfloat16): None for scheme in runs}
-            lines += [f"note: {caveat}" for caveat in caveats if caveat]
+            caveats = _grouped({scheme: kernel.caveat(specs[scheme], device, torch.bfloat16) for scheme in runs})
+            lines += [f"for {_listed(schemes)}: {caveat}" for caveat, schemes in caveats.items() if caveat]
         for reason, schemes in verdicts.items():
             lines.append(f"cannot run{'' if schemes == _SCHEMES else ' ' + _listed(schemes)}: {reason}")
         print(f"  {name:<12}" + f"\n{'':<14}".join(lines), flush=True)
     return failed
+
+
+def _grouped(remarks: dict[Scheme, str | None]) -> dict[str | None, list[Scheme]]:
+    groups = defaultdict(list)
+    for scheme, remark in remarks.items():
+        groups[remark].append(scheme)
+    return groups
 
 
 def _listed(schemes: list[Scheme]) -> str:
