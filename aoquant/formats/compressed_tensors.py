@@ -73,8 +73,8 @@ class CompressedTensors(Format):
         """Classes are not known here, and names may be the model's in memory, so the tensors settle a tie."""
         if not self.groups:
             raise FormatError(f"{module} is quantized, but the config's config_groups quantize no weights")
-        best = min(group.rank(module) for group in self.groups)
-        return [group for group in self.groups if group.rank(module) == best]
+        ranks = [group.rank(module) for group in self.groups]
+        return [group for group, rank in zip(self.groups, ranks, strict=True) if rank == min(ranks)]
 
     def _shape(self, stored: Stored) -> Sequence[int]:
         if "weight_packed" not in stored:

@@ -125,12 +125,7 @@ class CompressedTensorsWriter(Writer):
         }
 
     def _targets(self, modules: list[str]) -> list[str]:
-        """Experts go by pattern, which is how transformers finds their group, unless a layer's experts differ."""
-        own = set(modules)
-        taken = {names.any_expert(module) for module in self.specs if module not in own and names.is_expert(module)}
-        patterns = {module: names.any_expert(module) for module in modules if names.is_expert(module)}
-        targets = (f"re:{patterns[m]}" if m in patterns and patterns[m] not in taken else m for m in modules)
-        return list(dict.fromkeys(targets))
+        return [f"re:{pattern}" for pattern in names.patterns_for(modules, self.specs.keys() - set(modules))]
 
     def _write(self, module: str, weight: Weight) -> dict[str, Tensor]:
         form = self._settle(module, weight)

@@ -5,6 +5,7 @@ from aoquant import formats
 from aoquant.formats import FormatError
 from aoquant.scheme import Scheme
 from aoquant.weight import Weight
+from tests.formats.writing import assert_values
 from tests.packers import LAYOUTS, compressed, compressed_arguments, compressed_config, compressed_group, tool
 
 
@@ -131,3 +132,37 @@ def test_layouts_that_are_not_read(group, more, message):
     config = compressed_config(group) if group else LAYOUTS["compressed-int4"].config
     with pytest.raises(FormatError, match=message):
         formats.from_config(config | more)
+
+
+@pytest.mark.parametrize(
+    ("preset", "scheme"),
+    [
+        ("W4A16", "int4wo-128-sym"),
+        ("W4A16_ASYM", "int4wo-128"),
+        ("W4A8", "int4wo-128-sym"),
+        ("W8A8", "int8dq"),
+        ("FP8", "fp8wo"),
+        ("FP8_DYNAMIC", "fp8dq-per_row"),
+        ("FP8_BLOCK", "fp8wo-128"),
+        ("MXFP4A16", "fp4wo-32"),
+        ("MXFP8", "fp8wo-32"),
+    ],
+)
+def test_the_tools_presets_with_the_config_that_it_writes(tmp_path, preset, scheme):
+    quantization = tool("compressed_tensors.quantization")
+    model = torch.nn.Sequential(torch.nn.Linear(256, 128, bias=False)).requires_grad_(False)
+    quantization.apply_quantization_config(model, quantization.QuantizationConfig(config_groups={preset: ["Linear"]}))
+    layer = model[0]
+    scales = (1 + torch.rand(layer.weight_scale.shape)) / 2 ** (layer.quantization_scheme.weights.num_bits + 3)
+    layer.weight_scale.data = scales.log2().round().exp2() if "MX" in preset else scales
+    fake_quantize = tool("compressed_tensors.quantization.lifecycle.forward").fake_quantize
+    zeros = getattr(layer, "weight_zero_point", None)
+    expected = fake_quantize(layer.weight, layer.weight_scale, zeros, layer.quantization_scheme.weights)
+    compressor = tool("compressed_tensors.compressors").ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    (tmp_path / "config.json").write_text("{}")
+    compressor.update_config(tmp_path)
+
+    weight = formats.detect(tmp_path, "compressed-tensors", model.state_dict()).read("0", layer.state_dict())
+    assert str(weight.scheme) == scheme
+    assert_values(expected, weight)

@@ -54,7 +54,7 @@ def test_ragged_widths_share_one_smaller_group_but_an_odd_one_stands_alone():
     groups, notes = check({name: rounded("int4wo-128", 8, width) for name, width in widths.items()})
     assert [(group["targets"], group["weights"]["group_size"]) for group in groups] == [
         (["Linear"], 64),
-        (["tower"], 16),
+        ([r"re:(.*\.)?tower$"], 16),
     ]
     assert any("4304" in note for note in notes)
 
@@ -63,7 +63,7 @@ def test_mixed_schemes_and_experts():
     weights = {"mlp.shared.up": rounded("fp8dq", 8, 64), "attn.q": rounded("int8wo", 8, 64)}
     weights |= {f"mlp.experts.{e}.{part}": rounded("int4wo-32", 8, 64) for e in range(11) for part in ("up", "down")}
     groups, _ = check(weights, ["mlp.gate"])
-    assert groups[-1]["targets"] == [r"re:mlp\.experts\.\d+\.up$", r"re:mlp\.experts\.\d+\.down$"]
+    assert groups[-1]["targets"] == [rf"re:(.*\.)?experts\.\d+\.{part}$" for part in ("up", "down")]
     check(weights | {"mlp.experts.1.up": rounded("int8dq", 8, 64)})
 
 
