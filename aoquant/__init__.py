@@ -5,6 +5,8 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from aoquant import safe_loading
+
 if TYPE_CHECKING:
     from aoquant.apply import apply_quant, dequantize
     from aoquant.config import config
@@ -48,3 +50,4 @@ class _Package(ModuleType):
 
 
 sys.modules[__name__].__class__ = _Package
+safe_loading.register()

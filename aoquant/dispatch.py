@@ -263,7 +263,7 @@ def _set_data(cls: Class, weight: QuantTensor, value: Any) -> None:
     fresh = value.derive()
     with torch._C.DisableTorchFunctionSubclass():
         weight.data = fresh
-    vars(weight).update(vars(fresh))
+    weight.__dict__.update(vars(fresh))
 
 
 @_handles(aten.equal.default)
@@ -303,6 +303,12 @@ def _identity(cls: Class, weight: QuantTensor) -> int:
 @_handles(Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
 def _no_export(cls: Class, *_: Any, **__: Any) -> None:
     raise unsupported("export as an array, which offloading to disk also needs")
+
+
+@_handles(Tensor.storage)
+def _no_storage(cls: Class, weight: QuantTensor) -> None:
+    # safetensors ends up here. It would take a NotImplementedError to mean that all such weights are one and the same.
+    raise RuntimeError("a quantized weight is not one block of memory: save it with aoquant.save or torch.save")
 
 
 @_handles(Tensor.share_memory_)

@@ -35,7 +35,7 @@ def restore(module: nn.Module, parameter_name: str) -> None:
         _change_class(module, vars(type(module))["float_class"])
 
 
-def quantized_class(cls: type[nn.Module]) -> type[nn.Module]:
+def quantized_class(cls: type) -> type[nn.Module]:
     hf.extend_save_pretrained()
     return _subclass(cls)
 

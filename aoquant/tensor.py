@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torchao.utils import TorchAOBaseTensor
 
-from aoquant import calls, dispatch, kernels, stored
+from aoquant import __version__, calls, dispatch, kernels, stored
 from aoquant.kernels.base import Kernel, Packed, Spec
 from aoquant.weight import Weight
 
@@ -54,8 +54,8 @@ class QuantTensor(TorchAOBaseTensor):
         plan = calls.Plan(
             kernels.KERNELS[kernel], packed, spec, dtype, device, spec.in_features, (*stack, spec.out_features)
         )
-        vars(self).update(packed._asdict(), in_features=spec.in_features, out_features=spec.out_features, plan=plan)
-        vars(self).update(
+        self.__dict__.update(packed._asdict(), in_features=spec.in_features, out_features=spec.out_features, plan=plan)
+        self.__dict__.update(
             key=key, kernel=kernel, experts=experts, transposed=transposed, forced=forced, remarks=remarks
         )
         return self
@@ -219,7 +219,7 @@ class QuantTensor(TorchAOBaseTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantTensor:
         twin = memo[id(self)] = self.copied(self.device, self.dtype)
-        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in vars(twin)}, memo))
+        twin.__dict__.update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in vars(twin)}, memo))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -228,7 +228,7 @@ class QuantTensor(TorchAOBaseTensor):
     def _stable_hash_for_caching(self) -> str:
         """What tells two weights apart in the compiler's caches on disk."""
         inner = [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in self.packed]
-        return repr((self.key, self.kernel, self.experts, self.transposed, self.plan.dtype, inner))
+        return repr((__version__, self.key, self.kernel, self.experts, self.transposed, self.plan.dtype, inner))
 
 
 def _wrap(packed: Packed, *fields: Any) -> QuantTensor:

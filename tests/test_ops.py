@@ -1,0 +1,199 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch._functorch.aot_autograd import make_boxed_func
+from transformers.pytorch_utils import Conv1D
+
+import aoquant
+from aoquant import layer, ops
+from aoquant.scheme import parse
+from tests.models import outputs, tiny, tokens
+from tests.spy import DEVICES, quantized, quantized_linear, spy_fixture  # noqa: F401
+from tests.test_experts import assert_right, build, routed
+from tests.weights import assert_product
+
+ROWS = (1, 2, 3, 17, 300)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled_with_log(module, dynamic):
+    """The compiled module, and for each graph that Inductor would be given, the names of our ops in it."""
+    graphs = []
+
+    def log(graph, inputs):
+        names = [str(node.target).split(".") for node in graph.graph.nodes]
+        graphs.append([name[1] for name in names if name[0] == "aoquant"])
+        return make_boxed_func(graph)
+
+    return torch.compile(module, backend=aot_autograd(fw_compiler=log), fullgraph=True, dynamic=dynamic), graphs
+
+
+def test_the_ops_keep_torchs_rules():
+    def arguments(*shape, **how):
+        weight, _ = quantized(*shape, **how)
+        return *weight.packed, weight.key
+
+    x, ids, shares = routed()
+    x.requires_grad_()
+    stack = arguments(64, 64, experts=(5,))
+    for op, inputs in (
+        (ops.linear, (x, torch.randn(24, requires_grad=True), *arguments())),
+        (ops.experts, (x, ids, torch.randn(5, 64, requires_grad=True), *stack)),
+        (ops.swiglu_experts, (x, ids, shares.requires_grad_(), *stack, *arguments(64, 32, experts=(5,)))),
+    ):
+        assert set(torch.library.opcheck(op, (*inputs, "reference")).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("string", ["int4wo-32", "int8dq", "fp8wo"])
+def test_gradients_reach_the_input_and_the_bias(device, string):
+    module, matrix = quantized_linear(scheme=parse(string), dtype=torch.bfloat16, kernel=None, device=device)
+    x = torch.randn(2, 3, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+    push = torch.randn(2, 3, 24, dtype=torch.bfloat16, device=device)
+    module(x).backward(push)
+    assert_product(x.grad, push, matrix.T)
+    torch.testing.assert_close(module.bias.grad, push.double().sum((0, 1)).bfloat16())
+
+
+def test_a_gradient_for_the_bias_alone(spy):
+    module, _ = quantized_linear(kernel="spy")
+    module(torch.randn(3, 64)).sum().backward()
+    assert module.bias.grad.tolist() == [3] * 24
+
+
+def test_a_second_derivative_is_refused_and_not_dropped():
+    module, _ = quantized_linear()
+    x = torch.randn(3, 64, requires_grad=True)
+    (slope,) = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        slope.sum().backward()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "gpt_oss", "llama4_text"])
+def test_the_embedding_gets_the_float_models_gradient(spy, family):
+    model, floats = aoquant.apply_quant(tiny(family), "int4wo-32", kernel="spy"), tiny(family)
+    floats.load_state_dict(model.state_dict())
+    for each in (model, floats):
+        each(tokens(), labels=tokens()).loss.backward()
+    torch.testing.assert_close(*(each.get_input_embeddings().weight.grad for each in (model, floats)))
+
+
+class Dense(nn.Module):
+    """Every way in which models multiply by a matrix."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.conv, self.direct = quantized_linear(64, 64)[0], Conv1D(64, 64), quantized_linear(64, 64)[0]
+        layer.install(self.conv, "weight", quantized(64, 64, transposed=True)[0])
+        layer.install(self, "stack", quantized(64, 64, transposed=True, experts=(3,))[0])
+
+    def forward(self, x):
+        x = F.linear(self.conv(self.linear(x)), self.direct.weight) @ self.direct.weight.T
+        return torch.bmm((x @ self.stack[1]).expand(3, -1, -1), self.stack)
+
+
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_dense_layers_compile_to_one_call_each_in_two_graphs(dynamic):
+    module = Dense()
+    compiled, graphs = compiled_with_log(module, dynamic)
+    with torch.no_grad():
+        for rows in ROWS:
+            x = torch.randn(rows, 64)
+            assert torch.equal(compiled(x), module(x))
+    assert graphs == [["linear"] * 5 + ["experts"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "down", "wanted"),
+    [("swiglu", None, ["swiglu_experts"]), ("interleaved", None, ["experts"] * 2), ("normed", "float", ["experts"])],
+)
+def test_experts_compile_in_two_graphs(kind, down, wanted):
+    module, expected = build(kind, [None, down])
+    compiled, graphs = compiled_with_log(module, dynamic=True)
+    with torch.no_grad():
+        for rows in ROWS:
+            inputs = [tensor.contiguous() for tensor in routed(rows)]
+            assert_right(compiled(*inputs), expected(*inputs))
+    assert graphs == [wanted] * 2
+
+
+def test_compiled_gradients_under_autocast():
+    dense, (block, _) = Dense(), build()
+    x, ids, shares = routed()
+    leaves = x.requires_grad_(), shares.requires_grad_(), dense.linear.bias
+
+    def loss():
+        with torch.autocast("cpu", torch.bfloat16):
+            return dense(block(x, ids, shares)).float().square().sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(torch.autograd.grad(run(), leaves) for run in (compiled, loss)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_compiled_layer_follows_its_weight(spy, mode):
+    module, _ = quantized_linear()
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    x = torch.randn(3, 64)
+    with mode():
+        compiled(x)
+    # The last two differ from the one before in nothing but the kernel, and then the meaning of the codes.
+    for string, kernel in (("int4wo-32", "reference"), ("int8wo", "reference"), ("int8wo", "spy"), ("fp8wo", "spy")):
+        module.weight.data, matrix = quantized(scheme=parse(string), kernel=kernel)
+        with mode():
+            assert_product(compiled(x), x, matrix, module.bias)
+    module.bfloat16()
+    with mode():
+        assert_product(compiled(x.bfloat16()), x.bfloat16(), matrix, module.bias)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_inductors_caches_tell_schemes_of_one_layout_apart(device):
+    """Unlike a quantized layer's, the graph of `F.linear` names neither scheme nor kernel when it is looked up."""
+    x = torch.randn(3, 64, dtype=torch.bfloat16, device=device)
+    kernel = "marlin" if device == "cuda" else "reference"
+    with torch._inductor.utils.fresh_cache(), torch.no_grad():
+        for string, hits in (("int8wo", 0), ("fp8wo", 0), ("int8wo", 1)):
+            torch.compiler.reset()
+            counters.clear()
+            module, matrix = quantized_linear(scheme=parse(string), dtype=x.dtype, kernel=kernel, device=device)
+            compiled = torch.compile(lambda x, layer: F.linear(x, layer.weight, layer.bias), fullgraph=True)
+            assert_product(compiled(x, module), x, matrix, module.bias)
+            assert counters["inductor"]["fxgraph_cache_hit"] == hits
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_experts_through_inductor(device):
+    module, expected = build(kernels=[None, None], dtype=torch.bfloat16, device=device)
+    compiled = torch.compile(module, fullgraph=True, mode="reduce-overhead" if device == "cuda" else None)
+    for _ in range(4):
+        inputs = [tensor.contiguous() for tensor in routed(3, torch.bfloat16, device)]
+        with torch.no_grad():
+            assert_right(compiled(*inputs), expected(*inputs))
+
+
+def assert_whole_model_compiles(family, backend):
+    model = aoquant.apply_quant(tiny(family), "int4wo-32", kernel="reference")
+    backend = CompileCounterWithBackend(backend)
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    for length in ROWS:
+        torch.testing.assert_close(outputs(compiled, tokens(1, length)), outputs(model, tokens(1, length)))
+    assert backend.frame_count <= 2
+
+
+def test_a_whole_model_compiles_in_two_graphs():
+    assert_whole_model_compiles("mixtral", "eager")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2_moe", "deepseek_v3", "gpt_oss", "llama4_text"])
+def test_each_kind_of_model_compiles_in_two_graphs(family):
+    assert_whole_model_compiles(family, "inductor" if family == "qwen2_moe" else "aot_eager")
