@@ -24,7 +24,7 @@ from aoquant.kernels.operands import (
 from aoquant.kernels.reference import quantize_activations
 from aoquant.weight import Weight
 
-_TILE = 1 << 18  # weights decoded at once by each thread, so that the matmul finds them in the cache
+_TILE = 1 << 19  # weights decoded at once by each thread, so that the matmul finds them in the cache
 
 
 class Cpu(Kernel):
