@@ -75,13 +75,15 @@ def locate(name: str | os.PathLike[str], *, code: bool = False, **options: Any) 
 
 def folder_of(model: Any, offline: bool = False) -> Path | None:
     """The folder that a model was loaded from, if it can still be found."""
-    if (known := getattr(model, SOURCE, None)) and Path(known).is_dir():
-        return Path(known)
-    revision = getattr(model.config, "_commit_hash", None)
+    known = Path(path) if (path := getattr(model, SOURCE, None)) and Path(path).is_dir() else None
+    # The hub's cache holds only what was asked for so far, which need not include the tokenizer.
+    if known and (known.parent.name != "snapshots" or Path(model.name_or_path).is_dir()):
+        return known
+    revision = known.name if known else getattr(model.config, "_commit_hash", None)
     try:
         return locate(model.name_or_path, revision=revision, local_files_only=offline)
     except (OSError, ValueError):
-        return None
+        return known
 
 
 def weights(name: str | os.PathLike[str], folder: Path, **options: Any) -> Path:
@@ -91,7 +93,7 @@ def weights(name: str | os.PathLike[str], folder: Path, **options: Any) -> Path:
     name, options = os.fspath(name), options | {"revision": folder.name}
     _fetch(name, [files.SINGLE, files.INDEX], options)
     listing = os.listdir(folder)
-    if not any(file.endswith(".safetensors") or file == files.INDEX for file in listing):
+    if not options.get("local_files_only") and not any(".safetensors" in file for file in listing):
         listing = huggingface_hub.list_repo_files(name, revision=folder.name, token=options.get("token"))
     main = folder / files.main_file(listing, name)
     if not main.exists():

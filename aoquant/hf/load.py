@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import difflib
+import inspect
 import json
 import os
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +32,7 @@ _DTYPES = {
 _REFUSED = {
     "quantization_config": "Give torchao_config=, or call from_pretrained with an AoQuantConfig.",
     "config": "Give the settings to change as keywords, or call from_pretrained with an AoQuantConfig.",
+    "device": "Give device_map=.",
     "ignore_mismatched_sizes": "It would leave weights random.",
     **dict.fromkeys(("state_dict", "gguf_file", "variant"), "It reads a folder's safetensors files."),
     **dict.fromkeys(("subfolder", "output_loading_info"), "Call from_pretrained with an AoQuantConfig."),
@@ -65,6 +71,9 @@ def load(
     Raises:
         ValueError: For a missing, damaged or unused tensor, or a config that does not fit. It names the cause.
     """
+    for option in options:
+        if nearest := difflib.get_close_matches(option, inspect.signature(load).parameters, n=1, cutoff=0.8):
+            raise TypeError(f"aoquant.load does not take {option}=. Did you mean {nearest[0]}=?")
     request = Request(torchao_config, exclude=exclude, include=include, kernel=kernel)
     settings = {"dtype": dtype, "model_class": model_class, "trust_remote_code": trust_remote_code}
     return run(request, name, quantization, device_map=device_map, revision=revision, **settings, **options)
@@ -112,18 +121,19 @@ def run(
     )
     vars(model.config).pop("transformers_weights", None)
     model.name_or_path = model.config.name_or_path = os.fspath(name)
-    setattr(model, hub.SOURCE, str(folder))
     return model
 
 
 def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model's config without a word of quantization, and the options that were not settings of it."""
     settings = formats.read_json(folder / "config.json")
-    if settings.get("model_type") in transformers.CONFIG_MAPPING and not (trusted and "auto_map" in settings):
-        # From the parsed text, because transformers' own reader stops at a byte order mark.
-        config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
-        config, options = config_class.from_dict(settings, return_unused_kwargs=True, **options)
-    else:
+    with ExitStack() as stack:
+        if not _is_plain(folder / "config.json"):
+            clean = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            (clean / "config.json").write_text(json.dumps(settings))
+            for path in folder.glob("*.py") if trusted else ():
+                shutil.copyfile(path, clean / path.name)
+            folder = clean
         config, options = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=trusted, return_unused_kwargs=True, **options
         )
@@ -134,15 +144,22 @@ def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[A
 
 
 def _edited_generation_config(folder: Path) -> Any:
-    """None unless the file is in an encoding that transformers cannot read: it would drop the settings, or fail."""
+    """None unless transformers cannot read the file, and so would drop its settings or fail."""
     own = folder / "generation_config.json"
     path = own if own.is_file() else folder / "config.json"
     settings = formats.read_json(path)
+    if _is_plain(path):
+        return None
+    return transformers.GenerationConfig.from_dict(settings | ({} if path == own else {"_from_model_config": True}))
+
+
+def _is_plain(path: Path) -> bool:
+    """Whether transformers can read a JSON file, which it cannot after an editor has given it a byte order mark."""
     try:
         json.loads(path.read_text("utf-8"))
     except ValueError:
-        return transformers.GenerationConfig.from_dict(settings | ({} if path == own else {"_from_model_config": True}))
-    return None
+        return False
+    return True
 
 
 def _model_class(config: Any, folder: Path, trusted: bool) -> Any:

@@ -135,14 +135,18 @@ class Outgoing:
             return revert_weight_conversion(self.model, group)
         return {self._back(name)[0]: tensor for name, tensor in group.items()}
 
+    def has_rule(self, site: Site) -> bool:
+        """Whether transformers knows how to make this stack of its experts' own modules."""
+        pattern = self._back(site.name)[1]
+        converter = next((each for each in self._back_converters if pattern in each.source_patterns), None)
+        return bool(converter and _stacks_experts(converter.reverse_transform()))
+
     def modules(self, site: Site) -> list[list[str]]:
         """For each of a site's matrices, the modules among which its rows are shared out equally."""
         if site.tensor.ndim != 3:
             return [[self._back(site.name)[0].removesuffix(".weight")]]
         experts = range(len(site.tensor))
-        pattern = self._back(site.name)[1]
-        converter = next((each for each in self._back_converters if pattern in each.source_patterns), None)
-        if converter and "*" in converter.target_patterns[0] and _stacks_experts(converter.reverse_transform()):
+        if self.has_rule(site):
             keys = self.floats({site.name: torch.empty(site.tensor.shape, device="meta")})
             by_expert = defaultdict(list)
             for key in keys:

@@ -14,7 +14,7 @@ from aoquant import layer
 from aoquant.apply import warn_of_gaps
 from aoquant.calibration.rounding import round_to_nearest
 from aoquant.checks import scale_dtype
-from aoquant.hf import specs
+from aoquant.hf import heap, specs
 from aoquant.hf.files import CheckpointError
 from aoquant.hf.sources import Block, Device
 from aoquant.hf.survey import Survey
@@ -103,7 +103,10 @@ class Plan:
         for blocks in self.sources[name].matrices(device):
             weight = self._weight(name, blocks)
             blocks.clear()
+            if weight.codes.is_cpu:
+                heap.trim(weight.codes.numel())
             yield weight if spec is None else specs.widen(weight, spec)
+            del weight
 
     def _weight(self, name: str, blocks: list[Block]) -> Weight:
         source, scheme = self.sources[name], self.schemes.get(name)
@@ -144,6 +147,7 @@ class Plan:
         target = self.sources[name].target
         if device.type == "meta":
             return torch.empty(target.shape, dtype=target.dtype, device=device)
+        heap.trim(math.prod(target.shape))
         if name in self.quantized:
             try:
                 return self._install(name, _alike(self.weights(name, device)), kernel)

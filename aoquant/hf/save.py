@@ -93,12 +93,6 @@ def write(
     """Write a checkpoint, with copies of the `extras`. Returns the format's remarks, none of which is of a loss."""
     destination, shard_size = output_path(folder), parse_size(max_shard_size)
     export = Export(contents, format, original_names)
-    if original_names and not export.names.original:
-        warnings.warn(
-            "the layers are saved under transformers' own names, which other engines may not know, because the "
-            "original checkpoint fuses or cuts them.",
-            stacklevel=3,
-        )
     with replacing(destination, lambda new: _obsolete(destination, new, keep_companions)) as new:
         export.write(new, shard_size)
         for name, path in extras.items():
@@ -107,6 +101,8 @@ def write(
         if tokenizer is not None:
             tokenizer.save_pretrained(new)
         _write_configs(contents, export.writer, new)
+    for warning in export.warnings:
+        warnings.warn(warning, stacklevel=3)
     notes = export.writer.notes if export.writer else []
     for note in notes:
         logging.getLogger("aoquant").info("%s: %s", destination, note)

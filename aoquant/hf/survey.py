@@ -61,9 +61,14 @@ class Survey:
         elif format and format.is_quantized(dtypes):
             self._add_quantized(format, module, keys)
         else:
-            for key in keys.values():
-                if not self._add_float(key):
-                    self.unexpected[key] = self._names.rename(key).name
+            placed = {suffix for suffix, key in keys.items() if self._add_float(key)}
+            for suffix in keys.keys() - placed:
+                if format and placed and suffix in format.suffixes:
+                    raise CheckpointError(
+                        f"{keys[suffix]} belongs to a quantized layer, but the checkpoint has {module} in float. "
+                        "Its other tensors are missing, or this one is left over."
+                    )
+                self.unexpected[keys[suffix]] = self._names.rename(keys[suffix]).name
 
     def _add_float(self, key: str) -> bool:
         place = self._names.find(key)

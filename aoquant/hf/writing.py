@@ -12,19 +12,21 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from aoquant import formats
 from aoquant.hf import files, specs
 from aoquant.hf.activation import ScaledActivation
 from aoquant.hf.names import Outgoing
-from aoquant.hf.survey import consumers
+from aoquant.hf.survey import consumers, some
 from aoquant.kernels.base import Spec
-from aoquant.structure import CONVOLUTION, TABLE, sites
+from aoquant.structure import CONVOLUTION, TABLE, Site, sites
 from aoquant.weight import Weight
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_SMALL = 4096  # bytes, under which a format's fixed costs outweigh a matrix
 Piece = tuple[dict[str, Tensor], dict[str, str]]  # tensors that stay in one shard, and their header metadata
 
 
@@ -48,6 +50,13 @@ class Export:
         self.names = Outgoing(model, (found[name] for name in contents.specs), original_names)
         self.modules = {name: self.names.modules(found[name]) for name in contents.specs}
         self.writer = None
+        self.warnings: list[str] = []
+        self._swollen: list[str] = []
+        if original_names and not self.names.original:
+            self.warnings.append(
+                "the layers are saved under transformers' own names, which other engines may not know, because the "
+                "original checkpoint fuses or cuts them."
+            )
         self.divisors = {path: each for path, each in model.named_modules() if isinstance(each, ScaledActivation)}
         self.folds: dict[str, tuple[str, bool]] = {}
         if contents.specs:
@@ -64,12 +73,26 @@ class Export:
                     floats += [*(module for row in self.names.modules(site) for module in row), name]
             floats = list(dict.fromkeys(name.removesuffix(".weight") for name in floats))
             self.writer = formats.plan(format, planned, model.dtype, floats)
+            if self.writer.name == "compressed-tensors" and (lost := list(filter(self._is_foreign, found.values()))):
+                self.warnings.append(
+                    f"load this checkpoint with aoquant.load. transformers' own loader cannot read {lost[0].name} and "
+                    "its like from a quantized checkpoint, and may leave them random."
+                )
         elif format is not None:
             raise ValueError(
                 f"the model has no quantized weight to write as {format}. Quantize it first, or leave the format out."
             )
         if self.writer is None or self.writer.name != "awq":
             self._fold_divisors()
+
+    def _is_foreign(self, site: Site) -> bool:
+        """transformers unpacks `nn.Linear`, and a model's experts if it has a rule for them and all are quantized."""
+        quantized = site.name in self.contents.specs
+        if site.tensor.ndim != 3:
+            return quantized and not isinstance(site.module, nn.Linear)
+        if type(site.module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION:
+            return not quantized
+        return quantized != self.names.has_rule(site)
 
     def _fold_divisors(self) -> None:
         """Only AWQ has a place for an activation's scales. A float layer after it can take them in."""
@@ -104,6 +127,8 @@ class Export:
                     size = weight.out_features // len(row)
                     for position, module in enumerate(row):
                         packed = self.writer.write(module, weight.rows(slice(position * size, (position + 1) * size)))
+                        if sum(tensor.nbytes for tensor in packed.values()) > 2 * size * weight.in_features > _SMALL:
+                            self._swollen.append(module)
                         yield {f"{module}.{suffix}": tensor for suffix, tensor in packed.items()}, {module: record}
                     del weight
 
@@ -135,6 +160,11 @@ class Export:
             size += added
         flush()
         _name_shards(folder, shards)
+        if self._swollen:
+            self.warnings.append(
+                f"{some(self._swollen)} came out larger than in 16-bit floats, because the format's groups must divide "
+                "the width. Use a per-row scheme for them, or exclude them."
+            )
 
 
 def parse_size(size: int | str) -> int:

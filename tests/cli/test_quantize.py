@@ -27,13 +27,16 @@ def assert_same_checkpoint(folder, expected):
 @pytest.mark.parametrize(
     ("family", "string", "format", "options"),
     [
-        ("llama", "int4wo-128", "AWQ", {"dtype": "fp16", "include": "lm_head"}),
+        ("llama", "int4wo-128", "AWQ", {"dtype": "fp16"}),
+        ("llama", "int4wo-per_row", "gptq_v2", {}),
+        ("qwen2", "fp8wo", "compressed-tensors", {"include": "lm_head"}),
         ("mixtral", "int4wo-32", "gptq", {"exclude": "layers.1"}),
         ("granitemoe", "int8wo", "compressed-tensors", {}),
         ("gpt2", "fp8dq-per_tensor", "compressed-tensors", {}),
         ("bert", "int8dq", "compressed-tensors", {}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:load this checkpoint with aoquant.load")
 def test_it_writes_what_load_and_save_write(command, tmp_path, family, string, format, options):
     source = tmp_path / "float"
     embedding_model(source) if family == "bert" else language_model(source, family, tie_word_embeddings=True)

@@ -1,8 +1,11 @@
 import gc
 import json
 import pickle
+import subprocess
+import sys
 import weakref
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,7 +33,7 @@ AWQ, GPTQ = TOOL_FREE["awq-gemm"], TOOL_FREE["gptq-act_order"]
 ONE = {"num_hidden_layers": 1}
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "granitemoe", "jetmoe", "dbrx", "llava", "mamba"])
+@pytest.mark.parametrize("family", [*FAMILIES, "granitemoe", "jetmoe", "dbrx", "llava", "mamba2"])
 @pytest.mark.filterwarnings("ignore:.*cannot be quantized")
 def test_quantizing_while_loading_equals_quantizing_afterwards(tmp_path, family):
     cls = type(float_checkpoint(tmp_path, family, torch.bfloat16))
@@ -384,6 +387,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
         ({"torchao_config": "int4wo-12"}, ValueError, "Did you mean"),
         ({"exclude": "mlp"}, ValueError, "need a config string"),
         ({"kernel": "marlin"}, ValueError, "marlin"),
+        ({"torchao_cofig": "int8wo"}, TypeError, "Did you mean torchao_config="),
         ({"ignore_mismatched_sizes": True}, TypeError, "random"),
     ],
 )
@@ -439,6 +443,16 @@ def test_loading_and_saving_on_a_device_changes_no_code(tmp_path, device, kernel
     aoquant.save(model, tmp_path / "out")
     again = quantized(aoquant.load(tmp_path / "out"))
     assert all(again[name].unpack().same_as(tensor.unpack()) for name, tensor in quantized(expected).items())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+@pytest.mark.parametrize("experts", [0, 8])
+def test_memory_peaks_near_the_quantized_size_plus_one_layer(tmp_path, experts):
+    flags = ["--experts", str(experts), "--output", tmp_path / "out.json"]
+    subprocess.run([sys.executable, "-m", "benchmarks.loading", *flags], cwd=Path(__file__).parents[2], check=True)
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert len(rows) == 6 and [row for row in rows if row["host"] > row["limit"]] == []
 
 
 @pytest.mark.real

@@ -29,6 +29,7 @@ from tests.hf.checkpoints import (
 from tests.models import FAMILIES, outputs, tiny, tokens
 from tests.pretrained import CHAT_TEMPLATE, embedding_model, language_model, letter_tokenizer
 
+pytestmark = pytest.mark.filterwarnings("ignore:load this checkpoint with aoquant.load")
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -90,7 +91,7 @@ def test_tensors_have_the_names_of_published_checkpoints(tmp_path, family, key):
 @pytest.mark.parametrize("format", ["compressed-tensors", "awq", "gptq", "gptq_v2"])
 def test_the_formats_own_tool_unpacks_what_is_written(tmp_path, format):
     """transformers then puts the floats in their places, so a swapped gate or a misplaced expert shows."""
-    width = 256 if format == "gptq_v2" else 192  # auto-round's reader takes no short last group
+    width = 128 if format == "gptq_v2" else 192  # auto-round's reader fails on more outputs than inputs
     model = aoquant.apply_quant(tiny("mixtral", intermediate_size=width), "int4wo-128", kernel="reference")
     aoquant.save(model, tmp_path, format=format, max_shard_size=50_000)
     tensors, config = tensors_of(tmp_path), config_of(tmp_path)["quantization_config"]
@@ -286,11 +287,28 @@ def test_what_cannot_be_saved_is_refused_before_any_file(tmp_path):
 def test_transformers_loads_the_default_format(tmp_path, family, string):
     """Not int4 experts: transformers drops their zero points, and stops."""
     packers.tool("compressed_tensors")
-    model = aoquant.apply_quant(tiny(family), string, kernel="reference")
-    aoquant.save(model, tmp_path)
+    # Some releases round fp8 experts to bfloat16 whatever the model's dtype.
+    model = tiny(family, torch.bfloat16, num_experts_per_tok=4) if family == "qwen3_moe" else tiny(family)
+    aoquant.save(aoquant.apply_quant(model, string, kernel="reference"), tmp_path)
     theirs, info = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not info["missing_keys"] and not info["unexpected_keys"]
     assert_close(outputs(theirs), outputs(model))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "granitemoe", "gpt_oss", "llama4_text", "deepseek_v3"])
+def test_saving_warns_just_when_transformers_would_leave_weights_random(tmp_path, family, recwarn):
+    packers.tool("compressed_tensors")
+    model = aoquant.apply_quant(tiny(family), "int8wo")
+    aoquant.save(model, tmp_path)
+    warned = any("may leave them random" in str(warning.message) for warning in recwarn)
+    assert warned == bool(type(model).from_pretrained(tmp_path, output_loading_info=True)[1]["missing_keys"])
+
+
+def test_a_prime_width_is_saved_with_a_warning_and_comes_back_small(tmp_path):
+    model = aoquant.apply_quant(tiny("llama", intermediate_size=577), "int4wo-128")
+    with pytest.warns(UserWarning, match="down_proj came out larger"):
+        aoquant.save(model, tmp_path)
+    assert_same_model(aoquant.load(tmp_path), model)
 
 
 @pytest.mark.real
@@ -329,3 +347,15 @@ def test_granite_moe_gives_the_same_answer_after_saving(tmp_path):
     assert_same_model(loaded, model)
     first = answer(model, transformers.AutoTokenizer.from_pretrained(GRANITE))
     assert "Paris" in first and answer(loaded, transformers.AutoTokenizer.from_pretrained(tmp_path)) == first
+
+
+@pytest.mark.real
+def test_a_quantized_sentence_transformer_saves_itself(tmp_path):
+    sentence_transformers = pytest.importorskip("sentence_transformers")
+    model = sentence_transformers.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    aoquant.apply_quant(model, "int8wo", kernel="reference")
+    model.prompts["mine"] = "Mine: "
+    model.save(str(tmp_path), create_model_card=False)
+    expected = model.encode(["The sky is blue."], prompt_name="mine")
+    found = aoquant.embed(tmp_path, ["The sky is blue."], prompt_name="mine", kernel="reference")
+    assert abs(found - expected).max() < 1e-5

@@ -88,6 +88,7 @@ def added(key, tensor):
         (added(f"{LAYER}.self_attn.q_proj.weight", torch.ones(128, 128)), r"q_proj\.weight belongs to a quantized"),
         (added(f"{LAYER}.self_attn.q_proj.bias", torch.ones(128)), r"q_proj\.bias belongs to a quantized layer"),
         (added(f"{EXPERTS}.1.w2.bias", torch.ones(128)), r"1\.w2\.bias belongs to a quantized layer"),
+        (added("lm_head.scales", torch.ones(1, 160)), r"lm_head\.scales belongs to a quantized layer"),
         (added(f"{LAYER}.mlp.nothing.scales", torch.ones(128)), r"nothing\.scales is alone"),
     ],
 )
