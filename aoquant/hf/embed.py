@@ -91,7 +91,7 @@ class Embedder:
         if tokenizer is None:
             if folder is None:
                 raise ValueError("the model was not loaded from files, so its tokenizer is unknown. Pass tokenizer=.")
-            name = model.name_or_path if isinstance(model, PreTrainedModel) else os.fspath(model)
+            name = str(model.name_or_path) if isinstance(model, PreTrainedModel) else os.fspath(model)
             tokenizer = load_tokenizer(name, folder, load_options.get("trust_remote_code", False))
         self.tokenizer = tokenizer
 
