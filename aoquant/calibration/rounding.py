@@ -11,15 +11,17 @@ from aoquant.weight import Weight
 _LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 _FP16_STEP = 2.0**-24  # the distance between the smallest float16 numbers
 _SMALLEST_SCALE = 2.0**-126
+_CHUNK = 1 << 20  # elements rounded at once, which bounds the float32 temporaries
 _LARGEST_REACH = torch.finfo(torch.float32).max * (1 - 2.0**-23)  # leaves room for a scale that is rounded up
-_CHUNK = 1 << 24  # elements rounded at once, which bounds the float32 temporaries
 
 
 def round_to_nearest(matrix: Tensor, scheme: Scheme) -> Weight:
     """Quantize a finite `[N, K]` matrix to one of the schemes that a config string names."""
     matrix = matrix.detach()
     largest = torch.stack(torch.aminmax(matrix)).abs().amax().float()
-    chunks = matrix.split(max(1, _CHUNK // matrix.shape[1]))
+    # A GPU wants few launches more than it wants small temporaries.
+    at_once = _CHUNK if matrix.is_cpu else min(16 * _CHUNK, max(_CHUNK, matrix.numel() // 4))
+    chunks = matrix.split(max(1, at_once // matrix.shape[1]))
     round_rows = _round_int4 if scheme.element == "int4" else _round_8bit
     parts = [round_rows(rows.contiguous(), scheme, largest) for rows in chunks]
     return parts[0] if len(parts) == 1 else Weight.join(parts)
