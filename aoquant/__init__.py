@@ -10,6 +10,7 @@ from aoquant import safe_loading
 if TYPE_CHECKING:
     from aoquant.apply import apply_quant, dequantize
     from aoquant.config import config
+    from aoquant.evaluate import evaluate
     from aoquant.hf.embed import embed
     from aoquant.hf.load import load
     from aoquant.hf.quantizer import AoQuantConfig
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from aoquant.report import report
 
 __version__ = "0.1.0"
-__all__ = ["AoQuantConfig", "apply_quant", "config", "dequantize", "embed", "load", "report", "save"]
+__all__ = ["AoQuantConfig", "apply_quant", "config", "dequantize", "embed", "evaluate", "load", "report", "save"]
 
 # Each name is imported on first use: torch and transformers take seconds, which `aoquant --help` should not pay.
 _HOMES = {
@@ -26,6 +27,7 @@ _HOMES = {
     "config": "config",
     "dequantize": "apply",
     "embed": "hf.embed",
+    "evaluate": "evaluate",
     "load": "hf.load",
     "report": "report",
     "save": "hf.save",

@@ -69,6 +69,16 @@ def read_texts(
     return _lines(text, label)
 
 
+def read_running_text(path: str | Path, *, field: str | None = None, encoding: str | None = None) -> Iterator[str]:
+    """A plain file as it is, or a JSON file's records with a blank line between them."""
+    text, suffix = read_text(path, encoding), Path(path).suffix.lower()
+    if field or suffix in _JSON_SUFFIXES or _looks_like_json(text):
+        for number, (where, record) in enumerate(_records(text, _label(path))):
+            yield "\n\n" * bool(number) + _text_of(record, field or "text", where)
+    else:
+        yield text
+
+
 def numbered(noun: str, numbers: Sequence[int]) -> str:
     """Words such as "line 3" or "lines 1, 2, 3, 4, 5 and 20 more", for a message."""
     rest = f" and {len(numbers) - 5} more" if len(numbers) > 5 else ""

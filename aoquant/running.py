@@ -1,0 +1,91 @@
+"""Running a language model on token ids, whether it is a transformers model or a plain module."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn dropout off for a while."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def predicts_tokens(model: Any) -> bool:
+    """False for an embedding model. A plain module is taken to turn token ids into logits."""
+    if not hasattr(model, "can_generate"):
+        if hasattr(model, "encode"):
+            raise TypeError(f"a {type(model).__name__} wraps a transformers model. Pass that one: model[0].auto_model.")
+        return True
+    if model.can_generate() and model.config.is_encoder_decoder:
+        raise ValueError(f"a {type(model).__name__} has an encoder and a decoder, so plain text cannot measure it.")
+    return bool(model.can_generate()) and not type(model).__name__.endswith("MaskedLM")
+
+
+def own_tokenizer(model: Any) -> Any:
+    """The tokenizer in the files that the model was loaded from."""
+    if getattr(model, "name_or_path", None):
+        from aoquant.hf.embed import _folder
+        from aoquant.hf.tokenizer import load_tokenizer
+
+        if folder := _folder(model, {}):
+            return load_tokenizer(str(model.name_or_path), folder)
+    raise ValueError("the model was not loaded from files, so its tokenizer is unknown. Pass tokenizer=, or token ids.")
+
+
+def positions(model: Any) -> int | None:
+    """The most tokens that the model holds, if it says."""
+    config = getattr(model, "config", None)
+    config = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
+    return max(getattr(config, "max_position_embeddings", None) or 0, 0) or None
+
+
+def token_table(model: Any) -> nn.Embedding | None:
+    if hasattr(model, "get_input_embeddings"):
+        table = model.get_input_embeddings()
+        return table if isinstance(table, nn.Embedding) else None
+    return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+
+
+def check_ids(model: nn.Module, ids: Tensor) -> None:
+    """On a GPU, an id outside the table would end the process's use of it."""
+    if (table := token_table(model)) is not None and len(bad := ids[(ids < 0) | (ids >= table.num_embeddings)]):
+        raise ValueError(
+            f"token id {bad[0]} is not among the model's {table.num_embeddings}. Is the tokenizer the model's own?"
+        )
+
+
+def forward(model: nn.Module, ids: Tensor) -> Any:
+    """The model's output for `[batch, length]` ids with no padding, without a cache."""
+    device = next((token_table(model) or model).parameters()).device
+    ids = ids if device.type == "meta" else ids.to(device)
+    takes_cache = hasattr(model, "can_generate") or "use_cache" in inspect.signature(model.forward).parameters
+    return model(ids, use_cache=False) if takes_cache and predicts_tokens(model) else model(ids)
+
+
+def logits(model: nn.Module, ids: Tensor) -> Tensor:
+    output = forward(model, ids)
+    found = output if isinstance(output, Tensor) else output[0]
+    if found.shape[:-1] != ids.shape:
+        raise ValueError(f"the model gave shape {list(found.shape)} for ids {list(ids.shape)}, which is not logits.")
+    return found
+
+
+def blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The members of the model's outermost lists of layers."""
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and not any(f"{path}.".startswith(f"{name}.") for name in found):
+            found |= {f"{path}.{name}": block for name, block in module.named_children()}
+    return found

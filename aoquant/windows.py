@@ -1,0 +1,94 @@
+"""Text of any length as non-overlapping windows of tokens, read and tokenized a piece at a time."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from itertools import chain, islice
+from numbers import Integral
+from typing import Any
+
+from aoquant import texts as files
+
+_PIECE = 1 << 15  # characters that are tokenized at once
+_FILE_NAME = re.compile(r"[^\n]{0,300}\S\.(txt|text|raw|md|json|jsonl|ndjson|csv|tsv)", re.IGNORECASE)
+_LAST_WORD = re.compile(r".*\s(\S*\w)(?= \w)", re.DOTALL)
+
+
+def is_file(texts: Any) -> bool:
+    """Whether the argument names a file. A mistyped name must not be scored as if it were the text."""
+    if isinstance(texts, str):
+        return _FILE_NAME.fullmatch(texts) is not None or (len(texts) < 4096 and os.path.isfile(texts))
+    return isinstance(texts, os.PathLike)
+
+
+def items(texts: Any) -> Iterator[Any]:
+    """One string, or the members of a collection that has an order."""
+    if isinstance(texts, Mapping | Set | bytes) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
+        raise TypeError(f"strings, token ids or a file's path are needed, not a {type(texts).__name__}.")
+    return iter([texts] if isinstance(texts, str) else texts)
+
+
+def windows(texts: Any, tokenizer: Callable[[], Any], length: int) -> Iterator[list[int]]:
+    """Whole windows. What is left over is dropped, unless it is all there is. Rows of ids are cut one by one."""
+    if is_file(texts):
+        return _cut(_tokens(files.read_running_text(texts), tokenizer()), length)
+    rest = items(texts)
+    first = next(rest, "")
+    rest = chain([first], rest)
+    if isinstance(first, str):
+        return _cut(_tokens(_joined(rest), tokenizer()), length)
+    if isinstance(first, Integral) or getattr(first, "ndim", None) == 0:
+        return _cut(map(_token_id, rest), length)
+    return (window for row in rest for window in _cut(map(_token_id, items(row)), length))
+
+
+def checked(texts: Iterable[Any]) -> Iterator[str]:
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            raise TypeError(f"text {number} (counting from 1) is {text!r:.60}, not a string.")
+        if broken := re.search("[\ud800-\udfff]", text):
+            raise ValueError(f"text {number} (counting from 1) holds {broken[0]!a}, which is not a whole character.")
+        yield text
+
+
+def _token_id(value: Any) -> int:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if type(value) is not int:
+        raise TypeError(f"token ids are whole numbers, not {value!r:.60}.")
+    return value
+
+
+def _joined(texts: Iterable[Any]) -> Iterator[str]:
+    for number, text in enumerate(checked(texts)):
+        yield from ("\n\n", text) if number else (text,)
+
+
+def _cut(tokens: Iterator[int], length: int) -> Iterator[list[int]]:
+    if len(window := list(islice(tokens, length))) > 1:
+        yield window
+    while len(window := list(islice(tokens, length))) == length:
+        yield window
+
+
+def _tokens(parts: Iterable[str], tokenizer: Any) -> Iterator[int]:
+    """The tokens of the parts as one text, after the start token if the tokenizer adds one."""
+
+    def encode(text: str) -> list[int]:
+        return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    start = tokenizer("a")["input_ids"][:1]
+    if start == [tokenizer.bos_token_id] != encode("a")[:1]:
+        yield from start
+    # A piece ends between two words, and the next opens with the last of them again, because tokenizers treat the
+    # start of a text apart. Only a piece with no such place is cut blindly.
+    waiting, known = "", 0
+    for part in parts:
+        for offset in range(0, len(part), _PIECE):
+            waiting += part[offset : offset + _PIECE]
+            if len(waiting) >= _PIECE:
+                start, end = word.span(1) if (word := _LAST_WORD.match(waiting)) else (len(waiting), len(waiting))
+                yield from encode(waiting[:end])[known:]
+                waiting, known = waiting[start:], len(encode(waiting[start:end]))
+    yield from encode(waiting)[known:]
