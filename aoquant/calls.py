@@ -116,6 +116,13 @@ def swiglu_experts(x: Tensor, ids: Tensor, shares: Tensor, gate_up: QuantTensor,
     return ops.swiglu_experts(x, ids, shares, *_arguments(gate_up), *_arguments(down), down.kernel).to(result_dtype)
 
 
+def embedding(ids: Tensor, weight: QuantTensor) -> Tensor:
+    """The float rows of one matrix that `ids` name."""
+    if ids.dtype not in (torch.int64, torch.int32) or ids.device != weight.device:
+        raise RuntimeError(f"{_name(weight)} is looked up by int32 or int64 ids on {weight.device}: {_describe(ids)}")
+    return ops.embedding(ids, weight.dtype, *_arguments(weight), weight.kernel)
+
+
 def linear_backward(grad: Tensor, weight: QuantTensor) -> Tensor:
     """`grad` times one matrix along its output axis, which no kernel does: it takes the float matrix."""
     return ops.linear_backward(grad, *_arguments(weight), weight.kernel)

@@ -147,6 +147,26 @@ def _grouped_mm(
     return calls.experts(input, ids.unsqueeze(1), mat2).squeeze(1).to(out_dtype or input.dtype)
 
 
+# Lookup
+
+
+@_handles(nn.functional.embedding)
+def _embedding(
+    cls: Class, input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
+) -> Tensor:
+    """The other options bear only on the table's gradient, and it has none."""
+    if max_norm is not None:
+        raise unsupported("max_norm, which rewrites the rows that it looks up")
+    if type(weight) is not cls or weight.transposed or weight.experts is not None:
+        raise unsupported("a lookup, other than of the rows of one matrix")
+    return calls.embedding(input, weight)
+
+
+@_handles(aten.embedding.default)
+def _embedding_operator(cls: Class, weight: Any, indices: Tensor, *_: Any, **__: Any) -> Tensor:
+    return _embedding(cls, indices, weight)
+
+
 # Views
 
 

@@ -58,7 +58,8 @@ def _weight(module: Any, name: str) -> Any:
 def _is_swiglu(module: Any) -> bool:
     if not module.has_gate or module.has_bias or getattr(module, "has_post_expert_norm", False):
         return False
-    if not module.is_concatenated or getattr(module._apply_gate, "__name__", "") != "_default_apply_gate":
+    own_gate = "_apply_gate" in module.__dict__ or type(module)._apply_gate.__name__ != "_default_apply_gate"
+    if own_gate or not module.is_concatenated:
         return False
     activation = module.act_fn
     return activation is nn.functional.silu or type(activation).__name__ in ("SiLU", "SiLUActivation")

@@ -8,6 +8,7 @@ The subclass looks at the parameters on each call, so it stays right whatever re
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from functools import cache
 from types import MethodType
 from typing import Any
@@ -75,6 +76,25 @@ class _Quantized:
         if text.endswith("\n)"):
             return f"{text[:-1]}  {schemes}\n)"
         return f"{text[:-1]}{'' if text.endswith('()') else ', '}{schemes})"
+
+    def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`Module.to` and its kin, treating quantized parameters as it treats float ones.
+
+        torch would swap them instead, which it refuses while a view or a compiled graph refers to one.
+        """
+        quantized: dict[str, Any] = _quantized_parameters(self)
+        for name, weight in quantized.items():
+            if (converted := fn(weight)) is weight:
+                continue
+            if isinstance(converted, QuantTensor) and converted.is_meta == weight.is_meta:
+                weight.data = converted
+            else:
+                quantized[name] = self._parameters[name] = nn.Parameter(converted, requires_grad=False)
+        try:
+            self._parameters.update(dict.fromkeys(quantized))
+            return super()._apply(fn, recurse)  # type: ignore[misc]
+        finally:
+            self._parameters.update(quantized)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return stored.rebuild_layer, (self.float_class,), self.__getstate__()

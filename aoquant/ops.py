@@ -77,6 +77,25 @@ def _swiglu_gradients(grad: Tensor, x: Tensor, ids: Tensor, shares: Tensor, *wei
     return experts_backward(torch.cat([for_gate, for_hidden * opened], -1), ids, *gate_up).sum(1), None, for_shares
 
 
+def _embedding(ids: Tensor, dtype: torch.dtype, *weight: Any) -> Tensor:
+    packed, spec = _weight(weight)
+    if not ids.numel():
+        return _embedding_shape(ids, dtype, *weight)
+    # A layout's padding would answer for an id that is too large, and indexing counts a negative one from the end.
+    valid = ((ids >= 0) & (ids < spec.out_features)).all()
+    message = f"an id is out of range for a table of {spec.out_features} rows"
+    if not ids.is_cpu:
+        torch._assert_async(valid, message)
+    elif not valid:
+        raise IndexError(message)
+    rows = KERNELS[weight[-1]].rows(packed, spec, ids.reshape(-1).long())
+    return rows.dequantize(dtype).view(*ids.shape, spec.in_features)
+
+
+def _embedding_shape(ids: Tensor, dtype: torch.dtype, *weight: Any) -> Tensor:
+    return ids.new_empty(*ids.shape, _weight(weight)[1].in_features, dtype=dtype)
+
+
 def _linear_backward(grad: Tensor, *weight: Any) -> Tensor:
     with torch.autocast(grad.device.type, enabled=False):
         return (grad @ KERNELS[weight[-1]].dequantize(*_weight(weight), grad.dtype)).contiguous()
@@ -130,6 +149,9 @@ swiglu_experts = _define(
     _swiglu,
     _swiglu_shape,
     _swiglu_gradients,
+)
+embedding = _define(
+    "embedding", f"Tensor ids, ScalarType dtype, {_ONE_WEIGHT}", _embedding, _embedding_shape, lambda *_: ()
 )
 linear_backward = _define(
     "linear_backward", f"Tensor grad, {_ONE_WEIGHT}", _linear_backward, _backward_shape, _no_second_derivative

@@ -99,7 +99,7 @@ def test_grouped_mm(mode):
         lambda w: w.numpy(),
         lambda w: torch.cat([w, w]),
         lambda w: torch.zeros_like(w),
-        lambda w: F.embedding(torch.tensor([1]), w),
+        lambda w: F.embedding(torch.tensor([1]), w, max_norm=1.0),
         # The weight is square, so that only its orientation tells these from a right product.
         lambda w: torch.ones(2, 64) @ w,
         lambda w: w.T @ torch.ones(64, 2),

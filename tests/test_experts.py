@@ -178,6 +178,12 @@ def test_float32_tokens_and_autocast(kind):
         assert_right(module(*inputs).bfloat16(), expected(*inputs))
 
 
+def test_a_gate_that_is_set_on_one_module():
+    (module, expected), inputs = build(), routed()
+    module._apply_gate = lambda rows: -Experts._apply_gate(module, rows)
+    assert_right(module(*inputs), -expected(*inputs))
+
+
 def test_keywords():
     module, expected = build()
     x, ids, shares = routed()

@@ -47,6 +47,18 @@ def test_a_subclass_of_linear_keeps_its_forward():
     assert_product(module(x), x, -matrix)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_converting_a_shared_weight_that_a_view_and_a_weak_reference_hold(device):
+    (first, matrix), (second, _) = quantized_linear(kernel=None), quantized_linear()
+    second.weight = first.weight
+    view, held = first.weight.t(), weakref.ref(first.weight)  # the compiler keeps such references
+    nn.Sequential(first, second).to(device, torch.bfloat16)
+    assert second.weight is first.weight is held() and view.dtype == torch.float32
+    assert first.weight.device.type == device and list(first.state_dict()) == ["weight", "bias"]
+    x = torch.randn(3, 64, dtype=torch.bfloat16, device=device)
+    assert_product(second(x), x, matrix.to(device), second.bias)
+
+
 def test_a_parametrized_bias():
     module, matrix = quantized_linear()
     nn.utils.parametrize.register_parametrization(module, "bias", nn.Tanh())

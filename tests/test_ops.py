@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func
 from transformers.pytorch_utils import Conv1D
@@ -84,6 +83,16 @@ def test_the_embedding_gets_the_float_models_gradient(spy, family):
     for each in (model, floats):
         each(tokens(), labels=tokens()).loss.backward()
     torch.testing.assert_close(*(each.get_input_embeddings().weight.grad for each in (model, floats)))
+
+
+def test_an_adapter_learns_beside_a_quantized_layer_and_cannot_be_merged_into_it():
+    (first, lower), (second, upper) = quantized_linear(64, 64), quantized_linear()
+    x, a, b = torch.randn(3, 64), torch.randn(4, 64, requires_grad=True), torch.randn(64, 4, requires_grad=True)
+    out = second(first(x) + x @ a.T @ b.T)
+    expected = F.linear(F.linear(x, lower.float() + b @ a, first.bias), upper.float(), second.bias)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (a, b)) for y in (out, expected)))
+    with pytest.raises(NotImplementedError, match=r"aoquant\.dequantize"):
+        first.weight.data += b @ a
 
 
 class Dense(nn.Module):
@@ -181,12 +190,14 @@ def test_experts_through_inductor(device):
 
 
 def assert_whole_model_compiles(family, backend):
-    model = aoquant.apply_quant(tiny(family), "int4wo-32", kernel="reference")
-    backend = CompileCounterWithBackend(backend)
+    # transformers' own cache compiles again for a prompt that is longer than the window.
+    window = {"sliding_window": 512} if family == "gpt_oss" else {}
+    model = aoquant.apply_quant(tiny(family, **window), "int4wo-32", kernel="reference")
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
     for length in ROWS:
-        torch.testing.assert_close(outputs(compiled, tokens(1, length)), outputs(model, tokens(1, length)))
-    assert backend.frame_count <= 2
+        with torch.compiler.set_stance("default" if length <= 2 else "fail_on_recompile"):
+            torch.testing.assert_close(outputs(compiled, tokens(1, length)), outputs(model, tokens(1, length)))
+    assert outputs(model.bfloat16()).dtype == torch.bfloat16
 
 
 def test_a_whole_model_compiles_in_two_graphs():
