@@ -63,11 +63,11 @@ def measure(job, on_gpu):
         torch.cuda.reset_peak_memory_stats()
     host, gpu = resident("VmRSS"), torch.cuda.memory_allocated() if on_gpu else 0
     with HostPeak() as peak:
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), time.process_time()
         result = job()
         if on_gpu:
             torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
+        seconds = {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu_start}
     return result, seconds, peak.bytes - host, torch.cuda.max_memory_allocated() - gpu if on_gpu else 0
 
 
@@ -111,7 +111,7 @@ def run(root, device, width, layers, experts):
         if isinstance(result, torch.nn.Module):
             size = aoquant.report(result).bytes_after
         del result
-        rows.append({"job": name if on_gpu else name.partition(", device")[0], "layers": layers, "seconds": seconds})
+        rows.append({"job": name if on_gpu else name.partition(", device")[0], "layers": layers, **seconds})
         rows[-1] |= {"quantized": size, "limit": int(1.15 * size + layer), "host": host, "gpu": gpu}
     return rows
 
@@ -136,11 +136,11 @@ def main():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     hardware = torch.cuda.get_device_name() if args.device != "cpu" else cpu[1] if cpu else platform.machine()
     print(f"{hardware}, {torch.get_num_threads()} threads, {SCHEME}, width {args.width}; sizes in MB")
-    print(f"{'job':28}{'layers':>7}{'quantized':>10}{'limit':>8}{'host':>8}{'GPU':>8}{'seconds':>9}{'a layer':>9}")
+    print(f"{'job':28}{'layers':>7}{'quantized':>10}{'limit':>8}{'host':>8}{'GPU':>8}{'seconds':>9}{'CPU time':>9}")
     for row in sorted(rows, key=lambda row: row["job"]):
         sizes = "".join(f"{row[key] / 1e6:8.0f}" for key in ("quantized", "limit", "host", "gpu"))
         verdict = "" if max(row["host"], row["gpu"]) <= row["limit"] else "  over the limit"
-        times = f"{row['seconds']:9.2f}{row['seconds'] / row['layers']:9.3f}"
+        times = f"{row['seconds']:9.2f}{row['cpu_seconds']:9.2f}"
         print(f"{row['job']:28}{row['layers']:7}  {sizes}{times}{verdict}")
     if args.output:
         settings = {name: getattr(args, name) for name in ("device", "width", "experts")}

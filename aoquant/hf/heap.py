@@ -5,11 +5,18 @@ from __future__ import annotations
 import ctypes
 import sys
 
-_WORTH_IT = 1 << 20  # elements of a weight whose temporaries leave holes that matter
+_EVERY = 1 << 19  # elements; more often would cost a small model more time than the memory is worth
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-def trim(elements: int) -> None:
-    """Call after work on so many elements. glibc keeps the holes that its temporaries leave between the results."""
-    if _malloc_trim is not None and elements >= _WORTH_IT:
-        _malloc_trim(0)
+class Heap:
+    """glibc keeps the holes that temporaries leave between results, which add up to several times the results."""
+
+    def __init__(self) -> None:
+        self._elements = 0
+
+    def worked_on(self, elements: int) -> None:
+        self._elements += elements
+        if _malloc_trim is not None and self._elements >= _EVERY:
+            _malloc_trim(0)
+            self._elements = 0

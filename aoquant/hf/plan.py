@@ -14,8 +14,9 @@ from aoquant import layer
 from aoquant.apply import warn_of_gaps
 from aoquant.calibration.rounding import round_to_nearest
 from aoquant.checks import scale_dtype
-from aoquant.hf import heap, specs
+from aoquant.hf import specs
 from aoquant.hf.files import CheckpointError
+from aoquant.hf.heap import Heap
 from aoquant.hf.sources import Block, Device
 from aoquant.hf.survey import Survey
 from aoquant.kernels.base import Spec
@@ -36,6 +37,7 @@ class Plan:
         self.survey, self.model, self.sources = survey, survey.model, dict(survey.sources)
         self.sites = {site.name: site for site in sites(self.model)}
         self.schemes: dict[str, Scheme] = {}
+        self._heap = Heap()
         if any(schemes.values()):
             self._choose(schemes, exclude, include)
         self.quantized = {name for name, source in self.sources.items() if source.quantized} | self.schemes.keys()
@@ -67,14 +69,15 @@ class Plan:
                 record_skip(site.module, site.parameter, choice.reason)
 
     def _settle_ties(self) -> None:
-        """A quantized head cannot be the embedding table, which stays float."""
+        """A quantized head cannot be the embedding table, if that stays float."""
         ties = self.model.all_tied_weights_keys
         for pair in list(ties.items()):
             present = [name for name in pair if name in self.sources]
             if not present or self.quantized.isdisjoint(pair):
                 continue
-            if len(present) == 1 and self.sites[pair[0]].obstacle is self.sites[pair[1]].obstacle is None:
-                self.quantized -= {*pair} - {*present}  # two linear layers, which go on sharing one tensor
+            alike = self.sources[present[0]].quantized or self.quantized.issuperset(pair)
+            if len(present) == 1 and alike and self.sites[pair[0]].obstacle is self.sites[pair[1]].obstacle is None:
+                self.quantized -= {*pair} - {*present}  # they go on sharing one tensor
                 continue
             for name in pair:
                 self.sources.setdefault(name, self.sources[present[0]])
@@ -104,7 +107,7 @@ class Plan:
             weight = self._weight(name, blocks)
             blocks.clear()
             if weight.codes.is_cpu:
-                heap.trim(weight.codes.numel())
+                self._heap.worked_on(weight.codes.numel())
             yield weight if spec is None else specs.widen(weight, spec)
             del weight
 
@@ -147,7 +150,7 @@ class Plan:
         target = self.sources[name].target
         if device.type == "meta":
             return torch.empty(target.shape, dtype=target.dtype, device=device)
-        heap.trim(math.prod(target.shape))
+        self._heap.worked_on(math.prod(target.shape))
         if name in self.quantized:
             try:
                 return self._install(name, _alike(self.weights(name, device)), kernel)

@@ -22,7 +22,7 @@ from aoquant.hf.activation import ScaledActivation
 from aoquant.hf.names import Outgoing
 from aoquant.hf.survey import consumers, some
 from aoquant.kernels.base import Spec
-from aoquant.structure import CONVOLUTION, TABLE, Site, sites
+from aoquant.structure import CONVOLUTION, Site, is_table, sites
 from aoquant.weight import Weight
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -68,11 +68,18 @@ class Export:
             }
             floats: list[str] = []
             for name, site in found.items():
-                if name not in contents.specs and site.obstacle not in (TABLE, CONVOLUTION) and site.tensor.ndim < 4:
+                linear = not is_table(site.module) and site.obstacle != CONVOLUTION and site.tensor.ndim < 4
+                if linear and name not in contents.specs:
                     # transformers matches a skip list against its own names, and other engines against the file's.
                     floats += [*(module for row in self.names.modules(site) for module in row), name]
             floats = list(dict.fromkeys(name.removesuffix(".weight") for name in floats))
             self.writer = formats.plan(format, planned, model.dtype, floats)
+            self.writer.tables = [self.modules[name][0][0] for name in contents.specs if is_table(found[name].module)]
+            if self.writer.tables and self.writer.name != "compressed-tensors":
+                raise formats.FormatError(
+                    f"{format} cannot hold {self.writer.tables[0]}, a quantized embedding table. Use "
+                    "format='compressed-tensors', or leave the table float with exclude=."
+                )
             if self.writer.name == "compressed-tensors" and (lost := list(filter(self._is_foreign, found.values()))):
                 self.warnings.append(
                     f"load this checkpoint with aoquant.load. transformers' own loader cannot read {lost[0].name} and "
