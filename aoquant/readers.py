@@ -99,8 +99,8 @@ def _harmless(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
             return True
         case ast.Call(func=ast.Name(id="isinstance" | "hasattr")) | ast.Compare(ops=[ast.Is() | ast.IsNot()]):
             return True
-        case ast.Call(func=ast.Name(id="linear") | ast.Attribute(attr="linear"), args=[_, weight, *_]) if (
-            weight is node
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[_, weight, *_]) if (
+            name in ("linear", "embedding") and weight is node
         ):
             return True
         case ast.Attribute(attr="T" | "mT") as transposed:

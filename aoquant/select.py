@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from torch import nn
 
 from aoquant.patterns import Names
-from aoquant.structure import Site, sites
+from aoquant.structure import HEAD, TABLE, Site, sites
 
 Recipe = TypeVar("Recipe")  # a `Scheme`, or whatever else the caller quantizes with
 Patterns = str | Iterable[str] | None
@@ -42,9 +42,18 @@ def select(
     excluded = {name: pattern for pattern in _listed(exclude) for name in names.matching(pattern, "exclude")}
     lifted: set[str] = set()
     for pattern in _listed(include):
-        lifted |= _possible(names.matching(pattern, "include"), found, f"include pattern {pattern!r}")
+        matched = _possible(names.matching(pattern, "include"), found, f"include pattern {pattern!r}")
+        # A table has to be named: a pattern that also takes in ordinary layers is not asking for it.
+        broad = not all(found[name].caution for name in matched)
+        lifted |= {name for name in matched if not (broad and found[name].caution == TABLE)}
     mapping = schemes if isinstance(schemes, Mapping) else {"*": schemes}
     keys = _assign(mapping, names, found, lifted)
+    # A table takes the head that is tied to it along, since the pair saves memory only as one tensor.
+    for name in [name for name in lifted if found[name].caution == TABLE and name in keys]:
+        for other in found[name].shared:
+            if other.caution in (HEAD, TABLE) and other.name not in lifted and keys.get(other.name, "*") == "*":
+                keys[other.name] = keys[name]
+                lifted.add(other.name)
 
     choices: dict[str, Choice[Recipe]] = {}
     for name, site in found.items():
@@ -103,7 +112,7 @@ def _assign(
     """Each parameter's key: its own name, or else the first pattern that matches, or else `*`."""
     keys: dict[str, str] = {}
     for key in sorted(mapping, key=lambda key: (key == "*", key not in found and f"{key}.weight" not in found)):
-        matched = set(found) if key == "*" else names.matching(key, "mapping")
+        matched = set(found) if key == "*" else {key} if key in found else names.matching(key, "mapping")
         if key != "*" and mapping[key] is not None:
             matched = _possible(matched, found, f"mapping pattern {key!r}")
             # "lm_head" can only mean the head, but "mlp" is not asking for the router inside it.
@@ -127,7 +136,8 @@ def _settle_shared(choices: dict[str, Choice[Recipe]], lifted: set[str]) -> None
             if choice.scheme is None:
                 break
             theirs = choices[other.name].scheme
-            if other.name in staying and (name not in lifted or other.module is choice.site.module):
+            may_part = name in lifted and other.module is not choice.site.module and choice.site.caution != TABLE
+            if other.name in staying and not may_part:
                 choice.scheme, choice.reason = None, f"tied to {other.name}, which stays float"
             elif theirs is not None and theirs != choice.scheme:
                 raise ValueError(

@@ -52,7 +52,7 @@ def sites(model: nn.Module) -> list[Site]:
         path = site.name.rpartition(".")[0]
         if site.parameter == "weight" and path in read:
             site.obstacle = site.obstacle or read[path]
-        site.caution = next((cautions[above] for above in lineage(site.name) if above in cautions), None)
+        site.caution = next((cautions[above] for above in lineage(site.name) if above in cautions), site.caution)
         holders[id(site.tensor)].append(site)
     for site in found:
         site.shared = [other for other in holders[id(site.tensor)] if other is not site]
@@ -70,7 +70,11 @@ def own_sites(module: nn.Module, path: str = "") -> Iterator[Site]:
         elif tensor.ndim >= 2:
             transposed = _transposed(module, parameter)
             obstacle = _unknown(module) if transposed is None else _obstacle(module, tensor)
-            yield Site(name, module, parameter, bool(transposed), obstacle)
+            yield Site(name, module, parameter, bool(transposed), obstacle, TABLE if is_table(module) else None)
+
+
+def is_table(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag)
 
 
 def lineage(name: str) -> Iterator[str]:
@@ -101,9 +105,9 @@ def _join(path: str, name: str) -> str:
 
 
 def _transposed(module: nn.Module, parameter: str) -> bool | None:
-    """Whether a matrix that inputs are multiplied by is stored as `[..., K, N]`, or None for any other parameter."""
+    """Whether a layer's matrix or a table is stored as `[..., K, N]`, or None for any other parameter."""
     ndim = getattr(module, parameter).ndim
-    if isinstance(module, nn.Linear):
+    if isinstance(module, nn.Linear) or (isinstance(module, nn.Embedding) and module.max_norm is None):
         return False if parameter == "weight" and ndim == 2 else None
     if hasattr(module, "is_transposed") and hasattr(module, "has_gate"):  # transformers' experts interface
         known = parameter in ("gate_up_proj", "up_proj", "down_proj") and ndim == 3
@@ -115,7 +119,7 @@ def _transposed(module: nn.Module, parameter: str) -> bool | None:
 
 
 def _unknown(module: nn.Module) -> str:
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+    if is_table(module):
         return TABLE
     if isinstance(module, nn.modules.conv._ConvNd):
         return CONVOLUTION
@@ -129,7 +133,8 @@ def _obstacle(module: nn.Module, tensor: Tensor) -> str | None:
         return "it is empty"
     if tensor.dtype == torch.float64 or tensor.is_complex():
         return f"it is {tensor.dtype}, and kernels take float32, float16 or bfloat16"
-    if isinstance(module, nn.Linear) and "" in weights_read(float_class(module)) and not foreign_type(tensor):
+    plain = isinstance(module, nn.Linear | nn.Embedding) and not foreign_type(tensor)
+    if plain and "" in weights_read(float_class(module)):
         return f"{type(module).__name__} reads the weight directly"
     return None
 

@@ -54,7 +54,7 @@ def test_the_report_shows_what_torchaos_filter_took_and_missed():
 
 
 def test_a_module_that_cannot_be_quantized_is_left_with_a_warning():
-    model = nn.Sequential(nn.Embedding(8, 8), nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), nn.Linear(8, 8))
+    model = nn.Sequential(nn.Conv1d(8, 8, 1), nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), nn.Linear(8, 8))
     with pytest.warns(UserWarning, match="stays float") as caught:
         quantize_(model, aoquant.config("int8wo"), filter_fn=lambda module, name: name in ("0", "1", "2"))
     assert len(caught) == 2

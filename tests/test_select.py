@@ -81,8 +81,10 @@ def test_patterns_are_text(llama, patterns):
         select(llama, "s", exclude=patterns)
 
 
-@pytest.mark.parametrize(("pattern", "reason"), [("embed_tokens", "an embedding table"), ("norm", "not a matrix")])
-def test_asking_for_what_cannot_be_quantized_is_an_error(llama, pattern, reason):
+@pytest.mark.parametrize(("pattern", "reason"), [("bag", "an embedding table"), ("norm", "not a matrix")])
+def test_asking_for_what_cannot_be_quantized_is_an_error(pattern, reason):
+    llama = tiny("llama")
+    llama.bag = nn.EmbeddingBag(8, 8)
     with pytest.raises(ValueError, match=reason):
         select(llama, "s", include=[pattern])
     with pytest.raises(ValueError, match=reason):

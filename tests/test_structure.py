@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from aoquant.structure import HEAD, ROUTER, sites
+from aoquant.structure import HEAD, ROUTER, TABLE, sites
 from tests.models import MOE_FAMILIES, tiny
 
 
@@ -12,7 +12,8 @@ def meta(family, **config):
 
 
 def cautions(model):
-    return {site.name.removesuffix(".weight"): site.caution for site in sites(model) if site.caution}
+    found = (site for site in sites(model) if site.caution not in (None, TABLE))
+    return {site.name.removesuffix(".weight"): site.caution for site in found}
 
 
 def holding(**children):
@@ -22,7 +23,7 @@ def holding(**children):
 @pytest.mark.parametrize("family", [*MOE_FAMILIES, "granitemoe", "jetmoe", "dbrx"])
 def test_routers_are_found_and_experts_are_not_taken_for_them(family):
     # Only a router has as few outputs as there are experts, and only a shared expert's gate has one.
-    found = [site for site in sites(meta(family)) if site.name != "lm_head.weight"]
+    found = [site for site in sites(meta(family)) if site.caution not in (HEAD, TABLE)]
     routers = {site.name for site in found if site.tensor.ndim == 2 and len(site.tensor) in (1, 4)}
     assert routers
     assert {site.name for site in found if site.caution} == routers

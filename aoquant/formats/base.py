@@ -115,6 +115,7 @@ class Writer(ABC):
         self.specs = dict(specs)
         self.dtype = dtype
         self.floats = list(floats)
+        self.tables: Collection[str] = ()  # those of the modules that are embedding tables
         self.notes: list[str] = []  # sentences for whoever saves; `write` may add to them
         self._config_given = False
 

@@ -108,14 +108,17 @@ class CompressedTensorsWriter(Writer):
     def _config(self) -> dict[str, Any]:
         members: defaultdict[_Form, list[str]] = defaultdict(list)
         for module in self.specs:
-            members[self._forms[module]].append(module)
+            if module not in self.tables:
+                members[self._forms[module]].append(module)
         # The form of most dense layers comes first and takes the class, which any name or pattern overrides.
         forms = sorted(members, key=lambda form: -sum(not names.is_expert(module) for module in members[form]))
         entries = {
             f"group_{index}": form.entry(self._targets(members[form]) if index else ["Linear"])
             for index, form in enumerate(forms)
         }
-        layouts = {form.layout for form in forms}
+        for module in self.tables:
+            entries[f"group_{len(entries)}"] = self._forms[module].entry(self._targets([module]))
+        layouts = {form.layout for form in self._forms.values()}
         return {
             "quant_method": "compressed-tensors",
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",

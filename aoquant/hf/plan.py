@@ -170,8 +170,9 @@ class Plan:
             tensor = QuantTensor.from_weight(weight, target.dtype, **options)
         layer.install(site.module, site.parameter, tensor)
         record_skip(site.module, site.parameter, None)
-        # Some models' initializers touch a weight even if it is marked as loaded.
-        site.module._is_hf_initialized = True  # type: ignore[assignment]
+        # Some models' initializers touch a weight even if it is marked as loaded. They also fill the buffers that no
+        # checkpoint holds, such as the scale of Gemma's table.
+        site.module._is_hf_initialized = not site.module._non_persistent_buffers_set  # type: ignore[assignment]
         return site.tensor
 
     def finish(self) -> None:

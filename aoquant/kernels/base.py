@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -31,6 +31,9 @@ class Spec:
             weight.scheme, weight.out_features, weight.in_features, weight.scales.dtype, weight.order is not None
         )
 
+    def with_rows(self, count: int) -> Spec:
+        return replace(self, out_features=count)
+
     @cached_property
     def key(self) -> str:
         """The spec as text, which is how it passes through a `torch.library` op."""
@@ -54,6 +57,11 @@ class Packed(NamedTuple):
 
     def expert(self, index: int) -> Packed:
         return Packed._make(None if tensor is None else tensor[index] for tensor in self)
+
+    def rows(self, ids: Tensor) -> Packed:
+        """Some rows, where the layout stores one row after another."""
+        codes, scales, zeros = (None if tensor is None else tensor[ids] for tensor in self[:3])
+        return Packed._make([codes, scales, zeros, self.order])
 
 
 class Kernel(ABC):
@@ -81,6 +89,13 @@ class Kernel(ABC):
     @abstractmethod
     def linear(self, x: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias` as a new contiguous tensor, for `x` of shape `[..., K]` with any strides."""
+
+    def rows(self, packed: Packed, spec: Spec, ids: Tensor) -> Weight:
+        """The rows that a vector of valid ids names, without touching the others or waiting for the device.
+
+        This one is for layouts that store one row after another.
+        """
+        return self.unpack(packed.rows(ids), spec.with_rows(len(ids)))
 
     def dequantize(self, packed: Packed, spec: Spec, dtype: torch.dtype) -> Tensor:
         return self.unpack(packed, spec).dequantize(dtype)

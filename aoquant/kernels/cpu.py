@@ -57,6 +57,9 @@ class Cpu(Kernel):
     def unpack(self, packed: Packed, spec: Spec) -> Weight:
         return layout_of(spec.key).unpack(packed)
 
+    def rows(self, packed: Packed, spec: Spec, ids: Tensor) -> Weight:
+        return layout_of(spec.key).pick(packed, ids)
+
     def linear(self, x: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
         layout = layout_of(spec.key)
         rows = stored_order(x, packed, spec)

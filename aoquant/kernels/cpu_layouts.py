@@ -37,6 +37,10 @@ class Layout(ABC):
     def unpack(self, packed: Packed) -> Weight: ...
 
     @abstractmethod
+    def pick(self, packed: Packed, ids: Tensor) -> Weight:
+        """Some rows."""
+
+    @abstractmethod
     def tiles(self, packed: Packed, height: int) -> Iterator[Tensor]:
         """The weight's transpose over its gain, in float32 `[columns, height]` tiles that share their memory."""
 
@@ -73,6 +77,13 @@ class Int4(Layout):
     def unpack(self, packed: Packed) -> Weight:
         codes = _nibbles(packed.codes, self.block, self.run).T
         return int4_table.restore(codes, packed, self.spec, self.group_size)
+
+    def pick(self, packed: Packed, ids: Tensor) -> Weight:
+        row, run = ids % self.block, self.run
+        blocks = packed.codes.view(-1, self.columns, self.block // 2)
+        pairs = blocks[ids // self.block, :, row // (2 * run) * run + row % run]
+        codes = pairs >> (row // run % 2 * 4).byte().unsqueeze(1) & 15
+        return int4_table.restore_rows(codes, packed, self.spec, self.group_size, ids)
 
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
         assert packed.zeros is not None
@@ -146,7 +157,10 @@ class Rows(Layout):
     def unpack(self, packed: Packed) -> Weight:
         if self.spec.scheme.bits == 4:
             packed = packed._replace(codes=torch.cat([packed.codes, packed.codes >> 4], 1).bitwise_and_(15))
-        return unpack_bytes(packed, self.spec)
+        return unpack_bytes(packed, self.spec.with_rows(len(packed.codes)))
+
+    def pick(self, packed: Packed, ids: Tensor) -> Weight:
+        return self.unpack(packed.rows(ids))
 
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
         return torch._weight_int8pack_mm(x, packed.codes, self.ones)

@@ -88,6 +88,13 @@ def restore(codes: Tensor, packed: Packed, spec: Spec, size: int) -> Weight:
     return Weight(spec.scheme, codes[: spec.out_features, : spec.in_features].contiguous(), scales, zeros, packed.order)
 
 
+def restore_rows(codes: Tensor, packed: Packed, spec: Spec, size: int, ids: Tensor) -> Weight:
+    """`restore` for the rows `ids`, given the `codes` of those alone."""
+    assert packed.zeros is not None
+    scales = None if packed.scales is None else packed.scales[ids]
+    return restore(codes, Packed(codes, scales, packed.zeros[:, ids], packed.order), spec.with_rows(len(ids)), size)
+
+
 def _sources(spec: Spec, groups: int, size: int, device: torch.device) -> Tensor:
     """The weight's group for each of the table's. Padding repeats the last."""
     starts = torch.arange(0, groups * size, size, device=device).clamp_(max=spec.in_features - 1)

@@ -62,6 +62,10 @@ class Tinygemm(Kernel):
     def unpack(self, packed: Packed, spec: Spec) -> Weight:
         return int4_table.restore(_from_fragments(packed.codes), packed, spec, _group_size(spec))
 
+    def rows(self, packed: Packed, spec: Spec, ids: Tensor) -> Weight:
+        words = packed.codes.unflatten(2, (_TILE_ROWS, -1))[ids // _TILE_ROWS, :, ids % _TILE_ROWS]
+        return int4_table.restore_rows(_from_fragments(words.contiguous()), packed, spec, _group_size(spec), ids)
+
     def linear(self, x: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
         assert packed.zeros is not None
         rows = stored_order(x, packed, spec)
@@ -90,14 +94,14 @@ def _to_fragments(codes: Tensor) -> Tensor:
 
 
 def _from_fragments(words: Tensor) -> Tensor:
-    """The uint8 `[N, K]` codes that `_to_fragments` was given."""
-    down, across = words.shape[:2]
-    pairs = words.view(torch.uint8).view(down, across, 8, 4, 4, 2, 2)  # ..., lane // 4, lane % 4, word, byte // 2, % 2
+    """The uint8 `[N, K]` codes that `_to_fragments` was given. A row's own four lanes may stand for a tile."""
+    down, across, height = *words.shape[:2], words.shape[2] // 4
+    pairs = words.view(torch.uint8).view(down, across, height, 4, 4, 2, 2)  # ..., lane % 4, word, byte // 2, byte % 2
     pairs = pairs.permute(0, 2, 1, 4, 6, 3, 5)
-    codes = pairs.new_empty(down, 8, across, 4, 2, 2, 4, 2)
+    codes = pairs.new_empty(down, height, across, 4, 2, 2, 4, 2)
     torch.bitwise_and(pairs, 15, out=codes.select(5, 0))
     torch.bitwise_right_shift(pairs, 4, out=codes.select(5, 1))
-    return codes.view(down * _TILE_ROWS, across * _TILE_COLUMNS)
+    return codes.view(down * height, across * _TILE_COLUMNS)
 
 
 @cache

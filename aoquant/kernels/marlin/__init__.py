@@ -56,6 +56,9 @@ class Marlin(Kernel):
     def unpack(self, packed: Packed, spec: Spec) -> Weight:
         return packing.unpack(packed, spec)
 
+    def rows(self, packed: Packed, spec: Spec, ids: Tensor) -> Weight:
+        return packing.rows(packed, spec, ids)
+
     def written(self, packed: Packed) -> None:
         # A launch reads its weights before it waits for the launch ahead of it.
         if packed.codes.is_cuda:
@@ -105,7 +108,14 @@ class Marlin(Kernel):
         return Multiply(product, self._choose(product), device, (*ids, product.out_features))
 
     def _prepare_swiglu(
-        self, gate_up: str, down: str, experts: int, ids: torch.Size, float_shares: bool, dtype: torch.dtype, device: int
+        self,
+        gate_up: str,
+        down: str,
+        experts: int,
+        ids: torch.Size,
+        float_shares: bool,
+        dtype: torch.dtype,
+        device: int,
     ) -> tuple[Multiply, Multiply]:
         slots, top_k = ids.numel(), ids[1]
         first = self._product(gate_up, dtype, device, slots, experts=experts, fan=top_k, gated=True)

@@ -130,3 +130,27 @@ def unpack(packed: Packed, spec: Spec) -> Weight:
     zeros = None if spec.scheme.symmetric else by_row(zero_bytes, torch.uint8)
     order = None if packed.order is None else packed.order[0, : spec.in_features]
     return Weight(spec.scheme, codes, scales, zeros, order)
+
+
+def rows(packed: Packed, spec: Spec, ids: Tensor) -> Weight:
+    """The rows `ids`, gathered through views of the records."""
+    layout, (tile, row) = Layout.of(spec), (ids // TILE, ids % TILE)
+    codes, scale_bytes, zero_bytes = packed.codes.split(layout.parts, 2)
+    sizes, axes = layout.axes
+    stored = axes[:-1] if spec.scheme.bits == 4 else axes  # two rows share a byte
+    codes = codes.view([sizes[axis] for axis in stored]).permute([*map(stored.index, sorted(stored))])
+    if spec.scheme.bits == 4:
+        codes = codes[tile, row // 2].flatten(1) >> (row % 2 * 4).byte().unsqueeze(1) & 15
+    else:
+        codes = codes[tile, row // 2, row % 2].flatten(1) ^ (0x80 if spec.scheme.is_integer else 0)
+
+    def by_row(raw: Tensor, dtype: torch.dtype) -> Tensor:
+        values = raw.unflatten(2, (-1, TILE, dtype.itemsize))[tile, :, :, row].reshape(-1).view(dtype)
+        starts = torch.arange(0, spec.in_features, spec.scheme.group_size or spec.in_features, device=raw.device)
+        return values.view(len(ids), -1)[:, starts // layout.group]
+
+    own = packed.scales
+    scales = by_row(scale_bytes, spec.scale_dtype) if own is None else own[ids, None].to(spec.scale_dtype)
+    zeros = None if spec.scheme.symmetric else by_row(zero_bytes, torch.uint8)
+    order = None if packed.order is None else packed.order[0, : spec.in_features]
+    return Weight(spec.scheme, codes[:, : spec.in_features], scales, zeros, order)
