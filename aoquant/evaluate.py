@@ -101,7 +101,8 @@ def evaluate(
             for row in stack.enter_context(_progress(islice(rows, limit), limit, "window")):
                 _score_window(row, models, tally)
         else:
-            lines = read_texts(texts) if windows.is_file(texts) else windows.items(texts)
+            file = windows.as_file(texts)
+            lines = read_texts(file.path, **file.options) if file else windows.items(texts)
             filled = islice((line for line in windows.checked(lines) if line.strip()), limit)
             _score_vectors(stack.enter_context(_progress(filled, limit, "text")), models, tokenizer, window, tally)
     return tally.result()

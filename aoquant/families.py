@@ -33,3 +33,13 @@ UNUSED_READS = [
     # Sliced only under the `slow_but_exact` debugging option.
     (re.compile(r"Bloom(Attention|MLP)"), ("dense", "dense_4h_to_h")),
 ]
+
+# Sibling layers that read one input, and that engines merge into one product. They need one scheme.
+MERGED = [
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+]

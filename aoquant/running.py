@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.func import functional_call
 
 
 @contextmanager
@@ -66,12 +67,13 @@ def check_ids(model: nn.Module, ids: Tensor) -> None:
         )
 
 
-def forward(model: nn.Module, ids: Tensor) -> Any:
-    """The model's output for `[batch, length]` ids with no padding, without a cache."""
+def forward(model: nn.Module, ids: Tensor, parameters: Mapping[str, Tensor] | None = None) -> Any:
+    """The model's output for `[batch, length]` ids with no padding, without a cache. `parameters` replace its own."""
     device = next((token_table(model) or model).parameters()).device
     ids = ids if device.type == "meta" else ids.to(device)
     takes_cache = hasattr(model, "can_generate") or "use_cache" in inspect.signature(model.forward).parameters
-    return model(ids, use_cache=False) if takes_cache and predicts_tokens(model) else model(ids)
+    options = {"use_cache": False} if takes_cache and predicts_tokens(model) else {}
+    return model(ids, **options) if parameters is None else functional_call(model, dict(parameters), ids, options)
 
 
 def logits(model: nn.Module, ids: Tensor) -> Tensor:

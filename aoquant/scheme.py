@@ -72,6 +72,8 @@ def parse(text: str | None) -> Scheme | None:
 
 
 def _advice(name: str) -> str:
+    if name.startswith("auto"):
+        return "A budget such as 'auto-4.5bit' is for a whole model: give it alone, to apply_quant or load. "
     if gemlite := re.fullmatch(r"gemlite(?:-\d+)?-(\d+)-(\d+|none)", name):
         bits, group = gemlite.groups()
         int4 = "int4wo-per_row" if group == "none" else f"int4wo-{group}"

@@ -39,9 +39,9 @@ def select(
     """A choice for each of the model's matrices, in order. It changes nothing and reads no values."""
     found = {site.name: site for site in sites(model)}
     names = Names(name for name, _ in model.named_parameters(remove_duplicate=False))
-    excluded = {name: pattern for pattern in _listed(exclude) for name in names.matching(pattern, "exclude")}
+    excluded = {name: pattern for pattern in listed(exclude) for name in names.matching(pattern, "exclude")}
     lifted: set[str] = set()
-    for pattern in _listed(include):
+    for pattern in listed(include):
         matched = _possible(names.matching(pattern, "include"), found, f"include pattern {pattern!r}")
         # A table has to be named: a pattern that also takes in ordinary layers is not asking for it.
         broad = not all(found[name].caution for name in matched)
@@ -91,7 +91,7 @@ def require_some(choices: list[Choice[Recipe]]) -> None:
     )
 
 
-def _listed(patterns: Patterns) -> list[str]:
+def listed(patterns: Patterns) -> list[str]:
     if patterns is None:
         return []
     return list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]

@@ -8,6 +8,8 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,26 +25,34 @@ _MARKS = {
 }
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
+_BLOCK = 1 << 18  # bytes
 _BETWEEN_VALUES = re.compile(r"\s*")
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
     """A file's text, or standard input's for `-`, with no byte-order mark and `\\n` for each line ending."""
     data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+    return _decode(data, _encoding_of(data, encoding), path)
+
+
+def _encoding_of(data: bytes, named: str | None) -> str:
     marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    encoding = marked or encoding or _unmarked_encoding(data)
+    return marked or named or _unmarked_encoding(data)
+
+
+def _decode(data: bytes, encoding: str, path: str | Path, first_line: int = 1) -> str:
     try:
         text = data.decode(encoding)
     except LookupError:
         raise ValueError(f"unknown encoding {encoding!r:.60}. Usual ones are utf-8, utf-16 and cp1252.") from None
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = data[: error.start].decode(encoding, "replace").count("\n") + first_line
         raise ValueError(
             f"{_label(path)}, line {line}: byte {data[error.start]:#04x} is not {encoding} text. "
             "Save the file as UTF-8 text, or name its encoding (such as --encoding cp1252)."
         ) from None
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
+        line = text.count("\n", 0, text.index("\0")) + first_line
         raise ValueError(f"{_label(path)}, line {line}: a NUL byte, so this is not text. Save the file as UTF-8 text.")
     # Files that were joined keep a mark at each seam, and DOS tools end a file with Ctrl-Z.
     text = re.sub(r"(?<!\r)\r+\n", "\n", text) if "\n" in text else text.replace("\r", "\n")
@@ -53,30 +63,65 @@ def read_texts(
     path: str | Path, *, format: str = "auto", field: str | None = None, encoding: str | None = None
 ) -> list[str]:
     """One text for each line of a plain file, blank ones too, or for each record of a JSON file."""
-    label, suffix = _label(path), Path(path).suffix.lower()
-    text = read_text(path, encoding)
+    label, text = _label(path), read_text(path, encoding)
     if not text.strip():
         raise ValueError(f"{label} holds no text.")
+    if _is_json(path, text, format, field):
+        return [_text_of(record, field or "text", where) for where, record in _records(text, label)]
+    return _lines(text, label)
+
+
+def read_running_text(
+    path: str | Path, *, format: str = "auto", field: str | None = None, encoding: str | None = None
+) -> Iterator[str]:
+    """A plain file as it is, or a JSON file's records with a blank line between them, a piece at a time."""
+    blocks = _blocks(path, encoding)
+    _, first = next(blocks)
+    blocks = chain([(1, first)], blocks)
+    if not _is_json(path, first, format, field):
+        yield from (text for _, text in blocks)
+        return
+    if not re.match(r'\s*[{"].*[}"]\s*\n', first):  # a value spans lines, and so perhaps blocks
+        blocks = iter([(1, "".join(text for _, text in blocks))])
+    records = (record for line, text in blocks for record in _records(text, _label(path), line))
+    for number, (where, record) in enumerate(records):
+        yield "\n\n" * bool(number) + _text_of(record, field or "text", where)
+
+
+def read_samples(path: str | Path) -> list[Any]:
+    """A JSON file's records as they are, or a plain file as one text."""
+    label, text = _label(path), read_text(path)
+    if Path(path).suffix.lower() in _TABLE_SUFFIXES:
+        raise ValueError(f"{label} is a table. Save its column of text as JSON Lines or as a .txt file.")
+    return [record for _, record in _records(text, label)] if _is_json(path, text, "auto", None) else [text]
+
+
+def _blocks(path: str | Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """`read_text` in runs of whole lines, each with the number of its first."""
+    with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).expanduser().open("rb") as file:
+        data, line = file.read(_BLOCK), 1
+        encoding = _encoding_of(data, encoding)
+        # In UTF-16 and UTF-32, a newline's byte is also part of other characters.
+        rest = file.read if re.search("16|32", encoding) else file.readline
+        while True:
+            yield line, (text := _decode(data + rest(), encoding, path, line))
+            line += text.count("\n")
+            if not (data := file.read(_BLOCK)):
+                return
+
+
+def _is_json(path: str | Path, text: str, format: str, field: str | None) -> bool:
+    label, suffix = _label(path), Path(path).suffix.lower()
     if format == "auto" and suffix in _TABLE_SUFFIXES:
         raise ValueError(
             f"{label} is a table, whose header and other columns would be taken for text. "
             "Save the column as JSON Lines, or pass --input-format lines if each line is one text."
         )
     if format == "json" or (format == "auto" and (field or suffix in _JSON_SUFFIXES or _looks_like_json(text))):
-        return [_text_of(record, field or "text", where) for where, record in _records(text, label)]
+        return True
     if field:
         raise ValueError(f"--field names a field of JSON records, but {label} is read as plain lines.")
-    return _lines(text, label)
-
-
-def read_running_text(path: str | Path, *, field: str | None = None, encoding: str | None = None) -> Iterator[str]:
-    """A plain file as it is, or a JSON file's records with a blank line between them."""
-    text, suffix = read_text(path, encoding), Path(path).suffix.lower()
-    if field or suffix in _JSON_SUFFIXES or _looks_like_json(text):
-        for number, (where, record) in enumerate(_records(text, _label(path))):
-            yield "\n\n" * bool(number) + _text_of(record, field or "text", where)
-    else:
-        yield text
+    return False
 
 
 def numbered(noun: str, numbers: Sequence[int]) -> str:
@@ -123,18 +168,18 @@ def _skip_space(text: str, start: int) -> int:
     return found.end() if found else start
 
 
-def _records(text: str, label: str) -> Iterator[tuple[str, Any]]:
+def _records(text: str, label: str, first_line: int = 1) -> Iterator[tuple[str, Any]]:
     """Each JSON value with its place, or the items of a file that is one list. A value may span lines."""
     # Not strict: a tab typed inside a string can mean only a tab.
     decoder = json.JSONDecoder(strict=False)
     first = start = _skip_space(text, 0)
-    line = text.count("\n", 0, start) + 1
+    line = text.count("\n", 0, start) + first_line
     while start < len(text):
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise ValueError(
-                f"{label}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
+                f"{label}, line {error.lineno + first_line - 1}, column {error.colno}: not valid JSON ({error.msg}). "
                 "Correct it, or pass --input-format lines if each line is one text."
             ) from None
         after = _skip_space(text, end)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
 from itertools import chain, islice
 from numbers import Integral
 from typing import Any
@@ -12,15 +13,24 @@ from typing import Any
 from aoquant import texts as files
 
 _PIECE = 1 << 15  # characters that are tokenized at once
-_FILE_NAME = re.compile(r"[^\n]{0,300}\S\.(txt|text|raw|md|json|jsonl|ndjson|csv|tsv)", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\S+\.(txt|text|raw|md|json|jsonl|ndjson|csv|tsv)", re.IGNORECASE)
 _LAST_WORD = re.compile(r".*\s(\S*\w)(?= \w)", re.DOTALL)
 
 
-def is_file(texts: Any) -> bool:
-    """Whether the argument names a file. A mistyped name must not be scored as if it were the text."""
-    if isinstance(texts, str):
-        return _FILE_NAME.fullmatch(texts) is not None or (len(texts) < 4096 and os.path.isfile(texts))
-    return isinstance(texts, os.PathLike)
+@dataclass(frozen=True)
+class TextFile:
+    """A file, and the options of `texts.read_texts` that say how to read it."""
+
+    path: Any
+    options: Mapping[str, Any]
+
+
+def as_file(texts: Any) -> TextFile | None:
+    """The file that the argument names, if any. A mistyped name must not be scored as if it were the text."""
+    short = isinstance(texts, str) and len(texts) < 4096
+    if isinstance(texts, os.PathLike) or (short and (_FILE_NAME.fullmatch(texts) or os.path.isfile(texts))):
+        return TextFile(texts, {})
+    return texts if isinstance(texts, TextFile) else None
 
 
 def items(texts: Any) -> Iterator[Any]:
@@ -32,8 +42,8 @@ def items(texts: Any) -> Iterator[Any]:
 
 def windows(texts: Any, tokenizer: Callable[[], Any], length: int) -> Iterator[list[int]]:
     """Whole windows. What is left over is dropped, unless it is all there is. Rows of ids are cut one by one."""
-    if is_file(texts):
-        return _cut(_tokens(files.read_running_text(texts), tokenizer()), length)
+    if file := as_file(texts):
+        return _cut(_tokens(files.read_running_text(file.path, **file.options), tokenizer()), length)
     rest = items(texts)
     first = next(rest, "")
     rest = chain([first], rest)

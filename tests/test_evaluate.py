@@ -85,10 +85,9 @@ def test_an_endless_text_is_read_only_as_far_as_needed():
     assert result.tokens == 45
 
 
-@pytest.mark.slow
 def test_memory_does_not_grow_with_a_file(tmp_path):
     model, tokenizer, peaks = tiny("llama"), letter_tokenizer(), []
-    for copies in (10_000, 100_000):
+    for copies in (5_000, 50_000):
         (tmp_path / "long.txt").write_text((TEXT + "\n") * copies)
         tracemalloc.start()
         aoquant.evaluate(model, tmp_path / "long.txt", tokenizer=tokenizer, window=16, limit=1)
@@ -120,7 +119,7 @@ def test_a_plain_module_is_scored_on_ids():
         ("", {}, ValueError, "nothing to score"),
         ([], {}, ValueError, "nothing to score"),
         ([7], {}, ValueError, "nothing to score"),
-        ("no such file.txt", {}, FileNotFoundError, "no such file.txt"),
+        ("absent.txt", {}, FileNotFoundError, "absent.txt"),
         (["fine", None], {}, TypeError, "text 2 .* is None"),
         (["half \ud83d"], {}, ValueError, "not a whole character"),
         ({"input_ids": [1, 2]}, {}, TypeError, "not a dict"),

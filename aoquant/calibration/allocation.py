@@ -1,0 +1,173 @@
+"""Spending a memory budget on the weights where it buys the most."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from aoquant import checks, families, kernels, running
+from aoquant.budget import Budget
+from aoquant.calibration import sensitivity
+from aoquant.calibration.rounding import round_to_nearest
+from aoquant.kernels.base import Spec
+from aoquant.report import report
+from aoquant.scheme import STRINGS, Scheme
+from aoquant.select import Patterns, listed, require_some, select
+from aoquant.structure import HEAD, TABLE, Site, sites
+
+ROWS, LENGTH = 8, 128  # of the token ids that are measured on
+SCHEMES = [STRINGS[f"int4wo-{group}"] for group in ("per_row", 256, 128, 64, 32)] + [STRINGS["int8wo"]]
+_STEPS = 1 << 16  # into which the bytes to spend are cut
+_EXPERT = re.compile(r"(.*\bexperts)\..*")
+
+
+@dataclass
+class Group:
+    """Tensors that get one scheme, each by the first place that holds it, and the bytes that each scheme takes."""
+
+    sites: list[Site]
+    sizes: dict[Scheme | None, int]
+
+
+def plan(
+    model: nn.Module,
+    budget: Budget,
+    samples: Callable[[int, int], Iterable[Tensor]],
+    *,
+    exclude: Patterns = None,
+    include: Patterns = None,
+    kernel: str | None = None,
+) -> dict[str, str]:
+    """The mapping for `apply_quant` that fits the budget and changes the output least. The model is not changed.
+
+    `samples` gives so many rows of so many token ids. It is called only once the budget is known to be possible.
+    """
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    limit, size = budget.bytes_for(parameters), report(model).bytes_after
+    if size <= limit:
+        warnings.warn(f"the model takes {size:,} bytes and so fits {budget} already. Nothing changes.", stacklevel=3)
+        return {"*": "none"}
+    groups = find_groups(model, exclude, include, kernel)
+    smallest = size - sum(group.sizes[None] - min(group.sizes.values()) for group in groups)
+    if smallest > limit:
+        raise ValueError(
+            f"{budget} is {limit:,} bytes, and the smallest that this model can be made is {smallest:,}: "
+            f"'auto-{-(-smallest * 800 // parameters) / 100:g}bit' or 'auto-{-(-smallest // 1000) / 1000:.3f}MB'."
+        )
+    if running.token_table(model) is None:
+        raise ValueError(f"{budget} measures a model on tokens, and this one takes none. Name a scheme or a mapping.")
+    return mapping(groups, choose(groups, costs(model, groups, samples(ROWS, LENGTH)), limit - smallest))
+
+
+def find_groups(
+    model: nn.Module, exclude: Patterns = None, include: Patterns = None, kernel: str | None = None
+) -> list[Group]:
+    """What `apply_quant` would take, with the head and the table of tokens."""
+    table = running.token_table(model)
+    extra = [
+        site.name
+        for site in sites(model)
+        if not site.obstacle and (site.caution == HEAD or (site.caution == TABLE and site.module is table))
+    ]
+    choices = select(model, "auto", exclude=exclude, include=[*listed(include), *extra])
+    require_some(choices)
+    chosen = {choice.site.name: choice.site for choice in choices if choice.scheme}
+    # A head that is parted from its table would add memory.
+    whole = [site for site in chosen.values() if all(other.name in chosen for other in site.shared)]
+    first: dict[int, Site] = {}
+    tensors = [site for site in whole if first.setdefault(id(site.tensor), site) is site]
+    for site in tensors:
+        checks.is_done(site, None)  # which refuses a weight that is quantized already
+    checks.check_values(tensors)
+
+    members = defaultdict(list)
+    for site in tensors:
+        members[_group_name(site.name)].append(site)
+    known: dict[tuple[object, ...], dict[Scheme | None, int]] = {}
+    groups = []
+    for together in members.values():
+        sizes = []
+        for site in together:
+            kind = (site.tensor.shape, site.transposed, site.tensor.dtype, site.tensor.device)
+            sizes.append(known.get(kind) or known.setdefault(kind, _sizes(site, kernel)))
+        common = [scheme for scheme in sizes[0] if all(scheme in each for each in sizes)]
+        groups.append(Group(together, {scheme: sum(each[scheme] for each in sizes) for scheme in common}))
+    return groups
+
+
+def costs(model: nn.Module, groups: Sequence[Group], rows: Iterable[Tensor]) -> list[dict[Scheme | None, float]]:
+    """For each group, the KL divergence that each scheme is expected to add."""
+    with tqdm(rows, desc="Measuring", unit="window", delay=2, leave=False, disable=None) as bar:
+        measured = sensitivity.measure(model, (site for group in groups for site in group.sites), bar)
+    with tqdm(groups, desc="Trying schemes", unit="layer", delay=2, leave=False, disable=None) as bar:
+        return [
+            {s: sum(measured[site.name].cost(s).item() for site in group.sites) if s else 0.0 for s in group.sizes}
+            for group in bar
+        ]
+
+
+def choose(groups: Sequence[Group], costs: Sequence[dict[Scheme | None, float]], spare: int) -> list[Scheme | None]:
+    """The least total cost for `spare` bytes above the smallest size: a knapsack, with sizes rounded up to steps."""
+    step = max(1, -(-spare // _STEPS))
+    best = np.zeros(spare // step + 1)  # by the steps allowed, for the groups so far
+    history = []
+    for group, own in zip(groups, costs, strict=True):
+        least = min(group.sizes.values())
+        options = [(-(-(size - least) // step), scheme) for scheme, size in group.sizes.items()]
+        options.sort(key=lambda option: option[0])
+        totals = np.full((len(options), len(best)), np.inf)
+        for row, (steps, scheme) in zip(totals, options, strict=True):
+            row[steps:] = best[: max(len(best) - steps, 0)] + own[scheme]
+        history.append((options, totals.argmin(0).astype(np.uint8)))
+        best = totals.min(0)
+    left, chosen = len(best) - 1, []
+    for options, picks in reversed(history):
+        steps, scheme = options[picks[left]]
+        left -= steps
+        chosen.append(scheme)
+    return chosen[::-1]
+
+
+def mapping(groups: Sequence[Group], schemes: Sequence[Scheme | None]) -> dict[str, str]:
+    pairs = zip(groups, schemes, strict=True)
+    return {
+        place.name: str(scheme or "none")
+        for group, scheme in pairs
+        for site in group.sites
+        for place in (site, *site.shared)
+    }
+
+
+def _group_name(name: str) -> str:
+    """One name for the layers that engines merge into one product: q, k and v, gate and up, or a block's experts."""
+    if experts := _EXPERT.fullmatch(name):
+        return experts[1]
+    parent, _, layer = name.rpartition(".")[0].rpartition(".")
+    merged = next((names for names in families.MERGED if layer in names), None)
+    return f"{parent}.{'+'.join(merged)}" if merged else name
+
+
+def _sizes(site: Site, forced: str | None) -> dict[Scheme | None, int]:
+    """The bytes of each scheme on the kernel that it would get, padding included, from packing shapes alone."""
+    tensor = site.tensor
+    shape = (tensor.mT if site.transposed else tensor).shape
+    sizes: dict[Scheme | None, int] = {None: tensor.nbytes}
+    for scheme in SCHEMES:
+        if (scheme.group_size or 0) >= shape[-1]:
+            continue  # the same as one scale a row
+        weight = round_to_nearest(torch.empty(shape[-2:], device="meta"), scheme)
+        spec = Spec.of(weight)
+        if forced is None or kernels.objection(kernels.named(forced), spec, tensor.device, tensor.dtype) is None:
+            packed = kernels.choose(spec, tensor.device, tensor.dtype, forced)[0].pack(weight)
+            sizes[scheme] = shape[:-2].numel() * sum(part.nbytes for part in packed if part is not None)
+    if len(sizes) == 1 and forced:
+        checks.check_kernel(site, SCHEMES[0], forced)
+    return sizes

@@ -1,0 +1,126 @@
+"""`aoquant eval`: a row of quality figures for each config string."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from aoquant import texts, windows
+from aoquant.cli import options
+
+if TYPE_CHECKING:
+    from aoquant.evaluate import Evaluation
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser, several=True)
+    add = parser.add_argument_group("text").add_argument
+    add("--text", required=True, metavar="FILE", help="plain text, JSON Lines or a JSON list; - is stdin")
+    add("--input-format", type=str.lower, choices=texts.FORMATS, default="auto", help="default: auto")
+    add("--field", metavar="NAME", help="the field of a JSON record that holds its text (default: text)")
+    add("--encoding", metavar="NAME", help="for a text that is neither UTF-8 nor UTF-16, such as cp1252")
+    add = parser.add_argument_group("measuring").add_argument
+    add("--reference", type=options.model_name, metavar="NAME", help="the float model, if --model is quantized")
+    add("--window", type=options.number(int, 2), metavar="N", help="tokens at once (default: 2048, if the model can)")
+    add("--limit", type=options.number(int, 1), metavar="N", help="stop after N windows, or N texts to embed")
+    add("--layers", action="store_true", help="also show the error after each block")
+    add("--json", action="store_true", help="print a JSON object for each string instead, with every sample")
+
+
+def run(args: argparse.Namespace) -> None:
+    reading = {"format": args.input_format, "field": args.field, "encoding": args.encoding}
+    with _rereadable(args.text) as path:
+        # Every piece is read, so that a fault late in the file is found before a model is loaded.
+        if not sum(len(piece.strip()) for piece in texts.read_running_text(path, **reading)):
+            raise ValueError(f"{args.text} holds no text.")
+        rows = []
+        try:
+            for name, size, result in _results(args, windows.TextFile(path, reading)):
+                if args.json:
+                    print(json.dumps({"config": name, "bytes": size} | result.to_dict()), flush=True)
+                else:
+                    rows.append((name, size, result))
+        finally:  # a later string's failure does not lose the rows that took minutes
+            if rows:
+                print(_table(rows, args.layers))
+
+
+@contextmanager
+def _rereadable(name: str) -> Iterator[Path]:
+    """Each string reads the text anew, which a pipe does not allow."""
+    path = Path(name).expanduser()
+    if name != "-" and path.is_file():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "stdin" if name == "-" else path.name)
+        with nullcontext(sys.stdin.buffer) if name == "-" else path.open("rb") as source, copy.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        yield copy
+
+
+def _results(args: argparse.Namespace, text: windows.TextFile) -> Iterator[tuple[str, int, Evaluation]]:
+    settings = options.load_options(args)
+    strings = list(dict.fromkeys(settings.pop("torchao_config") or [None]))
+
+    from aoquant import running
+    from aoquant.evaluate import evaluate
+    from aoquant.hf.hub import locate
+    from aoquant.hf.load import load
+    from aoquant.hf.tokenizer import load_tokenizer
+    from aoquant.report import report
+
+    folder = locate(args.model, code=args.trust_remote_code, revision=args.revision)
+    tokenizer = load_tokenizer(args.model, folder, args.trust_remote_code)
+    plain = {name: settings[name] for name in ("dtype", "device_map", "trust_remote_code")}
+    if args.reference:
+        reference = load(args.reference, **plain)
+    else:
+        reference = load(
+            args.model, **plain, **{name: settings[name] for name in ("revision", "quantization", "kernel")}
+        )
+    if report(reference).coverage and (args.reference or any(strings)):
+        raise ValueError(
+            f"{args.reference or args.model} is quantized already. Give the float model as --model with "
+            "--torchao-config, or as --reference to measure a quantized checkpoint."
+        )
+    for string in strings:
+        alone = string is None and not args.reference
+        model = reference if alone else load(args.model, torchao_config=string, **settings)
+        found = report(model)
+        if found.coverage:
+            options.show_model(model, args)
+        if alone and len(strings) > 1 and not running.predicts_tokens(model):
+            continue  # an embedding model has no figure of its own
+        choices: dict[str, Any] = {"tokenizer": tokenizer, "window": args.window, "limit": args.limit}
+        result = evaluate(model, text, reference=None if alone else reference, **choices)
+        del model
+        yield string or ("as saved" if found.coverage else "none"), found.bytes_after, result
+
+
+def _table(rows: list[tuple[str, int, Evaluation]], layers: bool) -> str:
+    from aoquant.evaluate import LABELS, figure
+
+    shown = [name for name in LABELS if any(name in result.samples for *_, result in rows)]
+    if any(result.kl is None for *_, result in rows):  # the float model has a row of its own
+        shown = [name for name in shown if name != "reference_perplexity"]
+    cells = [["config", "size", *(LABELS[name] for name in shown)]]
+    cells += [[string, f"{size / 1e6:,.1f} MB", *(figure(one, name) for name in shown)] for string, size, one in rows]
+    lines = [*_aligned(cells), "", f"{rows[-1][2].tokens:,} tokens; ± is one standard error"]
+    if layers and (errors := {string: result.layers for string, _, result in rows if result.layers}):
+        blocks = next(iter(errors.values()))
+        cells = [[block, *(f"{each[block]:.2%}" for each in errors.values())] for block in blocks]
+        lines += ["", *_aligned([["error after", *errors], *cells])]
+    return "\n".join(lines)
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows]
