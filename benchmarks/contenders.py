@@ -72,8 +72,8 @@ DENSE = {
 
 
 # A maker of experts takes both float stacks and gives `prepare(x, ids, shares)`, which does the untimed work and gives
-# the timed call and a function that runs the whole layer for the check. The peers are timed on their two matmuls
-# alone, with the routing done beforehand. Ours is timed on the whole layer: sorting, matmuls, gate and weighted sum.
+# the timed call and a function that runs the whole layer for the check. Tokens are sorted by expert beforehand.
+# The peers are timed on their two matmuls alone; ours include the gate and the weighted sum, which are fused in.
 
 
 def gate(gate_up):
@@ -123,14 +123,18 @@ def humming_experts(gate_up, down):
     return prepare
 
 
-def our_experts(string):
+def our_experts(string, *, with_routing=False):
     def make(*stacks):
         rounded = [(round_to_nearest(matrix, parse(string)) for matrix in stack) for stack in stacks]
         tensors = [QuantTensor.from_experts(each, len(stacks[0]), BF16, kernel="marlin") for each in rounded]
-        weights = [(tensor.packed, tensor.spec) for tensor in tensors]
+        marlin, keys, packed = kernels.named("marlin"), [t.key for t in tensors], [t.packed for t in tensors]
 
         def prepare(x, ids, shares):
-            return [lambda: kernels.named("marlin").swiglu_experts(x, ids, shares, *weights)] * 2
+            if with_routing:
+                return [lambda: marlin.swiglu_experts(x, ids, shares, *((t.packed, t.spec) for t in tensors))] * 2
+            block = marlin.swiglu(*keys, len(stacks[0]), ids.shape, False, BF16, x.get_device())
+            routes = block.gate_up.route(ids)
+            return [lambda: block(x, ids, routes, shares, *packed)] * 2
 
         return prepare
 
@@ -141,5 +145,6 @@ EXPERTS = {
     "bf16": (16, grouped_mm),
     "humming-int4": (4, humming_experts),
     "int4wo-128": (4, our_experts("int4wo-128")),
+    "int4-with-sort": (4, our_experts("int4wo-128", with_routing=True)),
     **{string: (8, our_experts(string)) for string in ("fp8wo", "int8dq", "fp8dq")},
 }

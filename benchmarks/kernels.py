@@ -162,7 +162,7 @@ def installed(package):
 
 
 def main():
-    models, everyone = [*shapes.DENSE, *shapes.EXPERTS], list(contenders.DENSE)
+    models, everyone = [*shapes.DENSE, *shapes.EXPERTS], list(contenders.DENSE | contenders.EXPERTS)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="*", choices=models, default=models)
     parser.add_argument("--rows", nargs="+", type=int, default=shapes.ROWS)

@@ -12,7 +12,7 @@ from torch import Tensor
 from aoquant.kernels.base import Kernel, Packed, Spec
 from aoquant.kernels.marlin import packing, plan, programs
 from aoquant.kernels.marlin.launch import Gpu, Launcher
-from aoquant.kernels.marlin.multiply import Multiply, Routing
+from aoquant.kernels.marlin.multiply import Multiply, Routing, Swiglu
 from aoquant.kernels.marlin.packing import Layout
 from aoquant.kernels.marlin.programs import Product
 from aoquant.weight import Weight
@@ -28,7 +28,7 @@ class Marlin(Kernel):
         self._describe, self._choose = describe, choose
         self._dense = lru_cache(4096)(self._prepare_dense)
         self._indexed = lru_cache(4096)(self._prepare_indexed)
-        self._swiglu = lru_cache(4096)(self._prepare_swiglu)
+        self.swiglu = lru_cache(4096)(self._prepare_swiglu)
 
     def why_not(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
         if torch.version.hip:
@@ -86,10 +86,8 @@ class Marlin(Kernel):
         ids, float_shares = ids.long().contiguous(), shares.dtype != x.dtype
         shares = (shares.float() if float_shares else shares).contiguous()
         keys = gate_up[1].key, down[1].key
-        first, second = self._swiglu(*keys, len(down[0].codes), ids.shape, float_shares, x.dtype, x.get_device())
-        routes = first.route(ids)
-        routing = Routing(ids.data_ptr(), 0 if routes is None else routes.data_ptr(), shares.data_ptr())
-        return second(first(x, gate_up[0], None, routing), down[0], None, routing)
+        block = self.swiglu(*keys, len(down[0].codes), ids.shape, float_shares, x.dtype, x.get_device())
+        return block(x, ids, block.gate_up.route(ids), shares, gate_up[0], down[0])
 
     def _product(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: int) -> Product:
         layout = Layout.of(Spec.from_key(key))
@@ -116,12 +114,12 @@ class Marlin(Kernel):
         float_shares: bool,
         dtype: torch.dtype,
         device: int,
-    ) -> tuple[Multiply, Multiply]:
+    ) -> Swiglu:
         slots, top_k = ids.numel(), ids[1]
         first = self._product(gate_up, dtype, device, slots, experts=experts, fan=top_k, gated=True)
         second = self._product(down, dtype, device, slots, experts=experts, summed=top_k, float_shares=float_shares)
         tilings = plan.choose_pair(first, second, self._choose)
-        return (
+        return Swiglu(
             Multiply(first, tilings[0], device, (slots, first.out_features)),
             Multiply(second, tilings[1], device, (ids[0], second.out_features)),
         )

@@ -29,7 +29,6 @@ class Sizes(NamedTuple):
     experts: int = 1
     fan: int = 1
     batches: int = 0
-    ahead: int = 0
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ class Launcher:
         config.sharedMemBytes = launch.shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)
 
-        self._args = ctypes.create_string_buffer(_POINTERS.size + 4 * len(launch.sizes) + 8)
+        self._args = ctypes.create_string_buffer(_POINTERS.size + 4 * len(launch.sizes))
         struct.pack_into(f"{len(launch.sizes)}i", self._args, _POINTERS.size, *launch.sizes)
         self._arg_list = ctypes.c_void_p(ctypes.addressof(self._args))
         self._arg_list_address = ctypes.addressof(self._arg_list)

@@ -139,3 +139,16 @@ class Multiply:
         if combine:
             combine(parts.data_ptr(), y=y.data_ptr(), bias=_address(bias))
         return y
+
+
+class Swiglu(NamedTuple):
+    """The two products of an MoE block. `ids` are contiguous int64, and `routes` is what `gate_up.route` gave."""
+
+    gate_up: Multiply
+    down: Multiply
+
+    def __call__(
+        self, x: Tensor, ids: Tensor, routes: Tensor | None, shares: Tensor, gate_up: Packed, down: Packed
+    ) -> Tensor:
+        routing = Routing(ids.data_ptr(), _address(routes), shares.data_ptr())
+        return self.down(self.gate_up(x, gate_up, None, routing), down, None, routing)

@@ -1,10 +1,13 @@
-"""Which launch runs a product: a pure function of its shape and the device."""
+"""Which launch runs a product: a pure function of its shape and the device, with no tuning at run time."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from aoquant.kernels.marlin import programs
+from aoquant.kernels.marlin.packing import TILE, Layout
 from aoquant.kernels.marlin.programs import Gemm, Gemv, Product
 
 
@@ -17,47 +20,109 @@ class Cublas:
 
 Tiling = Gemv | Gemm | Cublas
 
+WEIGHT_ONLY_ROWS = 16  # up to here, for each matrix, quantizing x costs more than it saves
 
-def can_quantize(product: Product) -> bool:
-    layout = product.layout
-    has_arithmetic = layout.spec.scheme.element == "int8" or product.gpu.capability >= (8, 9)
-    return layout.takes_quantized_input and has_arithmetic and layout.depth <= 512
-
-
-def fit_gemv(product: Product, tiling: Gemv) -> Gemv | None:
-    for depth in range(tiling.depth, 1, -1):
-        fitted = replace(tiling, depth=depth)
-        if programs.gemv(product, fitted).shared_bytes <= product.gpu.shared_for(tiling.resident):
-            return fitted
-    return None
-
-
-def choose(product: Product) -> Tiling:
-    gpu, layout = product.gpu, product.layout
-    if product.rows <= (16 if product.experts else 8):
-        across = product.rows // (product.summed or 1) if product.experts else 1
-        blocks = max(1, min(product.out_tiles, gpu.processors // across))
-        if tiling := fit_gemv(product, Gemv(16, 4, 6, blocks)):
-            return tiling
-    rows = 2 * product.rows // product.experts if product.experts else product.rows
-    height = next((h for h in (16, 32, 64) if rows <= h), 128 if gpu.hopper else 64)
-    quantized = can_quantize(product) and rows > 16
-    if product.experts:
-        return Gemm(height, 4 if height < 128 else 8, 2, resident=2 if height < 128 and gpu.hopper else 1, quantized=quantized)
-    if rows >= 1000 and (not gpu.hopper and not quantized or quantized and layout.row_major and product.bf16 and not layout.spec.out_features % 16):
-        return Cublas(quantized)
-    tiles = 2 if rows > 256 else 1
-    work = -(-layout.tiles // (8 * tiles)) * -(-rows // height)
-    split = max(1, min(4, layout.depth, gpu.processors // work))
-    return Gemm(height, 8, tiles, split, 2 if height < 128 and gpu.hopper else 1, quantized)
+# Rows of x a block: the (consumer warps, tiles a warp, resident blocks) that its sums leave registers for.
+_WGMMA_BLOCKS = {
+    8: [(8, 1, 2), (4, 1, 4)],
+    16: [(8, 1, 2), (4, 1, 4), (4, 2, 2)],
+    32: [(8, 1, 2), (4, 1, 3)],
+    64: [(8, 1, 2), (4, 1, 2), (8, 2, 1), (12, 1, 1), (8, 1, 1)],
+    128: [(8, 1, 1), (8, 2, 1), (12, 1, 1)],
+}
+_MMA_BLOCKS = {rows: [(8, 1, 1), (4, 2, 1), (4, 1, 1)] for rows in (16, 32, 64)}
+# The share of the processors that clusters of each size can occupy: a cluster cannot straddle two groups of them.
+_REACH = {1: 1.0, 2: 1.0, 3: 0.84, 4: 0.91, 6: 0.82, 8: 0.85}
 
 
-def quantizable(layout):
+def quantizable(layout: Layout) -> bool:
+    """Whether x can be quantized for this weight. One block of quantize.cu holds a row of at most 65,536 columns."""
     return layout.takes_quantized_input and layout.depth <= 512
 
 
-def choose_pair(first, second, choose):
-    a, b = choose(first), choose(second)
-    if isinstance(a, Gemv) and isinstance(b, Gemm):
-        a = b
-    return a, b
+def choose(product: Product) -> Tiling:
+    if product.experts:
+        few = product.rows <= min(20, max(2, product.experts // 2))
+        return (few and _gemv(product)) or _grouped(product)
+    small = product.layout.tiles * product.layout.depth <= 512
+    if product.rows <= (16 if small else 8) and (tiling := _gemv(product)):
+        return tiling
+    quantized = _quantizes(product, product.rows)
+    if product.rows > 256:
+        if quantized and product.layout.row_major and product.bf16 and product.out_features % TILE == 0:
+            return Cublas(quantized=True)
+        if not quantized and not product.gpu.hopper:
+            return Cublas(quantized=False)
+    return min(dense_tilings(product, quantized), key=lambda tiling: microseconds(product, tiling))
+
+
+def choose_pair(first: Product, second: Product, choose: Callable[[Product], Tiling]) -> tuple[Tiling, Tiling]:
+    """Tilings for the two products of an MoE block, which share one routing, and so must be of one kind."""
+    tilings = choose(first), choose(second)
+    return tilings if type(tilings[0]) is type(tilings[1]) else (_grouped(first), _grouped(second))
+
+
+def _quantizes(product: Product, rows: float) -> bool:
+    has_arithmetic = product.layout.spec.scheme.element == "int8" or product.gpu.capability >= (8, 9)
+    return rows > WEIGHT_ONLY_ROWS and has_arithmetic and quantizable(product.layout)
+
+
+def _gemv(product: Product) -> Gemv | None:
+    """The deepest ring that fits beside x: in half a processor if it can, which lets the next launch start early."""
+    gpu, layout = product.gpu, product.layout
+    across = product.rows // (product.summed or 1) if product.experts else 1
+    blocks = max(1, min(product.out_tiles, gpu.processors // across))
+    depths = (4, 3) if layout.spec.scheme.bits == 4 else (3, 2)
+    for resident in (2, 1) if gpu.hopper else (1,):
+        for depth in depths if resident == 2 else (depths[0] + 2, *depths):
+            for team in (16, 1) if product.rows == 1 and layout.depth >= 16 else (1,):
+                tiling = Gemv(16, team, depth, blocks, resident)
+                if programs.gemv(product, tiling).shared_bytes <= gpu.shared_for(resident):
+                    return tiling
+    return None
+
+
+def _grouped(product: Product) -> Gemm:
+    """A block high enough that most experts are read once, although the routing is not known on the host."""
+    each = product.rows / product.experts
+    quantized = _quantizes(product, each)
+    if not product.gpu.hopper:
+        return Gemm(16 if each <= 7 else 32 if each <= 16 else 64, 4, 2, quantized=quantized)
+    if each <= 16:
+        return Gemm(16 if each <= 7 else 32, 4, 2, resident=3 if each < 3 else 2, waves=99 if each < 3 else 1)
+    return Gemm(64 if each <= 40 else 96, 8, 2, quantized=quantized)
+
+
+def dense_tilings(product: Product, quantized: bool) -> Iterator[Gemm]:
+    gpu, layout = product.gpu, product.layout
+    blocks = _WGMMA_BLOCKS if gpu.hopper else _MMA_BLOCKS
+    fitting = next((rows for rows in blocks if rows >= product.rows), max(blocks))
+    for rows in (rows for rows in blocks if fitting // 4 <= rows <= fitting and rows >= min(32, fitting)):
+        for warps, tiles, resident in blocks[rows]:
+            whole = Gemm(rows, warps, tiles, 1, resident, quantized)
+            ring = programs.stages(product, whole) * programs.stage_bytes(layout, whole)
+            if programs.stages(product, whole) < 2:
+                continue
+            yield whole
+            # The blocks of a cluster pass their sums through the ring's memory.
+            if warps * tiles * TILE * rows * 4 < ring - 256:
+                most = min(layout.depth, gpu.processors * resident // programs.work(product, whole))
+                yield from (replace(whole, split=split) for split in _REACH if 1 < split <= most)
+
+
+def microseconds(product: Product, tiling: Gemm) -> float:
+    """An estimate that only has to rank tilings. Its constants were fitted to `benchmarks/tilings.py` on an H100."""
+    gpu, layout = product.gpu, product.layout
+    reach = round(gpu.processors * (_REACH[tiling.split] if gpu.hopper else 1))
+    blocks = math.ceil(programs.work(product, tiling) * tiling.split / reach)  # on the busiest processor
+    waves, stages = math.ceil(blocks / tiling.resident), math.ceil(layout.depth / tiling.split)
+    tiles, rows = tiling.warps * tiling.tiles, tiling.rows / (2 if tiling.quantized else 1)
+    limits = (
+        blocks * stages * (tiles * math.hypot(0 if tiling.quantized else 0.033, 0.00057 * rows) + 0.001 * rows),  # sums
+        waves * stages * (0.17 + 0.0015 * tiling.tiles * rows),  # one warp's latency
+        layout.tiles * layout.depth * layout.record_bytes / 2.6e6,  # memory
+        blocks * stages * tiles * layout.record_bytes / 7.8e4,  # one processor's link to it
+    )
+    results = blocks * tiling.rows * tiles / 1000
+    exchange = 0.95 * waves + 1.6 * results if tiling.split > 1 else 0
+    return 1.7 + sum(limit**4 for limit in limits) ** 0.25 + 0.085 * results / tiling.split + exchange

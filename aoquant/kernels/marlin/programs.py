@@ -47,11 +47,8 @@ class Gemv:
     depth: int
     blocks: int  # for each slot
     resident: int = 2
-    trigger: int = 1
-    lead: int = 0
-    ahead: int = 0
-    evict: bool = True
-    bulk: bool = True
+    trigger: int = 0
+    integer: bool = True
 
 
 @dataclass(frozen=True)
@@ -64,14 +61,12 @@ class Gemm:
     split: int = 1
     resident: int = 1
     quantized: bool = False
-    stages: int = 8  # at most
+    stages: int = 12  # at most
     run: int = 0
     trigger: int = 1
     evict: bool = True
-    bulk: bool = True
-    fence: bool = True
+    burst: int = 1
     waves: int = 1
-    step: int = 0
 
 
 def program(source: str, gpu: Gpu, bf16: bool, **defines: int | str) -> Program:
@@ -82,8 +77,9 @@ def gemv(product: Product, tiling: Gemv) -> Launch:
     layout, inputs = product.layout, product.summed or 1
     rows = 1 if product.experts else product.rows
     segments = -(-product.out_tiles // tiling.blocks) * (2 if product.gated else inputs)
-    ring = tiling.warps * tiling.depth * (layout.record_bytes + 8)
-    staged = rows * inputs * (2 * COLUMNS * layout.depth + 64)
+    ring = tiling.warps * tiling.depth * layout.record_bytes
+    integer = tiling.integer and rows == 1 and layout.spec.scheme.element == "int4" and layout.group == COLUMNS
+    staged = rows * inputs * ((400 if integer else 256) * layout.depth + 64)
     sums = (segments * tiling.team + tiling.warps) * rows * 64
     code = program(
         "gemv",
@@ -94,10 +90,8 @@ def gemv(product: Product, tiling: Gemv) -> Launch:
         TEAM=tiling.team,
         DEPTH=tiling.depth,
         RESIDENT=tiling.resident,
-        TRIGGER=tiling.trigger,
-        LEAD=tiling.lead,
-        USE_BULK=tiling.bulk,
-        EVICT=tiling.evict,
+        TRIGGER=max(tiling.trigger, product.gated),
+        INTEGER=integer,
         ROWS=1 if rows == 1 else 8 if rows <= 8 else 16,
         ORDER=layout.spec.reordered,
         INDEXED=product.experts > 0,
@@ -106,7 +100,7 @@ def gemv(product: Product, tiling: Gemv) -> Launch:
         FLOAT_SHARES=product.float_shares,
     )
     grid = tiling.blocks, product.rows // inputs if product.experts else 1
-    return Launch(code, grid, 32 * tiling.warps, product.sizes._replace(rows=rows, ahead=tiling.ahead), ring + staged + sums)
+    return Launch(code, grid, 32 * tiling.warps, product.sizes._replace(rows=rows), ring + staged + sums)
 
 
 def batches(product: Product, height: int) -> int:
@@ -114,6 +108,12 @@ def batches(product: Product, height: int) -> int:
     if not product.experts:
         return -(-product.rows // height)
     return min(product.rows, product.rows // height + product.experts + 1)
+
+
+def work(product: Product, tiling: Gemm) -> int:
+    """How many pieces of y there can be."""
+    across = -(-product.out_tiles // (tiling.warps if product.gated else tiling.warps * tiling.tiles))
+    return across * batches(product, tiling.rows)
 
 
 def stage_bytes(layout: Layout, tiling: Gemm) -> int:
@@ -128,9 +128,9 @@ def stages(product: Product, tiling: Gemm) -> int:
 def gemm(product: Product, tiling: Gemm) -> Launch:
     layout, gpu = product.layout, product.gpu
     threads = 32 * tiling.warps + 128
-    across = -(-product.out_tiles // (tiling.warps if product.gated else tiling.warps * tiling.tiles))
-    work = across * batches(product, tiling.rows)
-    blocks = work * tiling.split if tiling.split > 1 else min(work, gpu.processors * tiling.resident * tiling.waves)
+    blocks = work(product, tiling) * tiling.split
+    if tiling.split == 1:
+        blocks = min(blocks, gpu.processors * tiling.resident * tiling.waves)
     # On sm_90 the producers hand their spare registers to the consumers.
     at_launch = min(248, 65536 // (threads * tiling.resident) // 8 * 8)
     for_producers = 56 if tiling.resident == 1 else 40
@@ -144,17 +144,16 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
         WARPS=tiling.warps,
         TILES=tiling.tiles,
         ROWS=tiling.rows,
-        ROW_STEP=tiling.step or (max(16, tiling.rows // 2) if product.experts and tiling.rows > 16 else tiling.rows),
+        ROW_STEP=min(tiling.rows, 16 if tiling.rows < 64 else 32) if product.experts else tiling.rows,
         STAGES=stages(product, tiling),
         SPLIT=tiling.split,
         RESIDENT=tiling.resident,
         RUN=tiling.run or steps // (2 * tiling.tiles),
         REGISTERS=for_consumers if gpu.hopper and for_consumers > at_launch else 0,
         PRODUCER_REGISTERS=for_producers,
-        TRIGGER=tiling.trigger,
+        TRIGGER=max(tiling.trigger, product.gated),
         EVICT=tiling.evict and product.rows <= tiling.rows * max(1, product.experts // 2),
-        USE_BULK=tiling.bulk,
-        FENCE=tiling.fence,
+        BURST=tiling.burst,
         QUANTIZED=tiling.quantized,
         GROUPED=product.experts > 0,
         GATED=product.gated,

@@ -1,9 +1,13 @@
-"""Every kind of weight that the CUDA kernels decode."""
+"""Every kind of weight that the CUDA kernels decode, and the GPUs that they are compiled for."""
 
 from typing import NamedTuple
 
 import torch
 
+from aoquant.kernels.base import Spec
+from aoquant.kernels.marlin.launch import Gpu
+from aoquant.kernels.marlin.packing import Layout
+from aoquant.kernels.marlin.programs import Product
 from aoquant.scheme import STRINGS, Scheme
 from tests.weights import random_weight
 
@@ -36,3 +40,13 @@ FROM_CHECKPOINTS = [
     Kind(Scheme("fp4", 32), torch.bfloat16),
 ]
 KINDS = OWN + FROM_CHECKPOINTS
+
+GPUS = {
+    "sm_80": Gpu((8, 0), 108, 164 * 1024, hopper=False),
+    "sm_89": Gpu((8, 9), 128, 100 * 1024, hopper=False),
+    "sm_90": Gpu((9, 0), 132, 228 * 1024, hopper=True),
+}
+
+
+def product(kind, gpu, rows, shape=(4096, 4096), bf16=True, **more):
+    return Product(Layout.of(Spec(kind.scheme, *shape, kind.scale_dtype, kind.reordered)), GPUS[gpu], bf16, rows, **more)

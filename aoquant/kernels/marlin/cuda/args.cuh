@@ -23,7 +23,6 @@ struct Args {
   int experts;
   int fan;      // slots that read one row of x
   int batches;  // room in `routes` for batches of slots
-  int ahead;    // records that each warp of the GEMV asks L2 for while it waits
 };
 
 #ifdef FLOAT_SHARES

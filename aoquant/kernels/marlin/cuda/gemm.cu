@@ -145,7 +145,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
     for (int index = blockIdx.x / SPLIT; index < count; index += gridDim.x / SPLIT) {
       consume_fitted<ROW_STEP>(args, Work(args, index), ring, warp, lane);
     }
-    if (TRIGGER == 2) let_next_start();
 #if HOPPER
     if (CLUSTERED) sync_cluster();  // the others may still be reading this block's sums
 #endif

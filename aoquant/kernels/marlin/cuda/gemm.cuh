@@ -11,7 +11,7 @@ constexpr int PRODUCERS = 128, THREADS = WARPS * 32 + PRODUCERS;
 constexpr int BLOCK_TILES = WARPS * TILES, OUT_TILES = GATED ? WARPS : BLOCK_TILES;
 constexpr int X_BYTES = QUANTIZED ? 128 : 256;  // of one row, in one stage
 constexpr int X_STAGE = ROWS * X_BYTES, W_STAGE = BLOCK_TILES * RECORD;
-constexpr bool BULK = HOPPER && !ROW_MAJOR && USE_BULK;
+constexpr bool BULK = HOPPER && !ROW_MAJOR;
 constexpr bool CLUSTERED = HOPPER && SPLIT > 1;
 constexpr int BAND = 2048 / ROWS;  // blocks of rows that are worked on together, so that their x stays in L2
 

@@ -24,6 +24,8 @@ INLINE void produce(const Args& args, Ring ring, int warp, int lane) {
         arrive_expecting(at.full(), OWN_TILES * RECORD);
         UNROLL for (int i = 0; i < OWN_TILES; i++) {
           copy_bulk(to + i * RECORD, tiles[i] + record * RECORD, RECORD, at.full(), policy);
+          const int more = min(BURST, work.records - record) - 1;
+          if (BURST > 1 && record % BURST == 0 && more > 0) prefetch(tiles[i] + (record + 1) * RECORD, more * RECORD);
         }
       }
 #endif
@@ -66,7 +68,6 @@ INLINE void produce(const Args& args, Ring ring, int warp, int lane) {
       arrive_after_copies(ring.full());
     }
   }
-  if (TRIGGER == 2) let_next_start();
   commit_copies();
   wait_for_copies<0>();
 }

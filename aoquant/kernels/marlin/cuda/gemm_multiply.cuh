@@ -45,7 +45,7 @@ template <int N> INLINE void multiply(Sum (&sums)[TILES][N / 2], Ring& ring, int
   u32 behind = 0;  // the barrier of the stage that the last run may still be reading
   _Pragma("unroll 1") for (int record = 0; record < records; record++, ring.advance()) {
     wait_for_phase(ring.full(), ring.lap);
-    if (FENCE) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     const u64 descriptor = SWIZZLED_128 | (ring.x() & 0x3ffff) >> 4;
     Operands operands;
     UNROLL for (int run = 0; run < STEPS / RUN; run++) {

@@ -13,13 +13,51 @@
 // INDEXED: blockIdx.y is a slot, whose id picks the expert.
 // GATED: an output tile is silu(gate) * up, of two segments.
 // SUMMED: if not 0, blockIdx.y is a token, and an output tile is the weighted sum of that many experts' segments.
-#include "record.cuh"
+#include "gemv_input.cuh"
 
 constexpr int THREADS = WARPS * 32, TEAMS = WARPS / TEAM;
 constexpr int PARTS = GATED ? 2 : SUMMED ? SUMMED : 1;
-constexpr int INPUTS = SUMMED ? SUMMED : 1;  // experts that a block reads
-constexpr bool BULK = HOPPER && !ROW_MAJOR && USE_BULK;
-constexpr int COLUMNS = (ROWS + 7) / 8;
+constexpr int INPUTS = SUMMED ? SUMMED : 1;  // experts that a block reads, each with its own row of x
+// A summed launch follows a gated one, which lets it start only once the ids are there.
+constexpr bool KNOWS_WEIGHTS = !INDEXED || SUMMED;
+
+// Brings `rows` rows of x into shared memory. `expert` gives each one's expert, whose column order it takes.
+template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int row_bytes, int rows, Expert expert) {
+  const int steps = args.depth * 8, all_steps = rows * steps, lane = threadIdx.x % 32;
+  auto row_of = [&](int at) { return ROWS * INPUTS == 1 ? 0 : at / steps; };
+  for (int base = threadIdx.x - lane; base < all_steps; base += 2 * THREADS) {
+    uint4 values[2][2], columns[2][4];
+    UNROLL for (int i = 0; i < 2; i++) {
+      const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
+      const u8* from = args.x + (INDEXED ? (blockIdx.y * INPUTS + row) / args.fan : row) * args.x_stride;
+      UNROLL for (int h = 0; h < 2; h++) {
+        values[i][h] = at < all_steps && step * 16 + h * 8 < args.k ? __ldcg((const uint4*)from + 2 * step + h) : uint4{};
+      }
+      UNROLL for (int j = 0; ORDER && j < 4; j++) {
+        if (at < all_steps) columns[i][j] = __ldg((const uint4*)args.order + ((i64)(2 * expert(row) + 1) * steps + step) * 4 + j);
+      }
+    }
+    UNROLL for (int i = 0; i < 2; i++) {
+      if (base + i * THREADS >= all_steps) break;
+      const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
+      u8* const to = staged + row * row_bytes;
+      if (!ORDER) Input::stage(to + step / 8 * Input::BYTES, step % 8, values[i][0], values[i][1], at < all_steps);
+      UNROLL for (int e = 0; ORDER && e < 16; e++) {
+        const u16 value = word_of(values[i][e / 8], e / 2 % 4) >> e % 2 * 16;
+        if (at < all_steps) ((u16*)to)[Input::place(word_of(columns[i][e / 4], e % 4))] = value;
+      }
+    }
+  }
+  if (ORDER && INTEGER) {
+    __syncthreads();
+    for (int at = threadIdx.x; at - lane < all_steps; at += THREADS) {
+      const int row = row_of(at), step = at - row * steps;
+      uint4* const record = (uint4*)(staged + row * row_bytes + step / 8 * Input::BYTES);
+      const bool wanted = at < all_steps;
+      Input::stage((u8*)record, step % 8, wanted ? record[step % 8 * 2] : uint4{}, wanted ? record[step % 8 * 2 + 1] : uint4{}, wanted);
+    }
+  }
+}
 
 // What turns the sums of one output into its value.
 struct Finish {
@@ -28,10 +66,10 @@ struct Finish {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid_constant__ Args args) {
   extern __shared__ uint4 memory[];
-  __shared__ int expert_of[INPUTS];
+  __shared__ int experts[INPUTS];
   if (TRIGGER == 0) let_next_start();
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const int depth = args.depth, rows = ROWS == 1 ? 1 : args.rows, first_slot = blockIdx.y * INPUTS;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int depth = args.depth, rows = ROWS == 1 ? 1 : args.rows;
   const int out_tiles = GATED ? args.tiles / 2 : args.tiles;
   const int first_tile = blockIdx.x * out_tiles / gridDim.x;
   const int tiles = (blockIdx.x + 1) * out_tiles / gridDim.x - first_tile;
@@ -40,29 +78,31 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
   const int count = max(0, min(records, (team + 1) * per_team) - start + TEAM - 1) / TEAM;
 
   u8* const ring = (u8*)memory + warp * DEPTH * RECORD;
-  uint4* const staged = memory + WARPS * DEPTH * (RECORD + 8) / 16;
-  const int staged_row = depth * 16 + 4;  // the padding puts neighbouring rows in different banks
-  float* const sums = (float*)(staged + rows * INPUTS * staged_row);  // [segment + team][member][row][16]
+  u8* const staged = (u8*)memory + WARPS * DEPTH * RECORD;
+  const int row_bytes = depth * Input::BYTES + 64;  // the padding puts neighbouring rows in different banks
+  float* const sums = (float*)(staged + rows * INPUTS * row_bytes);  // [segment + team][member][row][16]
+  for (int i = threadIdx.x; i < (tiles * PARTS + TEAMS) * TEAM * rows * 4; i += THREADS) ((uint4*)sums)[i] = {};
 
-  if (INDEXED) {
-    // A summed launch follows a gated one, which lets it start only once the ids are there.
-    if (!SUMMED) wait_for_inputs();
-    if (threadIdx.x < INPUTS) {
-      const u64 id = args.ids[first_slot + threadIdx.x];
-      expert_of[threadIdx.x] = id < args.experts ? (int)id : -1;
-    }
+  auto id_of = [&](int slot) { return (int)min((u64)args.ids[slot], (u64)args.experts); };
+  if (!KNOWS_WEIGHTS) wait_for_inputs();
+  const int own_id = KNOWS_WEIGHTS ? 0 : id_of(blockIdx.y);
+  if (SUMMED) {
+    for (int i = threadIdx.x; i < INPUTS; i += THREADS) experts[i] = id_of(blockIdx.y * INPUTS + i);
     __syncthreads();
   }
-  auto expert = [&](int part) { return INDEXED ? max(0, expert_of[SUMMED ? part : 0]) : 0; };
+  auto id = [&](int part) { return SUMMED ? experts[part] : own_id; };
+  auto expert = [&](int part) { return INDEXED ? min(id(part), args.experts - 1) : 0; };
   auto tile_of = [&](int tile, int part) {
     return expert(part) * args.tiles + first_tile + tile + (GATED ? part * out_tiles : 0);
   };
+  // Asked for after the weights, x would queue behind them.
+  if (!KNOWS_WEIGHTS) stage_x(args, staged, row_bytes, 1, expert);
 
   struct Cursor { int segment, record; };
   auto advance = [&](Cursor& at) {
     at.record += TEAM;
     if (at.record < depth) return false;
-    do at.record -= depth, at.segment++; while (at.record >= depth);
+    do at.record -= depth, at.segment++; while (TEAM > 1 && at.record >= depth);
     return true;
   };
   auto address = [&](Cursor at) {
@@ -70,65 +110,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
   };
   Cursor used = {start / depth, start % depth}, asked = used;
   const u8* source = address(asked);
-  const u64 policy = cache_policy(EVICT);
-  const u32 arrived = shared_address(memory) + WARPS * DEPTH * RECORD + warp * DEPTH * 8;
-#if HOPPER
-  if (BULK) {
-    if (lane < DEPTH) init_barrier(arrived + lane * 8, 1);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    __syncwarp();
-  }
-#endif
   auto ask = [&](int slot, bool more) {
     if (more) {
-      if (!BULK) copy_record(args, shared_address(ring) + slot * RECORD, source, lane);
-#if HOPPER
-      if (BULK && elected()) {
-        arrive_expecting(arrived + slot * 8, RECORD);
-        copy_bulk(shared_address(ring) + slot * RECORD, source, RECORD, arrived + slot * 8, policy);
-      }
-#endif
+      copy_record(args, shared_address(ring) + slot * RECORD, source, lane);
       source += TEAM * RECORD_STRIDE;
       if ((PARTS > 1 || ROW_MAJOR) && advance(asked)) source = address(asked);
     }
-    if (!BULK) commit_copies();
+    commit_copies();
   };
   UNROLL for (int i = 0; i < DEPTH; i++) ask(i, i < count);
-  if (!ROW_MAJOR && PARTS == 1 && lane < min(args.ahead, count - DEPTH)) prefetch(source + lane * TEAM * RECORD, RECORD);
-  if (ORDER && !INDEXED && threadIdx.x == 0 && blockIdx.x == 0) prefetch(args.order + depth * 128, depth * 512);
-  for (int i = threadIdx.x; i < (tiles * PARTS + TEAMS) * TEAM * rows * 4; i += THREADS) ((uint4*)sums)[i] = {};
 
-  if (!INDEXED || SUMMED) wait_for_inputs();
-  if (TRIGGER == 1) let_next_start();
-
-  // Stage x so that a lane finds the B operands of two steps in 16 bytes.
-  const int chunks = depth * 16, all_chunks = rows * INPUTS * chunks;
-  for (int base = warp * 32; base < all_chunks; base += 4 * THREADS) {
-    uint4 values[4];
-    int row[4], chunk[4];
-    UNROLL for (int i = 0; i < 4; i++) {
-      const int at = base + i * THREADS + lane;
-      row[i] = ROWS * INPUTS == 1 ? at >= chunks : at / chunks, chunk[i] = at - row[i] * chunks;
-      const u8* from = args.x + (INDEXED ? (first_slot + row[i]) / args.fan : row[i]) * args.x_stride;
-      values[i] = at < all_chunks && chunk[i] * 8 < args.k ? __ldcg((const uint4*)from + chunk[i]) : uint4{};
-    }
-    UNROLL for (int i = 0; i < 4; i++) {
-      if (base + i * THREADS >= all_chunks) break;
-      if (!ORDER) values[i] = transpose_quad(values[i]);
-      if (row[i] >= rows * INPUTS) continue;
-      uint4* const to = staged + row[i] * staged_row;
-      if (ORDER) {
-        const uint4* columns = (const uint4*)(args.order + (i64)(2 * expert(row[i]) + 1) * depth * 128) + 2 * chunk[i];
-        const uint4 both[2] = {__ldg(columns), __ldg(columns + 1)};
-        UNROLL for (int e = 0; e < 8; e++) {
-          const u32 column = word_of(both[e / 4], e % 4);
-          ((u16*)to)[(column & ~30) | (column & 6) << 2 | (column & 24) >> 2] = word_of(values[i], e / 2) >> e % 2 * 16;
-        }
-      } else {
-        to[chunk[i]] = values[i];
-      }
-    }
+  if (KNOWS_WEIGHTS) {
+    if (ORDER && !INDEXED && threadIdx.x == 0 && blockIdx.x == 0) prefetch(args.order + depth * 128, depth * 512);
+    wait_for_inputs();
   }
+  if (TRIGGER == 1) let_next_start();
+  if (KNOWS_WEIGHTS) stage_x(args, staged, row_bytes, rows * INPUTS, expert);
 
   const int width = tiles * 16, outputs = rows * width;
   auto finish_of = [&](int output) {
@@ -137,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
     if (output >= outputs || first_tile * 16 + column >= args.n) return finish;
     UNROLL for (int part = 0; part < PARTS; part++) {
       finish.scale[part] = GROUP ? 1 : args.row_scales[(i64)tile_of(column / 16, part) * 16 + column % 16];
-      if (SUMMED) finish.scale[part] *= share_of(args, first_slot + part);
+      if (SUMMED) finish.scale[part] *= share_of(args, blockIdx.y * INPUTS + part);
     }
     if (args.bias) finish.bias = low(args.bias[(i64)expert(0) * args.n + first_tile * 16 + column]);
     return finish;
@@ -145,52 +142,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
   __syncthreads();
   Finish finish = finish_of(threadIdx.x);  // asked for now, so that it has arrived by the end
 
-  float total[COLUMNS][4] = {};
-  uint4 b[COLUMNS][4] = {};
-  for (int i = 0, slot = 0, lap = 0; i < count; i++) {
-    const uint4* const inputs = staged + (SUMMED ? used.segment % PARTS : g) * staged_row + used.record * 16 + t;
-    UNROLL for (int c = 0; c < COLUMNS; c++) {
-      UNROLL for (int j = 0; j < 4; j++) if (c * 8 + g < rows) b[c][j] = inputs[c * 8 * staged_row + j * 4];
-    }
-    if (BULK) wait_for_phase(arrived + slot * 8, lap);
-    else wait_for_copies<DEPTH - 1>(), __syncwarp();
+  Input input;
+  for (int i = 0, slot = 0; i < count; i++, slot = slot + 1 == DEPTH ? 0 : slot + 1) {
+    input.load(staged + (SUMMED ? used.segment % PARTS * row_bytes : 0) + used.record * Input::BYTES, row_bytes, rows, lane);
+    wait_for_copies<DEPTH - 1>();
+    __syncwarp();
     Codes codes[2];
     Group groups[8 / GROUP_STEPS];
     UNROLL for (int half = 0; half < 2; half++) codes[half].load(ring + slot * RECORD, half, lane);
     UNROLL for (int j = 0; j < 8 / GROUP_STEPS; j++) groups[j].load(ring + slot * RECORD, j, lane);
     __syncwarp();
-    if (!BULK) ask(slot, i + DEPTH < count);
-    if (TRIGGER == 2 && i + DEPTH + LEAD >= count) let_next_start();
-
-    UNROLL for (int j = 0; j < 8 / GROUP_STEPS; j++) {
-      float dot[COLUMNS][4] = {};
-      UNROLL for (int step = j * GROUP_STEPS; step < (j + 1) * GROUP_STEPS; step++) {
-        u32 a[4];
-        decode<false>(a, codes[step / 4], groups[j], step);
-        UNROLL for (int c = 0; c < COLUMNS; c++) {
-          mma(GROUP ? dot[c] : total[c], a, word_of(b[c][step / 2], step % 2 * 2), word_of(b[c][step / 2], step % 2 * 2 + 1));
-        }
-      }
-      UNROLL for (int c = 0; c < COLUMNS; c++) {
-        UNROLL for (int e = 0; e < 4; e++) if (GROUP) total[c][e] += dot[c][e] * groups[j].scale[e / 2];
-      }
-    }
-
-    if (BULK) ask(slot, i + DEPTH < count);
-    if (++slot == DEPTH) slot = 0, lap ^= 1;
+    ask(slot, i + DEPTH < count);
+    if (TRIGGER == 2) let_next_start();
+    input.multiply(codes, groups);
     const int segment = used.segment;
     if (advance(used) || i + 1 == count) {
-      float2* const to = (float2*)sums + ((segment + team) * TEAM + warp % TEAM) * rows * 8 + g;
-      UNROLL for (int c = 0; c < COLUMNS; c++) {
-        UNROLL for (int e = 0; e < (ROWS == 1 ? 1 : 2); e++) {
-          const int row = c * 8 + 2 * t + e;
-          if (row < rows) to[row * 8] = {total[c][e], total[c][e + 2]};
-        }
-        UNROLL for (int e = 0; e < 4; e++) total[c][e] = 0;
-      }
+      input.flush((float2*)sums + (segment * TEAM + warp) * rows * 8, rows, lane);
     }
   }
-  if (TRIGGER == 2) let_next_start();
+  if (TRIGGER >= 2) let_next_start();
   __syncthreads();
 
   for (int output = threadIdx.x; output < outputs; output += THREADS, finish = finish_of(output)) {
@@ -205,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
           sum += sums[((segment * TEAM + w) * rows + row) * 16 + column % 16];
         }
       }
-      parts[part] = INDEXED && expert_of[SUMMED ? part : 0] < 0 ? 0 : sum * finish.scale[part] + finish.bias;
+      parts[part] = INDEXED && id(part) == args.experts ? 0 : sum * finish.scale[part] + finish.bias;
       value += parts[part];
     }
     if (GATED) value = silu(parts[0]) * parts[PARTS - 1];

@@ -52,7 +52,8 @@ struct Codes {
 // The scales and zero points of a lane's two rows.
 struct Group {
   float scale[2];
-  u32 offset[2];        // added to a pair of raw codes to leave code - zero, exactly
+  u32 zeros;             // a byte each
+  u32 offset[2];         // added to a pair of raw codes to leave code - zero, exactly
   u32 head[2], tail[2];  // the scale as pairs of 16-bit floats, and what that rounding left over
 
   INLINE void load(const u8* record, int group, int lane) {
@@ -65,7 +66,7 @@ struct Group {
       scale[0] = low<SCALE == BFLOAT16>(both), scale[1] = high<SCALE == BFLOAT16>(both);
       head[0] = pick_bytes(both, 0, 0x1010), head[1] = pick_bytes(both, 0, 0x3232);
     }
-    const u32 zeros = ZEROS ? ((const u16*)(record + ZEROS_AT))[at] : 0x0101 << (BITS - 1);
+    zeros = ZEROS ? ((const u16*)(record + ZEROS_AT))[at] : 0x0101 << (BITS - 1);
     UNROLL for (int row = 0; row < 2; row++) {
       if (SHIFTED) scale[row] *= 256;
       if (SHIFTED || (GROUP && SCALE != (BF16 ? BFLOAT16 : FLOAT16))) {

@@ -1,0 +1,135 @@
+// How gemv.cu holds x in shared memory, and multiplies a record with it. There are two ways, with one interface:
+//
+//   place(column)   where a column's 16 bits go when x has to be reordered first
+//   stage(...)      store 16 columns, one step; called by whole warps, with eight lanes to a record
+//   load(...)       a lane's B operands for one record
+//   multiply(...)   add one record's product to the lane's totals
+//   flush(...)      write the totals as [row][16], and clear them
+#pragma once
+#include "record.cuh"
+
+// x as it came, in the order in which a lane finds the B operands of two steps in 16 bytes.
+struct FloatInput {
+  static constexpr int BYTES = 256, COLUMNS = (ROWS + 7) / 8;
+  uint4 b[COLUMNS][4] = {};
+  float total[COLUMNS][4] = {};
+
+  static INLINE int place(u32 column) { return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2; }
+
+  static INLINE void stage(u8* record, int step, uint4 near, uint4 far, bool wanted) {
+    UNROLL for (int t = 0; t < 4; t++) {
+      if (wanted) ((uint2*)record)[step / 2 * 8 + t * 2 + step % 2] = {word_of(near, t), word_of(far, t)};
+    }
+  }
+
+  INLINE void load(const u8* record, int row_bytes, int rows, int lane) {
+    UNROLL for (int c = 0; c < COLUMNS; c++) {
+      const int row = c * 8 + lane / 4;
+      UNROLL for (int j = 0; j < 4; j++) {
+        if (row < rows) b[c][j] = ((const uint4*)(record + row * row_bytes))[j * 4 + lane % 4];
+      }
+    }
+  }
+
+  INLINE void multiply(const Codes* codes, const Group* groups) {
+    UNROLL for (int j = 0; j < 8 / GROUP_STEPS; j++) {
+      float dot[COLUMNS][4] = {};
+      UNROLL for (int step = j * GROUP_STEPS; step < (j + 1) * GROUP_STEPS; step++) {
+        u32 a[4];
+        decode<false>(a, codes[step / 4], groups[j], step);
+        UNROLL for (int c = 0; c < COLUMNS; c++) {
+          const uint4& both = b[c][step / 2];
+          mma(GROUP ? dot[c] : total[c], a, word_of(both, step % 2 * 2), word_of(both, step % 2 * 2 + 1));
+        }
+      }
+      UNROLL for (int i = 0; GROUP && i < COLUMNS * 4; i++) total[i / 4][i % 4] += dot[i / 4][i % 4] * groups[j].scale[i % 4 / 2];
+    }
+  }
+
+  INLINE void flush(float2* to, int rows, int lane) {
+    UNROLL for (int c = 0; c < COLUMNS; c++) {
+      UNROLL for (int e = 0; e < (ROWS == 1 ? 1 : 2); e++) {
+        const int row = c * 8 + lane % 4 * 2 + e;
+        if (row < rows) to[row * 8 + lane / 4] = {total[c][e], total[c][e + 2]};
+      }
+      UNROLL for (int e = 0; e < 4; e++) total[c][e] = 0;
+    }
+  }
+};
+
+// One row of x for int4 codes, which cost too much to turn into floats. Each 128 columns of x become 22-bit integers
+// under one power of two, which is about what a float32 sum would keep of them. An integer is three signed bytes, and
+// those are three of the eight columns of an int8 product, so a code needs one mask and nothing else.
+//
+//   | [half][byte][t]: 16 bytes, four steps | the power of two | padding, which spreads the stores over the banks |
+struct IntegerInput {
+  static constexpr int BYTES = 400;
+  uint4 b[2] = {};
+  float unit, total[2] = {};
+
+  static INLINE int place(u32 column) { return column / 128 * (BYTES / 2) + column % 128; }
+
+  static INLINE void stage(u8* record, int step, uint4 near, uint4 far, bool wanted) {
+    u32 largest = 0;
+    UNROLL for (int t = 0; t < 4; t++) largest = __vmaxu2(largest, __vmaxu2(word_of(near, t) & ~SIGNS, word_of(far, t) & ~SIGNS));
+    largest = max(largest & 0xffff, largest >> 16);
+    UNROLL for (int distance = 1; distance < 8; distance *= 2) largest = max(largest, __shfl_xor_sync(~0u, largest, distance));
+    __syncwarp();  // a reordered x is converted in place
+    if (!wanted) return;
+    const u32 exponent = max(__float_as_uint(low(largest)) >> 23 & 255, 21u);
+    const float up = __uint_as_float((274 - exponent) << 23);
+    u32* const words = (u32*)record;
+    if (step == 0) words[96] = exponent == 255 ? 0x7fffffff : (exponent - 20) << 23;  // infinity and NaN give NaN
+
+    // Adding 2^23 leaves the rounded integer in the low bytes, each offset so that it is not negative.
+    auto bits = [&](float value) { return __float_as_uint(fmaf(value, up, 0x1p23f + 0x408080)); };
+    UNROLL for (int t = 0; t < 4; t++) {
+      const u32 n = word_of(near, t), f = word_of(far, t);
+      const u32 v[4] = {bits(low(n)), bits(low(f)), bits(high(n)), bits(high(f))};
+      const u32 first = pick_bytes(v[0], v[1], 0x5140), second = pick_bytes(v[2], v[3], 0x5140);
+      const u32 top = pick_bytes(pick_bytes(v[0], v[1], 0x62), pick_bytes(v[2], v[3], 0x62), 0x5410);
+      u32* const to = words + step / 4 * 48 + t * 4 + step % 4;
+      to[0] = pick_bytes(first, second, 0x5410) ^ 0x80808080;
+      to[16] = pick_bytes(first, second, 0x7632) ^ 0x80808080;
+      to[32] = (top + 0x40404040) ^ 0x80808080;
+    }
+  }
+
+  INLINE void load(const u8* record, int, int, int lane) {
+    UNROLL for (int half = 0; half < 2; half++) if (lane < 12) b[half] = ((const uint4*)record)[half * 12 + lane];
+    unit = ((const float*)record)[96];
+  }
+
+  static INLINE void mma(int* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  }
+
+  INLINE void multiply(const Codes* codes, const Group* groups) {
+    constexpr u32 LOW = 0x0f0f0f0f, ONE = 0x01010101;  // the second row's codes stay where they are, 16 times too large
+    int dot[4] = {}, sum[4] = {};
+    UNROLL for (int step = 0; step < 8; step += 2) {
+      const u32 u = codes[step / 4].word(step, 0), v = codes[step / 4].word(step + 1, 0);
+      const u32 b0 = word_of(b[step / 4], step % 4), b1 = word_of(b[step / 4], step % 4 + 1);
+      mma(dot, u & LOW, u & ~LOW, v & LOW, v & ~LOW, b0, b1);
+      mma(sum, ONE, ONE << 4, ONE, ONE << 4, b0, b1);
+    }
+    UNROLL for (int row = 0; row < 2; row++) {
+      const int zero = groups[0].zeros >> 8 * row & 255;
+      const int exact = dot[2 * row] + 256 * dot[2 * row + 1] - zero * (sum[2 * row] + 256 * sum[2 * row + 1]);
+      total[row] += exact * unit * groups[0].scale[row];
+    }
+  }
+
+  INLINE void flush(float2* to, int, int lane) {
+    UNROLL for (int row = 0; row < 2; row++) total[row] += 65536 * __shfl_down_sync(~0u, total[row], 1);
+    if (lane % 4 == 0) to[lane / 4] = {total[0], total[1] / 16};
+    total[0] = total[1] = 0;
+  }
+};
+
+#if INTEGER
+using Input = IntegerInput;
+#else
+using Input = FloatInput;
+#endif

@@ -1,0 +1,82 @@
+"""Every kernel compiles for every architecture, and the cache on disk survives what happens to caches."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from aoquant.kernels.marlin import compiler, plan, programs
+from aoquant.kernels.marlin.multiply import launches
+from tests.kernels.marlin.cases import GPUS, KINDS, own, product
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings, which the test extra installs on Linux")
+
+
+def compile_all(pairs):
+    found = {launch.program for pair in pairs for launch in launches(*pair).values()}
+    for program in found:
+        code, log = compiler.build(program, "--ptxas-options=-v")
+        assert code.startswith(b"\x7fELF")
+        assert "warning" not in log, log
+        # Either would leave the results right and the kernel several times slower.
+        assert "Performance Loss" not in log, (program, log)
+        assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, (program, log)
+    return {program.source for program in found}
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_source_compiles(gpu):
+    int4, reordered = own("int4wo-128"), own("int4wo-128")._replace(reordered=True)
+    dense = [product(int4, gpu, rows) for rows in (1, 4, 16, 64, 2048)]
+    dense += [product(kind, gpu, 256) for kind in (reordered, own("int8dq"), own("fp8dq"), own("fp8dq-per_tensor"))]
+    pairs = [(each, plan.choose(each)) for each in dense] + [(dense[-1], plan.Cublas(quantized=False))]
+    for slots in 4, 64, 8192:
+        layer = [product(int4, gpu, slots, experts=60, **role) for role in ({"fan": 4, "gated": True}, {"summed": 4})]
+        pairs += zip(layer, plan.choose_pair(*layer, plan.choose), strict=True)
+    assert compile_all(pairs) == {path.stem for path in Path(compiler.__file__).with_name("cuda").glob("*.cu")}
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_kind_of_weight_compiles(gpu):
+    turn = list(GPUS).index(gpu)
+    products = [product(kind, gpu, (1, 16)[(i + turn) % 2], bf16=(i + turn) % 3 > 0) for i, kind in enumerate(KINDS)]
+    assert compile_all((each, plan.choose(each)) for each in products) >= {"gemv", "gemm"}
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    monkeypatch.setenv("AOQUANT_CACHE", str(tmp_path / "cache"))
+    return programs.probe(GPUS["sm_80"]).program
+
+
+def test_a_second_use_compiles_nothing(program, monkeypatch):
+    code = compiler.machine_code(program)
+    monkeypatch.delattr(compiler, "build")
+    assert compiler.machine_code(program) == code
+
+
+def test_architectures_do_not_share_an_entry(program):
+    assert compiler.machine_code(program) != compiler.machine_code(programs.probe(GPUS["sm_89"]).program)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:100], lambda b: b[:99] + bytes([b[99] ^ 1]) + b[100:]])
+def test_a_damaged_entry_is_replaced(program, damage):
+    code = compiler.machine_code(program)
+    (entry,) = compiler.cache_folder().iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(damage(whole))
+    assert compiler.machine_code(program) == code
+    assert entry.read_bytes() == whole
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(program):
+    compiler.cache_folder().write_text("a file in the folder's place stops root too")
+    assert compiler.machine_code(program) == compiler.build(program)[0]
+
+
+def test_writers_at_the_same_time_leave_one_whole_entry(program):
+    with ThreadPoolExecutor(6) as pool:
+        (code,) = set(pool.map(compiler.machine_code, [program] * 6))
+    (entry,) = compiler.cache_folder().iterdir()
+    assert entry.read_bytes()[:-32] == code
