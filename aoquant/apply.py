@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -10,13 +9,17 @@ from typing import Any, TypeAlias, TypeVar
 from torch import Tensor, nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig
-from tqdm.auto import tqdm
 
-from aoquant import checks, kernels, layer, stock
+from aoquant import checks, kernels, layer, running, stock
+from aoquant.budget import parse_budget
+from aoquant.calibration import allocation, parse_method
+from aoquant.calibration.data import Samples
+from aoquant.calibration.driver import Calibration
 from aoquant.config import SchemeConfig, quantize
-from aoquant.report import forget, record_skip, record_stock, stock_config
+from aoquant.progress import progress
+from aoquant.report import forget, method_of, record_method, record_skip, record_stock, stock_config
 from aoquant.scheme import Scheme, parse
-from aoquant.select import Choice, Patterns, require_some, select
+from aoquant.select import Choice, Patterns, listed, require_some, select
 from aoquant.structure import CONVOLUTION, TABLE, Site, sites
 from aoquant.tensor import QuantTensor
 
@@ -25,7 +28,8 @@ Config: TypeAlias = str | AOBaseConfig | None
 Recipe: TypeAlias = Scheme | AOBaseConfig
 
 _UNFINISHED = "apply_quant stopped before it got here; the same call again finishes the job"
-_QUIET_SECONDS = 2
+_UNSPENT = "apply_quant stopped before it got here; a budget starts again from the float model"
+_UNCALIBRATED = "plain rounding, as it is outside the blocks or is shared"
 _NOTABLE_SHARE = 0.1  # of a model's elements: leaving more than this float against the caller's wish gets a warning
 
 
@@ -33,6 +37,8 @@ def apply_quant(
     model: Model,
     config: Config | Mapping[str, Config],
     *,
+    method: str = "rtn",
+    calibration: Any = None,
     exclude: Patterns = None,
     include: Patterns = None,
     kernel: str | None = None,
@@ -42,29 +48,45 @@ def apply_quant(
     Args:
         model: Any `nn.Module` in float32, float16 or bfloat16, on the device where it will run.
         config: A string such as `"int4wo-128"`, a torchao config, or a mapping from name pattern to either.
-            `None`, `""` and `"none"` change nothing.
+            `None`, `""` and `"none"` change nothing. `"auto-4.5bit"` or `"auto-6GB"` measures the model, and gives
+            each layer the scheme that makes the best of that size.
+        method: `"rtn"` rounds to the nearest code. `"awq"`, `"gptq"` and `"best"` take longer and lose less.
+        calibration: Text for those three: strings, conversations, token ids, or the path of a text or JSON Lines
+            file. Without it the model writes its own.
         exclude: Name patterns to leave float, besides the output head, routers, towers and keep-in-fp32 modules.
         include: Name patterns to quantize although they are among those defaults.
         kernel: The name of a kernel to use, instead of the best one that can run.
 
     Raises:
-        ValueError: For a bad string, pattern, kernel or weight. The model is then unchanged.
+        ValueError: For a bad string, pattern, kernel, weight or text. The model is then unchanged.
     """
     _check_model(model)
-    recipes = parse_recipes(config)
+    method, samples = parse_method(method), Samples(model, calibration)
+    check_method(config, method, calibration)
     kernel = None if kernel is None else kernels.named(kernel).name
+    if budget := parse_budget(config):
+        exclude, include = listed(exclude), listed(include)
+        config = allocation.plan(model, budget, samples.few, exclude=exclude, include=include, kernel=kernel)
+    recipes = parse_recipes(config)
     if not any(recipes.values()):
         return model
     choices: list[Choice[Recipe]] = select(model, recipes, exclude=exclude, include=include)
     work = _check(choices, kernel)
+    calibrating = _prepare(model, choices, work, method, samples)
 
     for choice in choices:
         _record(choice.site, None if choice.reason == (choice.site.caution or choice.site.obstacle) else choice.reason)
     for places, _ in work:
         for site in places:
-            _record(site, _UNFINISHED)
-    with _progress("Quantizing", sum(places[0].elements for places, _ in work)) as bar:
+            _record(site, _UNSPENT if budget else _UNFINISHED)
+    if calibrating:
+        calibrating.run(kernel)
+        work = [(places, recipe) for places, recipe in work if not _is_done(places[0], recipe, kernel)]
+    with progress("Quantizing", sum(places[0].elements for places, _ in work)) as bar:
         for places, recipe in work:
+            for site in places:
+                if not _is_quantized(site):
+                    record_method(site.module, site.parameter, method, _UNCALIBRATED)
             _replace(places, recipe, kernel)
             bar.update(places[0].elements)
     warn_of_gaps(choices)
@@ -81,7 +103,7 @@ def dequantize(model: Model) -> Model:
                 f"{site.name} is of type {type(site.tensor).__name__}, which torchao cannot dequantize. "
                 "Reload the float model."
             )
-    with _progress("Dequantizing", sum(site.elements for site in quantized)) as bar:
+    with progress("Dequantizing", sum(site.elements for site in quantized)) as bar:
         for site in quantized:
             if _is_quantized(site):
                 _restore(site)
@@ -112,6 +134,37 @@ def _recipe(config: Any) -> Recipe | None:
     if isinstance(config, type) and issubclass(config, AOBaseConfig):
         raise TypeError(f"the config must be an instance: write {config.__name__}()")
     return config if isinstance(config, AOBaseConfig) else parse(config)
+
+
+def check_method(config: Any, method: str, calibration: Any) -> None:
+    """Refuse a method or a text that would go unused."""
+    if parse_budget(config):
+        return
+    if method == "rtn" and calibration is not None:
+        raise ValueError("plain rounding uses no calibration text. Name a method too: best, gptq or awq.")
+    if method != "rtn" and any(isinstance(recipe, AOBaseConfig) for recipe in parse_recipes(config).values()):
+        raise ValueError(f"method {method!r} is for config strings: torchao's own configs round in their own way.")
+
+
+def _prepare(
+    model: nn.Module, choices: list[Choice[Recipe]], work: list[tuple[list[Site], Recipe]], method: str, data: Samples
+) -> Calibration | None:
+    if method == "rtn":
+        return None
+    for site in (choice.site for choice in choices if choice.scheme and _is_quantized(choice.site)):
+        if method_of(site.module, site.parameter) != method:
+            raise ValueError(
+                f"{site.name} is already quantized, and method {method!r} needs float values. Reload the float model."
+            )
+    pending = {places[0]: recipe for places, recipe in work if isinstance(recipe, Scheme)}
+    pending = {site: scheme for site, scheme in pending.items() if not _is_quantized(site)}
+    # After an interruption, all that is left may lie outside the blocks.
+    resumed = any(choice.scheme and _is_quantized(choice.site) for choice in choices)
+    if not pending or (
+        resumed and not any(site.name.startswith(tuple(f"{p}." for p in running.blocks(model))) for site in pending)
+    ):
+        return None
+    return Calibration(model, pending, method, data)
 
 
 def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list[Site], Recipe]]:
@@ -200,11 +253,3 @@ def warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
             "print(aoquant.report(model)) lists them.",
             stacklevel=3,
         )
-
-
-def _progress(what: str, elements: int) -> tqdm:
-    """A bar that appears only if the work turns out to be long."""
-    disable = False if "ipykernel" in sys.modules else None  # None is off in a log file, and a notebook looks like one
-    return tqdm(
-        total=elements, desc=what, unit=" weights", unit_scale=True, delay=_QUIET_SECONDS, leave=False, disable=disable
-    )

@@ -16,7 +16,7 @@ from aoquant.structure import HEAD, Site, foreign_type, lineage, sites
 from aoquant.tensor import QuantTensor
 
 # What the tensors cannot tell is kept on the modules as plain text, so that it follows them through copies and pickles.
-_SKIPS, _STOCK, _NOTES = "_aoquant_skips", "_aoquant_stock", "_aoquant_notes"
+_SKIPS, _STOCK, _NOTES, _METHODS = "_aoquant_skips", "_aoquant_stock", "_aoquant_notes", "_aoquant_methods"
 _INDEX = re.compile(r"\b\d+\b")
 
 
@@ -48,6 +48,11 @@ class Report:
     def coverage(self) -> float:
         """The share of the float model's bytes that is quantized."""
         return sum(weight.bytes_before for weight in self.weights if weight.scheme) / (self.bytes_before or 1)
+
+    @property
+    def plan(self) -> dict[str, str]:
+        """Each quantized weight's config string: the mapping with which `apply_quant` makes the same choices again."""
+        return {weight.name: weight.scheme for weight in self.weights if weight.scheme} or {"*": "none"}
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for `json.dumps`."""
@@ -102,6 +107,15 @@ def stock_config(module: nn.Module, parameter: str) -> str | None:
     return vars(module).get(_STOCK, {}).get(parameter)
 
 
+def record_method(module: nn.Module, parameter: str, method: str, how: str) -> None:
+    """Say which method a parameter was quantized under, and what that came to. Plain rounding needs no record."""
+    _record(module, _METHODS, parameter, None if method == "rtn" else f"{method}: {how}")
+
+
+def method_of(module: nn.Module, parameter: str) -> str | None:
+    return vars(module).get(_METHODS, {}).get(parameter, "").partition(":")[0] or None
+
+
 def record_notes(model: nn.Module, notes: Iterable[str]) -> None:
     """Add remarks on the model as a whole, such as what a checkpoint held that is not used."""
     if notes := [*vars(model).get(_NOTES, ()), *notes]:
@@ -111,7 +125,7 @@ def record_notes(model: nn.Module, notes: Iterable[str]) -> None:
 def forget(model: nn.Module) -> None:
     """Drop all that was recorded, for a model that is float again."""
     for module in model.modules():
-        for kind in (_SKIPS, _STOCK, _NOTES):
+        for kind in (_SKIPS, _STOCK, _NOTES, _METHODS):
             vars(module).pop(kind, None)
 
 
@@ -131,6 +145,8 @@ def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool
     kernel, reason, notes = None, None, []
     if isinstance(tensor, QuantTensor):
         kernel, after, notes = tensor.kernel, tensor.packed_bytes, list(tensor.notes)
+        if how := vars(site.module).get(_METHODS, {}).get(site.parameter):
+            notes.append(f"method {how}")
     elif is_stock(tensor):
         config = (stock_config(site.module, site.parameter) or "a torchao config").partition("(")[0]
         kernel, notes = "torchao", [f"made by {config}: torchao's own tensor and kernels run it, not aoquant's"]

@@ -45,7 +45,7 @@ def _round_int4(rows: Tensor, scheme: Scheme, largest: Tensor) -> Weight:
     groups = torch.nn.functional.pad(rows, (0, -in_features % group_size)).unflatten(1, (-1, group_size))
     low = groups.amin(2, keepdim=True).float().clamp_(max=0)
     high = groups.amax(2, keepdim=True).float().clamp_(min=0)
-    scales = _round_scales_up(((high.double() - low) / 15).float(), largest)
+    scales = round_scales_up(((high.double() - low) / 15).float(), largest)
     zeros = (-low / scales).round_().clamp_(0, 15)
     # Rounding away from zero must not carry a weight past the largest number of its own type.
     most = (torch.finfo(rows.dtype).max / scales.double()).clamp_(max=15).floor_().float()
@@ -54,7 +54,7 @@ def _round_int4(rows: Tensor, scheme: Scheme, largest: Tensor) -> Weight:
     return Weight(scheme, codes, scales.squeeze(2).to(torch.bfloat16), zeros.squeeze(2).to(torch.uint8))
 
 
-def _round_scales_up(scales: Tensor, largest: Tensor) -> Tensor:
+def round_scales_up(scales: Tensor, largest: Tensor) -> Tensor:
     """The next non-zero values that both bfloat16 and float16 hold exactly, so that no format or kernel rounds them.
 
     A matrix that is too small throughout for float16's steps keeps finer scales, which only bfloat16 holds.

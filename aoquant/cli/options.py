@@ -12,6 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from aoquant import scheme
+from aoquant.budget import parse_budget
+from aoquant.calibration import METHODS
 
 DTYPES = {
     "auto": "auto",
@@ -21,8 +23,11 @@ DTYPES = {
 }
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True) -> None:
-    """Add the flags that `load_options` reads. `runs=False` leaves out `--kernel`, `--device` and `--report`."""
+def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True, several: bool = False) -> None:
+    """Add the flags that `load_options` reads.
+
+    `runs=False` leaves out `--kernel`, `--device` and `--report`. `several` makes `--torchao-config` a list.
+    """
     group = parser.add_argument_group("model")
     group.add_argument(
         "--model", "--model-path", type=model_name, required=True, metavar="NAME", help="a hub name or a folder"
@@ -30,8 +35,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True) -
     group.add_argument(
         "--torchao-config",
         type=config_string,
+        nargs="+" if several else None,
+        action="extend" if several else "store",
         metavar="STRING",
-        help=f"how to quantize a float model: {', '.join(scheme.STRINGS)} or none (the default)",
+        help=f"how to quantize a float model: {', '.join(scheme.STRINGS)}, "
+        "a budget such as auto-4.5bit or auto-6GB, or none (the default)",
     )
     group.add_argument(
         "-q",
@@ -56,6 +64,18 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True) -
         group.add_argument("--report", action="store_true", help="print each weight's scheme, kernel and size")
 
 
+def add_compile_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--enable-torch-compile", action="store_true", help="compile the decode step first, which can take minutes"
+    )
+
+
+def add_method_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("calibration").add_argument
+    add("--method", type=str.lower, choices=METHODS, default="rtn", help="how to choose the codes (default: rtn)")
+    add("--calibration", metavar="FILE", help="text or JSON Lines for the method; without it the model writes its own")
+
+
 def model_name(text: str) -> str:
     """An argparse type, which refuses at once what can only be a path and is not there."""
     if not text or (text.startswith((".", "/", "~")) and not os.path.exists(os.path.expanduser(text))):
@@ -66,7 +86,7 @@ def model_name(text: str) -> str:
 def config_string(text: str) -> str | None:
     """An argparse type: the usual spelling of a config string, or None for "none"."""
     try:
-        parsed = scheme.parse(text)
+        parsed = parse_budget(text) or scheme.parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return None if parsed is None else str(parsed)

@@ -11,6 +11,7 @@ from aoquant.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser, runs=False)
+    options.add_method_arguments(parser)
     add = parser.add_argument_group("output").add_argument
     add("--output", required=True, metavar="DIR", help="the folder to write; a checkpoint that is there is replaced")
     add("--format", metavar="NAME", help="compressed-tensors (the default), awq, gptq or gptq_v2")
@@ -30,6 +31,8 @@ def run(args: argparse.Namespace) -> None:
     specs, notes = convert(
         args.model,
         args.output,
+        method=args.method,
+        calibration=args.calibration,
         format=args.format,
         exclude=args.exclude,
         include=args.include,

@@ -1,21 +1,25 @@
-"""From one checkpoint to another, with no more than one shard and one layer in memory."""
+"""From one checkpoint to another, with no more than one shard and one layer in memory unless it calibrates."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers.utils import logging
 
 from aoquant import formats
-from aoquant.hf import hub, load, save
+from aoquant.budget import parse_budget
+from aoquant.calibration import blocks, data
+from aoquant.hf import calibrated, hub, load, save
 from aoquant.hf.folder import output_path
 from aoquant.hf.quantizer import Request
-from aoquant.hf.writing import Contents, parse_size
+from aoquant.hf.writing import Contents, Export, parse_size
 from aoquant.kernels.base import Spec
+from aoquant.report import report
 from aoquant.scheme import parse
 
 
@@ -34,6 +38,8 @@ def convert(
     folder: str | os.PathLike[str],
     *,
     torchao_config: str | None = None,
+    method: str = "rtn",
+    calibration: Any = None,
     format: str | None = None,
     exclude: list[str] | None = None,
     include: list[str] | None = None,
@@ -46,6 +52,32 @@ def convert(
     if destination.exists() and source.exists() and destination.samefile(source):
         raise ValueError(f"{folder} is the model's own folder, whose weights would be lost. Write to another.")
     format, max_shard_size = formats.written_name(format), parse_size(max_shard_size)
+    whole = calibrated.needs_float_model(torchao_config, method, calibration)
+    items = data.read(calibration)
+    if not parse_budget(torchao_config):
+        contents, notes = _streamed(name, torchao_config, exclude, include, device, options)
+    if whole:
+        if not parse_budget(torchao_config):
+            Export(contents, format)  # refuses what the format cannot hold, before the long part
+        choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include}
+        with blocks.using_gpu(device != "cpu"):
+            plain = partial(load.load, name, **options)
+            model = calibrated.load_and_apply(plain, torchao_config, items, device, move=False, **choices)
+        found = report(model)
+        gaps = [f"{w.name}: {note}" for w in found.weights for note in w.notes if "plain rounding" in note]
+        contents, notes = save.contents_of(model), [*found.notes, *gaps]
+    notes += save.write(contents, destination, format, max_shard_size, save.companions(hub.folder_of(contents.model)))
+    return contents.specs, notes
+
+
+def _streamed(
+    name: str | os.PathLike[str],
+    torchao_config: str | None,
+    exclude: list[str] | None,
+    include: list[str] | None,
+    device: str,
+    options: dict[str, Any],
+) -> tuple[Contents, list[str]]:
     request = Request(torchao_config, exclude=exclude, include=include)
     # On the meta device, loading checks every name and shape and reads no weight.
     with _without_progress_bars():
@@ -62,5 +94,4 @@ def convert(
         lambda name: plan.weights(name, device, specs[name]),
         lambda name: plan.sources[name].floats("cpu"),
     )
-    notes = save.write(contents, destination, format, max_shard_size, save.companions(hub.folder_of(model)))
-    return specs, [*plan.notes(), *notes]
+    return contents, plan.notes()

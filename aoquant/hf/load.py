@@ -11,6 +11,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import transformers
 from torchao.core.config import AOBaseConfig
 
 from aoquant import formats
-from aoquant.hf import files, hub
+from aoquant.hf import calibrated, files, hub
 from aoquant.hf.files import CheckpointError, Files
 from aoquant.hf.quantizer import Request
 from aoquant.select import Patterns
@@ -43,6 +44,8 @@ def load(
     name: str | os.PathLike[str],
     *,
     torchao_config: str | AOBaseConfig | Mapping[str, Any] | None = None,
+    method: str = "rtn",
+    calibration: Any = None,
     quantization: str | None = None,
     exclude: Patterns = None,
     include: Patterns = None,
@@ -59,6 +62,7 @@ def load(
     Args:
         name: A hub name or a folder. AWQ, GPTQ, compressed-tensors, FP8 and MXFP4 checkpoints are detected.
         torchao_config: How to quantize float weights, as in `apply_quant`. So are `exclude`, `include` and `kernel`.
+        method: As in `apply_quant`, with its `calibration`. Any but `"rtn"` needs the whole float model in memory.
         quantization: The format that the checkpoint must have, such as `"awq"`. It is never required.
         dtype: Of the activations and float weights. The default is the checkpoint's own.
         device_map: As in transformers. `"auto"` plans with the quantized sizes. The default is the CPU.
@@ -74,8 +78,12 @@ def load(
     for option in options:
         if nearest := difflib.get_close_matches(option, inspect.signature(load).parameters, n=1, cutoff=0.8):
             raise TypeError(f"aoquant.load does not take {option}=. Did you mean {nearest[0]}=?")
-    request = Request(torchao_config, exclude=exclude, include=include, kernel=kernel)
     settings = {"dtype": dtype, "model_class": model_class, "trust_remote_code": trust_remote_code}
+    if calibrated.needs_float_model(torchao_config, method, calibration):
+        plain = partial(run, Request(), name, quantization, revision=revision, **settings, **options)
+        choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include, "kernel": kernel}
+        return calibrated.load_and_apply(plain, torchao_config, calibration, device_map, **choices)
+    request = Request(torchao_config, exclude=exclude, include=include, kernel=kernel)
     return run(request, name, quantization, device_map=device_map, revision=revision, **settings, **options)
 
 

@@ -66,7 +66,7 @@ def save(
     extras = {
         name: path for name, path in companions(source).items() if tokenizer is None or not hub.is_tokenizer_file(name)
     }
-    write(_contents(model), folder, format, max_shard_size, extras, tokenizer)
+    write(contents_of(model), folder, format, max_shard_size, extras, tokenizer)
     if tokenizer is None and source is None and model.name_or_path:
         warnings.warn(
             f"no tokenizer was saved, because the files of {model.name_or_path} were not found. Pass tokenizer=.",
@@ -145,7 +145,7 @@ def _has_tokenizer(folder: Path) -> bool:
     return any(map(hub.is_tokenizer_file, hub.companions(folder, stages=False)))
 
 
-def _contents(model: Any, state: Mapping[str, Tensor] | None = None) -> Contents:
+def contents_of(model: Any, state: Mapping[str, Tensor] | None = None) -> Contents:
     if getattr(model, "peft_config", None):
         raise ValueError("the model has PEFT adapters. Merge them first, or save them alone with save_pretrained.")
     if getattr(model, "hf_quantizer", None):
@@ -228,7 +228,7 @@ def _save_pretrained(
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     extras = {name: path for name, path in companions(source).items() if not hub.is_tokenizer_file(name)}
     extras = {name: path for name, path in extras.items() if not (folder / name).exists()}
-    contents = _contents(model, state_dict)
+    contents = contents_of(model, state_dict)
     # They cannot name a format, so what only one format holds goes back to that one.
     if format is None and any(spec.reordered for spec in contents.specs.values()):
         format = "gptq"

@@ -1,0 +1,127 @@
+"""Calibrating a model one block at a time. A block changes all at once, so the model works whenever this stops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from aoquant import layer, running
+from aoquant.calibration import blocks
+from aoquant.calibration.data import Samples
+from aoquant.calibration.fitting import Fitting
+from aoquant.calibration.rounding import round_to_nearest
+from aoquant.progress import progress
+from aoquant.report import record_method, record_notes, record_skip
+from aoquant.scheme import Scheme
+from aoquant.structure import Site, sites
+from aoquant.tensor import QuantTensor
+from aoquant.texts import numbered
+from aoquant.weight import Weight
+
+_PROBE = 16  # tokens on which a block's wiring is read
+_BATCH = {"cpu": 1024}  # tokens in one pass
+
+
+class Calibration:
+    """Making one checks and gathers all that is needed, and changes nothing."""
+
+    @torch.no_grad()
+    def __init__(self, model: nn.Module, work: Mapping[Site, Scheme], method: str, samples: Samples) -> None:
+        self.model, self.work, self.method, self.samples = model, work, method, samples
+        self.blocks = blocks.find(model, list(work))
+        members = list(self.blocks.values())
+        with running.evaluating(model):
+            rows = samples.rows()
+            size = _BATCH.get(blocks.work_device(members[0]).type, 4096)
+            probe = max(rows, key=len)[:_PROBE].unsqueeze(0)
+            self.probe, *self.batches = blocks.capture(model, members, [probe, *_batches(rows, size)])
+        self.tokens = sum(map(len, rows))
+
+    @torch.no_grad()
+    def run(self, kernel: str | None) -> None:
+        floats = list(self.batches) if self.method == "best" else []
+        cautions = {site.name: site.caution for site in sites(self.model)}
+        holders = Counter(id(tensor) for _, tensor in self.model.named_parameters(remove_duplicate=False))
+        left = {site.name: site for site in self.work if holders[id(site.tensor)] == 1}
+        with progress(f"Calibrating ({self.method})", len(self.blocks), "block") as bar:
+            for path, block in self.blocks.items():
+                if not any(name.startswith(f"{other}.") for name in left for other in self.blocks):
+                    break
+                own = {name.removeprefix(f"{path}."): left.pop(name) for name in [*left] if name.startswith(f"{path}.")}
+                copy = blocks.working_copy(block, blocks.work_device(block)).eval()
+                schemes = {name: self.work[site] for name, site in own.items()}
+                dtypes = {name: tensor.dtype for name, tensor in block.named_parameters() if holders[id(tensor)] == 1}
+                try:
+                    fitting = Fitting(copy, self.method, schemes, self.probe, self.batches)
+                    fitting.run({name: cautions.get(f"{path}.{name}") for name in dtypes}, dtypes, floats)
+                    self._commit(block, own, fitting, kernel)
+                except ValueError as error:
+                    raise ValueError(f"{path} cannot be calibrated: {error}. It and later blocks are float.") from error
+                del fitting
+                record_notes(self.model, self.samples.take_notes())
+                self.probe = self.probe.after(copy)
+                for index, batch in enumerate(self.batches):
+                    self.batches[index] = batch.after(copy)
+                del copy
+                bar.update()
+
+    def _commit(self, block: nn.Module, own: Mapping[str, Site], fitting: Fitting, kernel: str | None) -> None:
+        """Put the working copy's results into the model's own block."""
+        new: dict[str, Tensor] = {}
+        notes = {}
+        for name in fitting.folded - own.keys():
+            old = block.get_parameter(name)
+            new[name] = nn.Parameter(fitting.block.get_parameter(name).to(old, copy=True), old.requires_grad)
+            if not new[name].isfinite().all():
+                raise ValueError(f"scaling takes {name} out of the range of {old.dtype}. Use method='gptq'")
+        for name, site in own.items():
+            notes[name] = f"calibrated on {self.tokens:,} tokens"
+            if unseen := fitting.unseen.get(name):
+                notes[name] += f", but {numbered('expert', unseen)} saw none and got plain rounding"
+            if name not in fitting.weights:
+                stack = fitting.block.get_parameter(name).data.reshape(-1, *site.tensor.shape[-2:])
+                matrices = stack.mT if site.transposed else stack
+                fitting.weights[name] = [round_to_nearest(matrix, self.work[site]) for matrix in matrices]
+                cause = "no token reached it" if site.tensor.ndim == 2 else "its routing cannot be followed"
+                notes[name] = f"plain rounding, as {cause}"
+            new[name] = _pack(site, fitting.weights.pop(name), kernel)
+
+        def install() -> None:
+            for name, value in new.items():
+                path, _, parameter = name.rpartition(".")
+                module = block.get_submodule(path)
+                if isinstance(value, QuantTensor):
+                    layer.install(module, parameter, value)
+                    record_skip(module, parameter, None)
+                    record_method(module, parameter, self.method, notes[name])
+                else:
+                    setattr(module, parameter, value)
+
+        try:
+            install()
+        except KeyboardInterrupt:
+            install()  # half of a fold would be a wrong model
+            raise
+
+
+def _pack(site: Site, weights: Sequence[Weight], kernel: str | None) -> QuantTensor:
+    old = site.tensor
+    if weights[0].scheme.bits == 4 and not all(
+        15 * w.scales.max().item() <= torch.finfo(old.dtype).max for w in weights
+    ):
+        raise ValueError(f"{site.name} is too near the end of the range of {old.dtype}. Load the model in bfloat16")
+    moved = (weight.to(old.device) for weight in weights)
+    if old.ndim == 2:
+        return QuantTensor.from_weight(next(moved), old.dtype, transposed=site.transposed, kernel=kernel)
+    return QuantTensor.from_experts(moved, len(weights), old.dtype, transposed=site.transposed, kernel=kernel)
+
+
+def _batches(rows: Sequence[Tensor], tokens: int) -> list[Tensor]:
+    """Only rows of one length go together, so that there is no padding."""
+    by_length: dict[int, list[Tensor]] = {}
+    for row in rows:
+        by_length.setdefault(len(row), []).append(row)
+    return [batch for length, same in by_length.items() for batch in torch.stack(same).split(max(1, tokens // length))]

@@ -1,0 +1,87 @@
+"""Moving a scale from a layer's inputs into the norm or layer before it, so that the block computes the same.
+
+Each likely place is tried on a few tokens, and is used only if the block's output stays as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from aoquant.calibration.blocks import Batch
+from aoquant.structure import Site
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Sites are those of a block's working copy, named from the block."""
+
+    readers: Sequence[Site]  # their columns are multiplied
+    source: Site  # its last outputs, one a channel, are divided
+    channels: Tensor  # [K]: the channel that feeds each column
+    offset: float = 0  # 1 for a norm that multiplies by `1 + weight`, as Gemma's does
+
+    @property
+    def width(self) -> int:
+        return int(self.channels.max()) + 1
+
+    def storable(self, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """The nearest scales for which a norm's new weight is exact in `dtype`."""
+        if self.source.tensor.ndim > 1:
+            return scales
+        gain = self.source.tensor + self.offset
+        exact = gain / ((gain / scales - self.offset).to(dtype).float() + self.offset)
+        return exact.where(exact.isfinite() & (exact > 0), 1)
+
+    def parameters(self, scales: Tensor) -> dict[str, Tensor]:
+        """The new value of each parameter that the scales touch."""
+        columns = scales[self.channels]
+        new = {site.name: site.tensor * (columns[:, None] if site.transposed else columns) for site in self.readers}
+        weight = self.source.tensor
+        outputs = weight.shape[-1 if self.source.transposed else 0]
+        divisors = nn.functional.pad(scales, (outputs - len(scales), 0), value=1)
+        by_row = weight.ndim == 2 and not self.source.transposed
+        new[self.source.name] = (weight + self.offset) / (divisors[:, None] if by_row else divisors) - self.offset
+        if isinstance(bias := getattr(self.source.module, "bias", None), nn.Parameter):
+            new[self.source.name.removesuffix("weight") + "bias"] = bias / divisors
+        return new
+
+
+def find(block: nn.Module, probe: Batch, readers: Sequence[Site], sources: Mapping[str, Site | None]) -> Fold | None:
+    """The first fold that holds. `sources` are paths of norms, and of layers with their matrices."""
+    widths = {site.tensor.shape[-2 if site.transposed else -1] for site in readers}
+    if len(widths) != 1:
+        return None
+    expected = probe.run(block)
+    # Token by token, and against what the block adds: a small branch beside a large residual must not pass.
+    added = expected - probe.states.to(expected) if expected.shape == probe.states.shape else expected
+    tolerance = 1e-4 * added.norm(dim=-1) + 1e-6 * expected.norm(dim=-1)
+    for fold in _candidates(block, readers, sources, widths.pop()):
+        # Powers of two cost no precision, and large ones show up a clamp that ordinary values would not reach.
+        powers = torch.randint(13, (fold.width,), generator=torch.Generator().manual_seed(0), device="cpu")
+        found = probe.run(block, fold.parameters(0.5 ** powers.to(expected)))
+        if ((found - expected).norm(dim=-1) <= tolerance).all():
+            return fold
+    return None
+
+
+def _candidates(
+    block: nn.Module, readers: Sequence[Site], sources: Mapping[str, Site | None], width: int
+) -> Iterator[Fold]:
+    columns = torch.arange(width, device=readers[0].tensor.device)
+    for path, site in sources.items():
+        module = block.get_submodule(path)
+        if site is None:
+            if isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.shape == (width,):
+                yield from (Fold(readers, Site(f"{path}.weight", module, "weight"), columns, one) for one in (0, 1))
+            continue
+        attention = block.get_submodule(path.rpartition(".")[0])
+        size, copies = getattr(attention, "head_dim", 0), getattr(attention, "num_key_value_groups", 1)
+        maps = [columns]
+        if size and copies > 1 and width % (size * copies) == 0:
+            maps.append(columns // (size * copies) * size + columns % size)
+        outputs = site.tensor.shape[-1 if site.transposed else 0]
+        yield from (fold for channels in maps if (fold := Fold(readers, site, channels)).width <= outputs)

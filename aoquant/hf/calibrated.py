@@ -1,0 +1,53 @@
+"""Quantizing that has to run the float model, and so cannot be done while its weights are read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from aoquant import kernels
+from aoquant.apply import apply_quant, check_method, parse_recipes
+from aoquant.budget import parse_budget
+from aoquant.calibration import data, parse_method
+from aoquant.report import report
+
+
+def needs_float_model(config: Any, method: str, calibration: Any) -> bool:
+    """It also refuses a method or a text that would go unused."""
+    method = parse_method(method)
+    check_method(config, method, calibration)
+    if config is None and method != "rtn":
+        raise ValueError(f"method {method!r} needs a config string to quantize a float model to, such as int4wo-128.")
+    return bool(parse_budget(config)) or (method != "rtn" and any(parse_recipes(config).values()))
+
+
+def load_and_apply(
+    load: Callable[..., Any], config: Any, calibration: Any, device_map: Any, *, move: bool = True, **choices: Any
+) -> Any:
+    """A model that would fill its GPU in float waits on the CPU, and with `move` goes to the GPU when it is done."""
+    items = data.read(calibration)
+    if choices.get("kernel") is not None:
+        kernels.named(choices["kernel"])
+    gpu = None if choices.get("kernel") else _one_gpu(device_map)
+    model = load(device_map=device_map if gpu is None else "cpu")
+    if (sizes := report(model)).coverage:
+        raise ValueError(f"{model.name_or_path} is quantized already. Calibration starts from the float model.")
+    if gpu is None:
+        return apply_quant(model, config, calibration=items, **choices)
+    if sizes.bytes_after < torch.cuda.mem_get_info(gpu)[0] / 2:
+        model.to(gpu)
+    with torch.cuda.device(gpu):
+        apply_quant(model, config, calibration=items, **choices)
+    return model.to(gpu) if move else model
+
+
+def _one_gpu(device_map: Any) -> torch.device | None:
+    if isinstance(device_map, Mapping):
+        device_map = device_map[""] if list(device_map) == [""] else None
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        device_map = "cuda" if torch.cuda.device_count() == 1 else None
+    if device_map is None or not torch.cuda.is_available() or (device := torch.device(device_map)).type != "cuda":
+        return None
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
