@@ -59,6 +59,7 @@ def apply_quant(
 
     Raises:
         ValueError: For a bad string, pattern, kernel, weight or text. The model is then unchanged.
+            Also if calibration meets numbers that are not finite: the blocks before that one are then quantized.
     """
     _check_model(model)
     method, samples = parse_method(method), Samples(model, calibration)

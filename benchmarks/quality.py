@@ -67,7 +67,7 @@ def quantized(args, method, tokenizer):
 
 def measure(args):
     tokenizer, reference = AutoTokenizer.from_pretrained(args.model), remembering(load(args.model))
-    texts = {path.stem: windows(path, tokenizer, args.windows) for path in args.text}
+    texts = {path.stem: windows(path, tokenizer, args.windows // (2 if n else 1)) for n, path in enumerate(args.text)}
     title = f"{args.model}, int4wo-{args.group_size}, {args.calibration_windows} calibration windows"
     for method in args.methods:
         model = None
@@ -122,11 +122,11 @@ if __name__ == "__main__":
     parser.add_argument("--methods", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--calibration-windows", type=int, default=16)
-    parser.add_argument("--windows", type=int, default=12)
+    parser.add_argument("--windows", type=int, default=12, help="of the first text; the others get half as many")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "quality.json")
     args = parser.parse_args()
     if args.model:
-        if not (args.calibration and args.text and args.windows > 1):
-            parser.error("--model needs --calibration, --text and at least two --windows")
+        if not (args.calibration and args.text and args.windows > 3):
+            parser.error("--model needs --calibration, --text and at least four --windows")
         measure(args)
     show(read(args.results))

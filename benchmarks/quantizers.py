@@ -16,11 +16,11 @@ def as_linear(model):
 
 
 def hqq(model, group_size, ids, tokenizer):
-    """With a float zero point, so it has 0.19 bits a weight more than the others at group 64."""
+    """As `BaseQuantizeConfig` sets it up. Its float zero point takes 0.19 bits a weight more at group 64."""
     from hqq.core.quantize import Quantizer
 
     for module in as_linear(model).values():
-        settings = {"nbits": 4, "group_size": group_size, "axis": 1, "round_zero": True}  # as BaseQuantizeConfig's
+        settings = {"nbits": 4, "group_size": group_size, "axis": 1, "optimize": True, "round_zero": True}
         codes, meta = Quantizer.quantize(module.weight.data, **settings, device="cpu", compute_dtype=torch.float32)
         module.weight.data = Quantizer.dequantize(codes, meta | {"compute_dtype": torch.float32})
 

@@ -17,7 +17,6 @@ _EXPONENTS = 20
 _LIMIT = 16  # on a scale and its inverse, which keeps float16 activations in range
 _POWER = 8  # of the norm that stands in for a group's largest weight
 _ROUNDS = 8
-_TRUST = 1.0
 
 
 def search_scales(rows: Tensor, scheme: Scheme, channels: Tensor, magnitudes: Tensor, hessian: Tensor) -> Tensor:
@@ -42,7 +41,7 @@ def balance_scales(rows: Tensor, scheme: Scheme, channels: Tensor, energies: Ten
         return scales
     sizes = sample(rows, 2048).abs()
     powers = grouped((sizes / sizes.mean().clamp(min=1e-30)).clamp_(1e-2, 1e2).pow_(_POWER), scheme).transpose(0, 1)
-    energies = _floored(energies) ** _TRUST
+    energies = _floored(energies)
     for _ in range(_ROUNDS):
         raised, inputs = grouped(scales[channels] ** _POWER, scheme), grouped(energies / scales[channels] ** 2, scheme)
         sums = (powers @ raised.unsqueeze(2)).mT  # [G, 1, N]

@@ -58,7 +58,7 @@ class WideProducts(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") not in _PRODUCTS or not args or not args[0].is_cpu:
             return func(*args, **kwargs)
-        if any(hasattr(value, "__tensor_flatten__") for value in args):
+        if kwargs.keys() & {"out", "out_dtype"} or any(hasattr(value, "__tensor_flatten__") for value in args):
             return func(*args, **kwargs)
         wide, options = tree_map_only(Tensor, partial(_widened, self.device), (args, kwargs))
         return func(*wide, **options).to("cpu", args[0].dtype)
@@ -101,8 +101,9 @@ def capture(model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Ten
     outputs = _check_chain(model, blocks, batches[0])
     calls: list[Any] = []
 
-    def record(output: Any, states: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        calls.append((states, (args, kwargs)))
+    def record(output: Any, /, *args: Any, **kwargs: Any) -> Any:
+        states = args[0] if args else kwargs.pop(next(iter(kwargs)))
+        calls.append((states, (args[1:], kwargs)))
         if len(calls) == len(blocks):
             raise Enough
         return states if isinstance(output, Tensor) else (states, *output[1:])

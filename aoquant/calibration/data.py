@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import cached_property
+from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from aoquant.calibration.blocks import work_device
 
 WINDOW = 512
 MOST_TOKENS = 128 * WINDOW  # of text; token ids are all used
-_FEW_TOKENS = 1024
+_FEW_TOKENS = 1000
 _FORMS = "a list of strings, of conversations or of rows of token ids, or the path of a text or JSON Lines file"
 _TOKEN_IDS = "Pass token ids: calibration=tokenizer(texts)['input_ids']."
 
@@ -39,7 +40,7 @@ def read(calibration: Any) -> list[Any] | None:
     elif isinstance(calibration, Mapping | set | bytes) or hasattr(calibration, "columns"):
         raise TypeError(f"calibration= takes {_FORMS}, not a {type(calibration).__name__}.")
     elif isinstance(calibration, Iterable):
-        found = list(calibration)
+        found = list(calibration if isinstance(calibration, Sized) else islice(calibration, MOST_TOKENS))
     else:
         raise TypeError(f"calibration= takes {_FORMS}, not {calibration!r:.60}.")
     if found and (_is_message(found[0]) or isinstance(found[0], Integral) or getattr(found[0], "ndim", None) == 0):
@@ -157,7 +158,7 @@ class Samples:
         rows: list[Any] = []
         if strings := [item for item in items if isinstance(item, str)]:
             rows += self._running_text(strings) if writes else self._separate_texts(strings)
-        for chat in (item for item in items if isinstance(item, list)):
+        for chat in _spread([item for item in items if isinstance(item, list)], MOST_TOKENS // 8):
             rows += torch.tensor(self._conversation(chat)).split(self._window)
         if (tokens := sum(map(len, rows))) > MOST_TOKENS:
             rows = _spread(rows, len(rows) * MOST_TOKENS // tokens)
@@ -207,5 +208,5 @@ class Samples:
 
 
 def _spread(items: Sequence[Any], most: int) -> list[Any]:
-    count = max(1, min(len(items), most))
+    count = min(len(items), max(most, 1))
     return [items[index * len(items) // count] for index in range(count)]

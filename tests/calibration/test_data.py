@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -63,6 +64,11 @@ def test_long_text_is_cut_into_windows_that_each_open_as_a_text_does(model, monk
     assert len(found) == 4 and all(row[0] == 1 and len(row) >= data.WINDOW - 1 for row in found)
     assert "a" in TOKENIZER.decode(found[0]) and "b" in TOKENIZER.decode(found[-1])
     assert "left the rest" in samples.take_notes()[0]
+
+
+def test_an_endless_stream_is_cut_short(monkeypatch):
+    monkeypatch.setattr(data, "MOST_TOKENS", 10)
+    assert data.read(itertools.repeat("text")) == ["text"] * 10
 
 
 def test_an_embedding_model_sees_each_text_on_its_own(tmp_path):

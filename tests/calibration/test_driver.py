@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torchao.quantization import Int8WeightOnlyConfig
 
 import aoquant
@@ -256,10 +257,20 @@ def test_a_refusal_changes_nothing(family, config, options, message):
 
 def test_blocks_that_do_not_follow_each_other_are_refused():
     model = tiny("llama")
-    model.model.layers[0].register_forward_hook(lambda module, args, output: output)
     model.model.layers[1].register_forward_pre_hook(lambda module, args: (args[0] * 2, *args[1:]))
     with pytest.raises(ValueError, match="one block at a time"):
         apply_quant(model, "int4wo", method="gptq", calibration=IDS)
+
+
+def test_blocks_with_accelerates_hooks_and_keyword_calls_give_the_same_model():
+    plain = lively("llama")
+    hooked = copy.deepcopy(plain)
+    for block in hooked.model.layers:
+        add_hook_to_module(block, AlignDevicesHook(), append=False)
+        block.register_forward_pre_hook(lambda _, args, kw: ((), {"hidden_states": args[0]} | kw), with_kwargs=True)
+    for model in (plain, hooked):
+        apply_quant(model, "int4wo", method="gptq", calibration=IDS)
+    assert torch.equal(outputs(plain), outputs(hooked))
 
 
 def test_activations_that_overflow_name_the_block():
