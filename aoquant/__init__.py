@@ -10,6 +10,7 @@ from aoquant import safe_loading
 if TYPE_CHECKING:
     from aoquant.apply import apply_quant, dequantize
     from aoquant.config import config
+    from aoquant.decode.decoder import Decoder
     from aoquant.evaluate import evaluate
     from aoquant.hf.embed import embed
     from aoquant.hf.load import load
@@ -18,11 +19,23 @@ if TYPE_CHECKING:
     from aoquant.report import report
 
 __version__ = "0.1.0"
-__all__ = ["AoQuantConfig", "apply_quant", "config", "dequantize", "embed", "evaluate", "load", "report", "save"]
+__all__ = [
+    "AoQuantConfig",
+    "Decoder",
+    "apply_quant",
+    "config",
+    "dequantize",
+    "embed",
+    "evaluate",
+    "load",
+    "report",
+    "save",
+]
 
 # Each name is imported on first use: torch and transformers take seconds, which `aoquant --help` should not pay.
 _HOMES = {
     "AoQuantConfig": "hf.quantizer",
+    "Decoder": "decode.decoder",
     "apply_quant": "apply",
     "config": "config",
     "dequantize": "apply",

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from aoquant.shapes import SHAPES
+
 
 def block(hidden, inner, heads, kv_heads, head_size):
     """The four `(N, K)` matmuls of a decoder block, with q, k, v merged and gate, up merged."""
@@ -20,15 +22,19 @@ class Experts(NamedTuple):
     inner: int
 
 
-DENSE = {
-    "llama-3-8b": block(4096, 14336, 32, 8, 128),
-    "qwen2.5-0.5b": block(896, 4864, 14, 2, 64),
-    "llama-3-70b": block(8192, 28672, 64, 8, 128),
-}
-EXPERTS = {
-    "qwen1.5-moe": Experts(60, 4, 2048, 1408),
-    "mixtral-8x7b": Experts(8, 2, 4096, 14336),
-    "qwen3-30b-a3b": Experts(128, 8, 2048, 768),
-}
+def _dense(config):
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    head_size = config.get("head_dim", hidden // heads)
+    return block(hidden, config["intermediate_size"], heads, config["num_key_value_heads"], head_size)
+
+
+def _experts(config):
+    count = config.get("num_experts") or config["num_local_experts"]
+    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    return Experts(count, config["num_experts_per_tok"], config["hidden_size"], inner)
+
+
+DENSE = {name: _dense(config) for name, config in SHAPES.items() if "num_experts_per_tok" not in config}
+EXPERTS = {name: _experts(config) for name, config in SHAPES.items() if "num_experts_per_tok" in config}
 AWKWARD = [(1, 1), (72, 192), (577, 577), (1536, 576), (40, 10944), (64, 7392)]
 ROWS = [1, 2, 5, 16, 17, 33, 64, 100, 256, 1000, 2048]

@@ -22,6 +22,8 @@ COMMANDS = {
     "generate": "answer a prompt with a model, quantized as it loads",
     "embed": "turn a file of texts into a .npy file of vectors",
     "quantize": "quantize or convert a model, and save it for other engines",
+    "eval": "measure what each config string costs a model, on your text",
+    "bench": "time prefill and decode, and compare config strings",
     "doctor": "show versions, the GPU, and which kernels can run",
 }
 # What a shell reports for a process that SIGINT or SIGPIPE ended.

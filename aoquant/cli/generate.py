@@ -15,6 +15,7 @@ from aoquant.cli.options import number
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
+    options.add_compile_argument(parser)
     group = parser.add_argument_group("prompt")
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="what to ask")
@@ -60,11 +61,11 @@ def run(args: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     start = time.perf_counter()
-    count, ended = stream_answer(model, tokenizer, ids, max_new_tokens=most, **_sampling(args))
+    count, ended, how = stream_answer(model, tokenizer, ids, most, args.enable_torch_compile, **_sampling(args))
     seconds = time.perf_counter() - start
     limit = "--max-new-tokens" if most == args.max_new_tokens else "the model's length limit"
     cut = "" if ended else f", stopped by {limit}"
-    print(f"{count} token{'s' * (count != 1)} in {seconds:.1f} s{cut}", file=sys.stderr)
+    print(f"{count} token{'s' * (count != 1)} in {seconds:.1f} s{cut} ({how})", file=sys.stderr)
 
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:

@@ -9,6 +9,9 @@ import jinja2
 import torch
 from transformers import TextStreamer
 
+from aoquant.decode.decoder import Decoder
+from aoquant.decode.settings import UnsupportedError
+from aoquant.hf.causal import length_limit
 from aoquant.hf.load import read_config
 from aoquant.hf.tokenizer import check_texts
 
@@ -32,30 +35,30 @@ def encode_prompt(tokenizer: Any, prompt: str, *, system: str | None = None, raw
 def room_to_answer(folder: Path, prompt_length: int, trust_remote_code: bool = False) -> int | None:
     """How many tokens fit after the prompt, from the config alone; None where the model sets no limit."""
     config, _ = read_config(folder, trust_remote_code, {})
-    text = config.get_text_config()
-    limit = getattr(text, "max_position_embeddings", None)
-    if not limit or limit < 0:
+    if (limit := length_limit(config)) is None:
         return None
-    # A rotary model that was stretched may give only its original length here.
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
-        original = rope.get("original_max_position_embeddings") or limit
-        limit = max(limit, int(original * (rope.get("factor") or 1)))
     if prompt_length >= limit:
         raise ValueError(f"the prompt has {prompt_length} tokens, and the model holds {limit} with its answer.")
     return limit - 1 if config.is_encoder_decoder else limit - prompt_length
 
 
-def stream_answer(model: Any, tokenizer: Any, prompt: list[int], **settings: Any) -> tuple[int, bool]:
-    """Print the answer as it comes. Returns its length in tokens, and whether the model itself ended it."""
-    if not model.can_generate():
-        raise ValueError(f"a {type(model).__name__} does not generate text. For its vectors, use aoquant embed.")
-    ends = model.generation_config.eos_token_id
+def stream_answer(
+    model: Any, tokenizer: Any, prompt: list[int], max_new_tokens: int, compile: bool, **settings: Any
+) -> tuple[int, bool, str]:
+    """Print the answer as it comes. Returns its length in tokens, whether the model ended it, and how it was made."""
+    ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     # A chat model's turn ends with the tokenizer's end token, which some generation configs leave out.
     ends = [end for end in [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id] if end is not None]
     ids = torch.tensor([prompt], device=model.device)
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    fixed = {"num_beams": 1, "max_length": None, "eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0}
-    (tokens,) = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **fixed, **settings)
+    settings |= {"attention_mask": torch.ones_like(ids), "streamer": streamer, "max_new_tokens": max_new_tokens}
+    settings |= {"num_beams": 1, "eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0}
+    try:
+        decoder = Decoder(model, len(prompt) + max_new_tokens, compile=compile)
+        (tokens,) = decoder.generate(ids, **settings)
+        how = f"path {decoder.path}: {decoder.reason}"
+    except UnsupportedError as error:
+        (tokens,) = model.generate(ids, max_length=None, **settings)
+        how = f"by transformers' generate: {str(error).rpartition('. ')[0]}"
     answer = tokens[1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
-    return len(answer), answer[-1] in ends
+    return len(answer), answer[-1] in ends, how

@@ -1,0 +1,1 @@
+"""Generating tokens: the steps, the sampler, and the `Decoder` that drives them."""

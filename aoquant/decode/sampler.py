@@ -1,0 +1,92 @@
+"""Choosing each next token on the device.
+
+Every setting and position is a tensor at a fixed address, so one captured `pick` serves all calls of its `kind`.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from aoquant.decode.prompts import Prompts
+from aoquant.decode.settings import Settings
+
+NOT_FINITE = -1  # recorded in place of a token whose logits were NaN or infinite
+_FEW = 128  # a top-k up to this needs no sort of the whole vocabulary
+
+
+class Sampler:
+    """The sequences of one batch, and how they grow."""
+
+    def __init__(self, batch: int, vocabulary: int, max_length: int, device: torch.device) -> None:
+        def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        self.tokens = zeros(batch, max_length)
+        self.starts = zeros(batch)
+        self.last = zeros(batch, 1)  # the newest tokens, which the model has not seen yet
+        self.column = zeros(1)  # where they stand
+        self.length = 0  # the host's count of the filled columns
+        self.kind = 0  # how many candidates are ranked; 0 is greedy
+        self._seen = zeros(batch, vocabulary, dtype=torch.bool)
+        self._ends_from = zeros(vocabulary)  # the first column that each token may take
+        self._noise = zeros(batch, vocabulary, dtype=torch.float32)
+        self._numbers = zeros(3, dtype=torch.float32)
+        self._top_k = zeros(1)
+        self._generator: torch.Generator | None = None
+
+    def start(self, prompts: Prompts, settings: Settings) -> None:
+        ids, starts = prompts
+        self.length, vocabulary = ids.shape[1], self._seen.shape[1]
+        self.tokens[:, : self.length] = ids
+        self.starts.copy_(starts)
+        self.column.fill_(self.length - 1)
+        # Padding, and ids that the model reads but cannot write, go to a spare column.
+        real = (torch.arange(self.length, device=ids.device) >= starts[:, None]) & (ids < vocabulary)
+        seen = self._seen.new_zeros(len(ids), vocabulary + 1).scatter_(1, ids.where(real, vocabulary), True)
+        self._seen.copy_(seen[:, :-1])
+        self._ends_from.zero_()
+        if settings.min_new_tokens:
+            self._ends_from[[end for end in settings.ends if end < vocabulary]] = self.length + settings.min_new_tokens
+
+        top_k = min(settings.top_k or vocabulary, vocabulary)
+        self.kind = 0 if not settings.temperature else min(_FEW, vocabulary) if top_k <= _FEW else vocabulary
+        self._top_k.fill_(top_k - 1)
+        top_p = math.inf if settings.top_p == 1 else settings.top_p  # a rounded sum may pass 1 early
+        temperature = min(max(settings.temperature, 1e-30), 1e30)
+        self._numbers.copy_(torch.tensor([settings.repetition_penalty, temperature, top_p]))
+        seed = settings.seed
+        self._generator = None if seed is None else torch.Generator(ids.device).manual_seed(seed)
+
+    def so_far(self) -> Prompts:
+        return Prompts(self.tokens[:, : self.length].clamp(min=0), self.starts)
+
+    def draw(self) -> None:
+        """Make the randomness for one `pick`. It stays out of a graph, so that any generator can supply it."""
+        if self.kind:
+            self._noise.exponential_(generator=self._generator)
+
+    def pick(self, logits: Tensor) -> None:
+        """Append a token to each row, from `[B, V]` logits. Nothing here waits for the device."""
+        logits, penalty, column = logits.float(), self._numbers[0], self.column + 1
+        finite = logits.amax(1, keepdim=True).isfinite()
+        logits = torch.where(self._seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+        logits = logits.masked_fill(column < self._ends_from, -math.inf)
+        # The largest of p / Exp(1) is distributed as p.
+        scores = self._probabilities(logits) / self._noise.clamp(min=1e-30) if self.kind else logits
+        chosen = scores.argmax(1, keepdim=True)
+        self.tokens.index_copy_(1, column, chosen.masked_fill(~finite, NOT_FINITE))
+        self._seen.scatter_(1, chosen, True)
+        self.last.copy_(chosen)
+        self.column.copy_(column)
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        """Top-k and then top-p, each of which keeps every token that ties with its last."""
+        ranked = logits.topk(self.kind).values
+        best, temperature, top_p = ranked[:, :1], self._numbers[1], self._numbers[2]
+        weights = ((logits - best) / temperature).exp() * (logits >= ranked.index_select(1, self._top_k))
+        reached = ((ranked - best) / temperature).exp().cumsum(1) / weights.sum(1, keepdim=True)
+        final = (reached < top_p).sum(1, keepdim=True).minimum(self._top_k)
+        return weights * (logits >= ranked.gather(1, final))

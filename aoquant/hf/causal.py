@@ -1,0 +1,176 @@
+"""A causal transformers model as a function from tokens to next logits, over its own cache or over a static one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin, PreTrainedModel, StaticLayer
+from transformers.cache_utils import DynamicSlidingWindowLayer
+
+from aoquant import experts
+from aoquant.decode.settings import UnsupportedError
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version of transformers
+# Families whose own `prepare_inputs_for_generation` does nothing for text under a fixed rotary embedding.
+_USUAL_INPUTS = ("phi3", "phimoe", "gemma3")
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel):
+        hint = "Load it with aoquant.load(name)." if isinstance(model, str) else "Pass the model that it wraps."
+        raise TypeError(f"the model must be a transformers model, not {type(model).__name__}. {hint}")
+    if not model.can_generate():
+        raise ValueError(f"a {type(model).__name__} does not generate text. For its vectors, use aoquant embed.")
+    if model.config.is_encoder_decoder or _overrides(model, "generate"):
+        raise UnsupportedError(f"a {type(model).__name__} is not a plain causal language model. Use model.generate.")
+
+
+def vocabulary(model: Any) -> int:
+    """How many token ids the model can read."""
+    return model.get_input_embeddings().weight.shape[0]
+
+
+def length_limit(config: Any) -> int | None:
+    """The most positions that a model holds, or None if it sets no limit."""
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None)
+    if not limit or limit < 0:
+        return None
+    # A rotary model that was stretched may give only its original length here.
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+        original = rope.get("original_max_position_embeddings") or limit
+        limit = max(limit, int(original * (rope.get("factor") or 1)))
+    return limit
+
+
+def why_not_static(model: Any) -> str | None:
+    """Why `StaticCacheForward`, or a recording of it, might not do what the model does. None if it will."""
+    text, name = model.config.get_text_config(decoder=True), type(model).__name__
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) > 1:
+        return f"the model is spread over {', '.join(sorted(map(str, devices)))}"
+    if model.training:
+        return "the model is in training mode"
+    if torch.is_autocast_enabled(model.device.type):
+        return "autocast is on"
+    if getattr(model, "peft_config", None):
+        return "the model has adapters, which can be switched between calls"
+    for path, module in model.named_modules():
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks):
+            return f"{path or name} has a hook, which must run for every token"
+        kinds = getattr(module, "rope_type", None)
+        if any(kind in str(kinds) for kind in ("dynamic", "longrope")):
+            return "the model's rotary frequencies change with the length"
+    if not {type(layer) for layer in DynamicCache(config=text).layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        return f"{name} keeps other state than keys and values"
+    if text._attn_implementation not in ("sdpa", "eager"):
+        return f"{text._attn_implementation} attention cannot mask a static cache; sdpa can"
+    own_inputs = _overrides(model, "prepare_inputs_for_generation") and model.config.model_type not in _USUAL_INPUTS
+    if own_inputs or _overrides(model, "_prepare_position_ids_for_generation"):
+        return f"{name} prepares each token's inputs in its own way"
+    if not model._can_compile_fullgraph or "position_ids" not in _parameters(model) or getattr(text, "alibi", False):
+        return f"transformers does not support a static cache for {name}"
+    return None
+
+
+def _overrides(model: Any, method: str) -> bool:
+    return getattr(type(model), method, None) is not getattr(GenerationMixin, method, None)
+
+
+def _parameters(model: Any) -> set[str]:
+    return set(inspect.signature(model.forward).parameters)
+
+
+class _Forward:
+    def __init__(self, model: Any) -> None:
+        self.model, self._takes = model, _parameters(model)
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._takes), "past_key_values")
+        self._fixed = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in self._takes else {})
+
+    def _placement(self, ids: Tensor, starts: Tensor) -> dict[str, Tensor]:
+        positions = torch.arange(ids.shape[1], device=ids.device) - starts[:, None]
+        found = {"attention_mask": (positions >= 0).long(), "position_ids": positions.clamp(min=0)}
+        return found if "position_ids" in self._takes else {"attention_mask": found["attention_mask"]}
+
+
+class OwnCacheForward(_Forward):
+    def __call__(self, ids: Tensor, starts: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """The next logits and the new cache. `cache` is None, or holds all of `ids` but the last column."""
+        fresh = cache is None
+        inputs = self.model.prepare_inputs_for_generation(
+            ids,
+            next_sequence_length=None if fresh else 1,
+            is_first_iteration=fresh,
+            **self._placement(ids, starts),
+            **self._fixed,
+            **({} if fresh else {self._cache_name: cache}),
+        )
+        out = self.model(**inputs, return_dict=True)
+        return out.logits[:, -1].to(ids.device), next((out[name] for name in _CACHE_NAMES if name in out), None)
+
+
+class StaticCacheForward(_Forward):
+    """Every layer keeps every token. Sliding windows are left to the mask, so no position lives in Python."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        # Quantized experts have a forward of their own, and so are not among these.
+        self.float_experts = [module for module in model.modules() if experts.follows_convention(type(module))]
+
+    def prefill(self, ids: Tensor, starts: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The next logits, and each layer's keys and values in turn."""
+        cache: Any = DynamicCache()
+        logits = self._run(ids, cache, **self._placement(ids, starts))
+        return logits, [state for layer in cache.layers for state in (layer.keys, layer.values)]
+
+    def __call__(self, tokens: Tensor, column: Tensor, starts: Tensor, span: Tensor, states: list[Tensor]) -> Tensor:
+        """Write `[B, 1]` tokens at `column` of the `states`, and attend to the columns of `span`, which is a range.
+
+        Nothing else changes, so calling it twice does no harm.
+        """
+        pairs = zip(states[::2], states[1::2], strict=True)
+        layers: list[Any] = [_Layer(keys, values, column, span.shape[0]) for keys, values in pairs]
+        placement = {"attention_mask": span >= starts[:, None], "position_ids": column - starts[:, None]}
+        return self._run(tokens, Cache(layers=layers), **placement)
+
+    @contextmanager
+    def experts_without_waits(self) -> Iterator[None]:
+        """Run float experts by indexing, whose shapes do not depend on the routing."""
+        before = [(module.config, module.config._experts_implementation) for module in self.float_experts]
+        try:
+            for config, _ in before:
+                config._experts_implementation_internal = "batched_mm"
+            yield
+        finally:
+            for config, implementation in before:
+                config._experts_implementation_internal = implementation
+
+    def _run(self, ids: Tensor, cache: Any, **placement: Tensor) -> Tensor:
+        out = self.model(input_ids=ids, **{self._cache_name: cache}, **placement, **self._fixed, return_dict=True)
+        return out.logits[:, -1]
+
+
+class _Layer(StaticLayer):
+    """One call's view of a layer's keys and values."""
+
+    def __init__(self, keys: Tensor, values: Tensor, column: Tensor, span: int) -> None:
+        self.keys, self.values, self.is_initialized = keys, values, True
+        self.max_cache_len, self._column, self._written = span, column, False
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        keys, values = self.keys, self.values
+        assert keys is not None and values is not None
+        keys.index_copy_(2, self._column, key_states)
+        values.index_copy_(2, self._column, value_states)
+        self._written = True
+        return keys[:, :, : self.max_cache_len], values[:, :, : self.max_cache_len]
+
+    def get_seq_length(self) -> Any:
+        return self._column[0] + 1 if self._written else self._column[0]
