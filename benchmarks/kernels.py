@@ -181,7 +181,9 @@ def main():
     args.output.parent.mkdir(parents=True, exist_ok=True)
     with torch.no_grad():
         for model in args.models:
-            for rows, times, weights in (dense if model in shapes.DENSE else experts)(model, args.contenders, args.rows):
+            for rows, times, weights in (dense if model in shapes.DENSE else experts)(
+                model, args.contenders, args.rows
+            ):
                 results["microseconds"].setdefault(model, {})[rows] = times
                 results["weights_read"].setdefault(model, {})[rows] = weights
                 print(model, rows, *(f"{name}={us}" for name, us in times.items()), flush=True)

@@ -45,6 +45,8 @@ def _round_int4(rows: Tensor, scheme: Scheme, largest: Tensor) -> Weight:
     groups = torch.nn.functional.pad(rows, (0, -in_features % group_size)).unflatten(1, (-1, group_size))
     low = groups.amin(2, keepdim=True).float().clamp_(max=0)
     high = groups.amax(2, keepdim=True).float().clamp_(min=0)
+    if rows.dtype == torch.float16:
+        largest = largest.clamp(min=1)  # it will be multiplied in float16, where a finer scale would be rounded
     scales = round_scales_up(((high.double() - low) / 15).float(), largest)
     zeros = (-low / scales).round_().clamp_(0, 15)
     # Rounding away from zero must not carry a weight past the largest number of its own type.

@@ -88,7 +88,7 @@ def test_values_at_the_limit_of_their_type_stay_finite(string, dtype):
 
 @each_string
 def test_float16_near_a_millionth(string):
-    assert_close((torch.randn(8, 577) * 1e-6).half(), string)
+    assert_close((torch.randn(8, 577) * 1e-6).half(), string, finest=2**-24 * string.startswith("int4"))
 
 
 @each_string
@@ -130,3 +130,8 @@ def test_the_gpu_rounds_as_the_cpu_does(string):
     for dtype in DTYPES:
         matrix = (torch.randn(256, 577) * torch.logspace(-7, 3, 256).unsqueeze(1)).to(dtype)
         assert round_to_nearest(matrix.cuda(), parse(string)).same_as(round_to_nearest(matrix, parse(string)))
+
+
+def test_a_float16_matrix_has_float16_scales_however_small():
+    weight = round_to_nearest((torch.randn(8, 256) * 1e-6).half(), parse("int4wo-128"))
+    assert torch.equal(weight.scales.half().double(), weight.scales.double())

@@ -33,7 +33,7 @@ def cache_folder() -> Path:
 
 
 def machine_code(program: Program) -> bytes:
-    """The program's cubin. A cache entry that is damaged is replaced, and one that cannot be written is done without."""
+    """The program's cubin. A damaged cache entry is replaced, and one that cannot be written is done without."""
     identity = repr((_fingerprint(), program.source, program.options))
     path = cache_folder() / f"{program.source}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
     with contextlib.suppress(OSError):

@@ -85,7 +85,7 @@ class Launcher:
             shape = cluster.value.clusterDim
             shape.x, shape.y, shape.z = launch.cluster, 1, 1
         config = self._config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *launch.grid, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid[0], launch.grid[1], 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes = launch.shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)

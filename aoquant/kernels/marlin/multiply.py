@@ -126,7 +126,9 @@ class Multiply:
         if isinstance(self.tiling, Cublas):
             assert x_scales is not None and packed.scales is not None
             x, codes = x.view(torch.float8_e4m3fn), packed.codes.view(torch.float8_e4m3fn).view(-1, width)
-            y = torch._scaled_mm(x, codes.T, x_scales, packed.scales[None], bias, None, given.dtype, use_fast_accum=True)
+            y = torch._scaled_mm(
+                x, codes.T, x_scales, packed.scales[None], bias, None, given.dtype, use_fast_accum=True
+            )
             return y.view(self.shape)
 
         assert isinstance(self.tiling, Gemm)

@@ -161,7 +161,9 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
         FLOAT_SHARES=product.float_shares,
         ODD_WIDTH=product.out_features % 2,
     )
-    sizes = product.sizes._replace(batches=batches(product, tiling.rows), fan=1 if layout.spec.reordered else product.fan)
+    sizes = product.sizes._replace(
+        batches=batches(product, tiling.rows), fan=1 if layout.spec.reordered else product.fan
+    )
     cluster = tiling.split if gpu.hopper else 1
     shared_bytes = stages(product, tiling) * stage_bytes(layout, tiling)
     return Launch(code, (blocks, 1), threads, sizes, shared_bytes, cluster)

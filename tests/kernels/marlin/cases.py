@@ -29,7 +29,9 @@ def own(string):
 
 
 OWN = list(dict.fromkeys(map(own, STRINGS)))
+ACT_ORDER = Kind(Scheme("int4", 128, symmetric=False), torch.float16, reordered=True)
 FROM_CHECKPOINTS = [
+    ACT_ORDER,
     Kind(Scheme("int4", 128, symmetric=False), torch.float16),
     Kind(Scheme("int4", 32), torch.float16, reordered=True),
     Kind(Scheme("int4", 48), torch.float32),
@@ -49,4 +51,6 @@ GPUS = {
 
 
 def product(kind, gpu, rows, shape=(4096, 4096), bf16=True, **more):
-    return Product(Layout.of(Spec(kind.scheme, *shape, kind.scale_dtype, kind.reordered)), GPUS[gpu], bf16, rows, **more)
+    return Product(
+        Layout.of(Spec(kind.scheme, *shape, kind.scale_dtype, kind.reordered)), GPUS[gpu], bf16, rows, **more
+    )

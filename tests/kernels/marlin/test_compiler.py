@@ -8,7 +8,7 @@ import pytest
 
 from aoquant.kernels.marlin import compiler, plan, programs
 from aoquant.kernels.marlin.multiply import launches
-from tests.kernels.marlin.cases import GPUS, KINDS, own, product
+from tests.kernels.marlin.cases import ACT_ORDER, GPUS, KINDS, own, product
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings, which the test extra installs on Linux")
 
@@ -27,9 +27,9 @@ def compile_all(pairs):
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_source_compiles(gpu):
-    int4, reordered = own("int4wo-128"), own("int4wo-128")._replace(reordered=True)
+    int4 = own("int4wo-128")
     dense = [product(int4, gpu, rows) for rows in (1, 4, 16, 64, 2048)]
-    dense += [product(kind, gpu, 256) for kind in (reordered, own("int8dq"), own("fp8dq"), own("fp8dq-per_tensor"))]
+    dense += [product(kind, gpu, 256) for kind in (ACT_ORDER, own("int8dq"), own("fp8dq"), own("fp8dq-per_tensor"))]
     pairs = [(each, plan.choose(each)) for each in dense] + [(dense[-1], plan.Cublas(quantized=False))]
     for slots in 4, 64, 8192:
         layer = [product(int4, gpu, slots, experts=60, **role) for role in ({"fan": 4, "gated": True}, {"summed": 4})]

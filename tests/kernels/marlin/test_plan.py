@@ -1,0 +1,72 @@
+"""Whatever the plan picks must be a launch that the card accepts."""
+
+import random
+
+import pytest
+
+from aoquant.kernels.marlin import plan
+from aoquant.kernels.marlin.multiply import launches
+from aoquant.kernels.marlin.programs import Gemm, Gemv
+from benchmarks.shapes import AWKWARD, DENSE, EXPERTS, ROWS
+from tests.kernels.marlin.cases import GPUS, KINDS, own, product
+
+
+def assert_launchable(each, tiling):
+    for launch in launches(each, tiling).values():
+        defines = dict(launch.program.defines)
+        assert 1 <= launch.grid[0] < 2**31
+        assert 1 <= launch.grid[1] < 2**16
+        assert launch.grid[0] % launch.cluster == 0
+        assert launch.cluster == 1 or each.gpu.hopper
+        assert launch.threads % 32 == 0
+        assert 32 <= launch.threads <= 1024
+        assert (launch.shared_bytes + 1024) * defines.get("RESIDENT", 1) <= each.gpu.shared_bytes
+        assert defines.get("STAGES", 2) >= 2, "a stage is released only while the next is in use"
+        assert defines.get("SPLIT", 1) <= each.layout.depth
+        if defines.get("REGISTERS"):
+            # Asking for more registers than the block was given would wait for ever.
+            given = 65536 // (launch.threads * defines["RESIDENT"]) // 8 * 8 * launch.threads
+            assert 32 * defines["WARPS"] * defines["REGISTERS"] + 128 * defines["PRODUCER_REGISTERS"] <= given
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_dense_launches_fit(gpu):
+    draw = random.Random(0)
+    shapes = [*(shape for block in DENSE.values() for shape in block.values()), *AWKWARD, (256000, 8192), (16, 131072)]
+    for shape in shapes:
+        for rows in (*ROWS, 8, 9, 257, 1_000_000):
+            for kind in draw.sample(KINDS, 3):
+                each = product(kind, gpu, rows, shape, bf16=draw.random() < 0.5)
+                assert_launchable(each, plan.choose(each))
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("shape", [*EXPERTS.values(), (256, 8, 7168, 2048), (2, 1, 48, 16)], ids=str)
+def test_an_moe_blocks_launches_fit_and_share_one_routing(gpu, shape):
+    experts, top_k, hidden, inner = shape
+    for tokens in (*ROWS, 100_000):
+        for kind, other in zip(KINDS, KINDS[1:] + KINDS[:1], strict=True):
+            first = product(kind, gpu, tokens * top_k, (2 * inner, hidden), experts=experts, fan=top_k, gated=True)
+            second = product(other, gpu, tokens * top_k, (hidden, inner), experts=experts, summed=top_k)
+            tilings = plan.choose_pair(first, second, plan.choose)
+            assert_launchable(first, tilings[0])
+            assert_launchable(second, tilings[1])
+            assert type(tilings[0]) is type(tilings[1])
+            assert isinstance(tilings[0], Gemv) or tilings[0].rows == tilings[1].rows
+
+
+def test_the_launch_follows_the_rows():
+    def chosen(string, gpu, rows):
+        return plan.choose(product(own(string), gpu, rows))
+
+    assert isinstance(chosen("int4wo-128", "sm_90", 1), Gemv)
+    assert isinstance(chosen("int4wo-128", "sm_90", 2048), Gemm)
+    assert chosen("int4wo-128", "sm_80", 2048) == plan.Cublas(quantized=False)
+    assert chosen("fp8dq", "sm_90", 2048) == plan.Cublas(quantized=True)
+    assert [chosen("fp8dq", "sm_89", rows).quantized for rows in (16, 17)] == [False, True]
+
+
+def test_fp8_is_weight_only_without_fp8_arithmetic():
+    for rows in ROWS:
+        for more in {}, {"experts": 8}:
+            assert not getattr(plan.choose(product(own("fp8dq"), "sm_80", rows, **more)), "quantized", False)
