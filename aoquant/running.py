@@ -37,10 +37,10 @@ def predicts_tokens(model: Any) -> bool:
 def own_tokenizer(model: Any) -> Any:
     """The tokenizer in the files that the model was loaded from."""
     if getattr(model, "name_or_path", None):
-        from aoquant.hf.embed import _folder
+        from aoquant.hf.hub import folder_of
         from aoquant.hf.tokenizer import load_tokenizer
 
-        if folder := _folder(model, {}):
+        if folder := folder_of(model):
             return load_tokenizer(str(model.name_or_path), folder)
     raise ValueError("the model was not loaded from files, so its tokenizer is unknown. Pass tokenizer=, or token ids.")
 

@@ -17,7 +17,7 @@ from aoquant.scheme import STRINGS
 from aoquant.tensor import QuantTensor
 from tests.kernels import fake_cuda
 from tests.kernels.test_contract import FROM_CHECKPOINTS, OWN, REFUSES
-from tests.models import outputs, tiny
+from tests.models import outputs, tiny, tokens
 from tests.weights import exact, random_weight
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -141,6 +141,16 @@ def test_a_tied_pair_stays_one_tensor_through_copies_and_checkpoints(family, nam
     aoquant.dequantize(model)
     assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
     torch.testing.assert_close(outputs(model), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_decoder_runs_a_quantized_table_among_mixed_schemes(device):
+    model = tiny("llama", torch.bfloat16 if device == "cuda" else torch.float32, tie_word_embeddings=True).to(device)
+    plan = {"embed_tokens": "int8wo", "layers.0.mlp": "int4wo-32", "layers.1.self_attn": None, "*": "int4wo-64"}
+    aoquant.apply_quant(model, plan)
+    ids = aoquant.Decoder(model, 32).generate(tokens(1).to(device), max_new_tokens=6, do_sample=False, eos_token_id=[])
+    logits = outputs(model, ids)[0, -7:-1].float()
+    assert (logits.amax(1) - logits.gather(1, ids[0, -6:, None]).squeeze(1)).max() < 0.02
 
 
 def test_a_table_is_not_parted_from_a_head_that_must_stay_float():

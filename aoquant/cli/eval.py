@@ -7,12 +7,14 @@ import json
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aoquant import texts, windows
+from aoquant.budget import parse_budget
 from aoquant.cli import options
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser, several=True)
+    options.add_method_arguments(parser)
     add = parser.add_argument_group("text").add_argument
     add("--text", required=True, metavar="FILE", help="plain text, JSON Lines or a JSON list; - is stdin")
     add("--input-format", type=str.lower, choices=texts.FORMATS, default="auto", help="default: auto")
@@ -71,12 +74,19 @@ def _results(args: argparse.Namespace, text: windows.TextFile) -> Iterator[tuple
     strings = list(dict.fromkeys(settings.pop("torchao_config") or [None]))
 
     from aoquant import running
+    from aoquant.calibration import data
     from aoquant.evaluate import evaluate
     from aoquant.hf.hub import locate
     from aoquant.hf.load import load
     from aoquant.hf.tokenizer import load_tokenizer
     from aoquant.report import report
 
+    calibrated = [string for string in strings if string and (args.method != "rtn" or parse_budget(string))]
+    if not calibrated and (args.method != "rtn" or args.calibration):
+        raise ValueError("--method needs a --torchao-config, and --calibration needs a --method or a budget.")
+    if args.calibration == args.text:
+        warnings.warn("the text that is scored is also the calibration text, which flatters the figures.", stacklevel=2)
+    method = {"method": args.method, "calibration": data.read(args.calibration)}
     folder = locate(args.model, code=args.trust_remote_code, revision=args.revision)
     tokenizer = load_tokenizer(args.model, folder, args.trust_remote_code)
     plain = {name: settings[name] for name in ("dtype", "device_map", "trust_remote_code")}
@@ -93,7 +103,8 @@ def _results(args: argparse.Namespace, text: windows.TextFile) -> Iterator[tuple
         )
     for string in strings:
         alone = string is None and not args.reference
-        model = reference if alone else load(args.model, torchao_config=string, **settings)
+        own = settings | (method if string in calibrated else {})
+        model = reference if alone else load(args.model, torchao_config=string, **own)
         found = report(model)
         if found.coverage:
             options.show_model(model, args)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -22,6 +21,7 @@ from aoquant.hf.load import load
 from aoquant.hf.quantizer import SOURCE
 from aoquant.hf.recipe import Recipe, read_recipe
 from aoquant.hf.tokenizer import check_texts, load_tokenizer
+from aoquant.running import evaluating
 from aoquant.texts import numbered
 
 
@@ -144,7 +144,7 @@ class Embedder:
         ids = torch.tensor([row + [pad] * (width - len(row)) for row in batch], device=device)
         mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in batch], device=device)
         no_cache = {"use_cache": False} if getattr(self.body.config, "use_cache", False) else {}
-        with _evaluating(self.body):
+        with evaluating(self.body):
             states = self.body(input_ids=ids, attention_mask=mask, **no_cache)[0]
         vectors = torch.stack([self.pool(own[: len(row)]) for own, row in zip(states, batch, strict=True)]).cpu()
         for step in self.recipe.steps:
@@ -237,15 +237,3 @@ def _length_limit(body: PreTrainedModel, tokenizer: Any, recipe: Recipe, asked: 
     if not (least := tokenizer.num_special_tokens_to_add() + 1) <= asked <= positions:
         raise ValueError(f"max_length is {asked}, and this model takes from {least} to {positions} tokens.")
     return asked
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off for a while."""
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

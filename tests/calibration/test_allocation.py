@@ -161,3 +161,14 @@ def test_with_no_text_through_load_and_the_command_and_back(tmp_path, monkeypatc
     for twin in (aoquant.load(folder, torchao_config="auto-5bit"), aoquant.load(tmp_path / "out")):
         assert aoquant.report(twin).plan == aoquant.report(model).plan and torch.equal(outputs(twin), outputs(model))
         assert bits(twin) <= 5
+
+
+@pytest.mark.filterwarnings("ignore:load this checkpoint")
+@pytest.mark.parametrize("family", ["gpt2", "qwen2_moe", "bert"])
+def test_a_plan_and_its_checkpoint_both_load_as_the_same_model(family, tmp_path):
+    (model := tiny(family, torch.bfloat16)).save_pretrained(tmp_path / "float")
+    plan = aoquant.report(auto(model, "auto-4.8bit")).plan
+    assert isinstance(model.get_input_embeddings().weight, QuantTensor) and len(set(plan.values())) > 1
+    aoquant.save(model, tmp_path / "out")
+    for twin in (aoquant.load(tmp_path / "out"), aoquant.load(tmp_path / "float", torchao_config=plan)):
+        assert aoquant.report(twin).plan == plan and torch.equal(outputs(twin), outputs(model))

@@ -48,6 +48,14 @@ def test_a_saved_checkpoint_against_its_reference_on_piped_text(command, folder,
     assert status == 1 and "is quantized already" in err
 
 
+@pytest.mark.filterwarnings("default")
+def test_a_method_applies_to_the_quantized_rows(command, folder, text):
+    flags = "--torchao-config", "none", "int4wo-64", "--method", "gptq", "--calibration", text, "--window", 64, "--json"
+    _, out, err = command("eval", "--model", folder, "--text", text, *flags)
+    plain, calibrated = map(json.loads, out.splitlines())
+    assert plain["kl"] is None and calibrated["kl"] < measured(folder, "int4wo-64", text).kl and "flatters" in err
+
+
 def test_finished_rows_outlive_a_failure(command, folder, text):
     status, out, err = command("eval", "--model", folder, "--text", text, "--torchao-config", "int8wo", "auto-1bit")
     assert status == 1 and "int8wo" in out and "the smallest that this model can be made" in err
@@ -70,8 +78,9 @@ def test_an_embedding_model(command, text, tmp_path):
         (b"fine", ["--torchao-config", "int8wo", "int5wo"], "unknown config string"),
         (b"fine", ["--torchao-config", "auto-4.5"], "A budget is bits a parameter"),
         (b"fine", ["--window", "1"], "at least 2"),
+        (b"fine", ["--method", "gptq"], "--method needs a --torchao-config"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_input_is_refused_before_loading(refusal, folder, tmp_path, content, flags, message):
     if content is not None:
