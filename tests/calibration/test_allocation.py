@@ -164,10 +164,10 @@ def test_with_no_text_through_load_and_the_command_and_back(tmp_path, monkeypatc
 
 
 @pytest.mark.filterwarnings("ignore:load this checkpoint")
-@pytest.mark.parametrize("family", ["gpt2", "qwen2_moe", "bert"])
-def test_a_plan_and_its_checkpoint_both_load_as_the_same_model(family, tmp_path):
+@pytest.mark.parametrize(("family", "size"), [("gpt2", 7), ("qwen2_moe", 4.8), ("bert", 7)])
+def test_a_plan_and_its_checkpoint_both_load_as_the_same_model(family, size, tmp_path):
     (model := tiny(family, torch.bfloat16)).save_pretrained(tmp_path / "float")
-    plan = aoquant.report(auto(model, "auto-4.8bit")).plan
+    plan = aoquant.report(auto(model, f"auto-{size}bit")).plan
     assert isinstance(model.get_input_embeddings().weight, QuantTensor) and len(set(plan.values())) > 1
     aoquant.save(model, tmp_path / "out")
     for twin in (aoquant.load(tmp_path / "out"), aoquant.load(tmp_path / "float", torchao_config=plan)):
