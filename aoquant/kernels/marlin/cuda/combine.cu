@@ -21,6 +21,8 @@ extern "C" __global__ void __launch_bounds__(256) run(const __grid_constant__ Ar
     }
   }
   Run<u16> out;
-  UNROLL for (int i = 0; i < WIDTH; i++) out.values[i] = pair_of(sums[i] + (args.bias ? low(args.bias[column * WIDTH + i]) : 0), 0);
+  UNROLL for (int i = 0; i < WIDTH; i++) {
+    out.values[i] = pair_of(sums[i] + (args.bias ? low(args.bias[column * WIDTH + i]) : 0), 0);
+  }
   ((Run<u16>*)args.y)[(i64)blockIdx.x * across + column] = out;
 }

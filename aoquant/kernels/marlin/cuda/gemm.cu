@@ -63,7 +63,8 @@ template <int N> INLINE void consume(const Args& args, const Work& work, Ring& r
   float factors[(N + 31) / 32];
   UNROLL for (int i = 0; i * 32 < N; i++) {
     slots[i] = work.slot(args, min(i * 32 + lane, work.rows - 1));
-    factors[i] = (QUANTIZED ? args.x_scales[GROUPED ? slots[i] / args.fan : slots[i]] : 1) * (WEIGHTED ? share_of(args, slots[i]) : 1);
+    factors[i] = QUANTIZED ? args.x_scales[GROUPED ? slots[i] / args.fan : slots[i]] : 1;
+    if (WEIGHTED) factors[i] *= share_of(args, slots[i]);
   }
 
   Sum sums[TILES][N / 2] = {};

@@ -1,9 +1,9 @@
 // What the two roles of gemm.cu share: the ring of stages, and the list of work.
 //
-// WARPS: consumer warps, a multiple of four.  TILES: tiles a warp.  ROWS: rows of x a block.  STAGES: slots in the ring.
+// WARPS: consumer warps, a multiple of four.  TILES: tiles a warp.  ROWS: rows of x a block.  STAGES: of the ring.
 // SPLIT: blocks that share one piece of work, each taking part of K.  QUANTIZED: x has eight bits, like the weight.
 // GROUPED: the rows are slots, gathered by expert.  GATED: a warp's two tiles are a gate's and an up projection's.
-// WEIGHTED: each row of y is multiplied by its slot's share.
+// WEIGHTED: each row of y is multiplied by its slot's share.  EVICT: each weight is read only once.
 #pragma once
 #include "record.cuh"
 

@@ -30,7 +30,9 @@ struct Operands {
 template <int N> INLINE void wgmma(Sum (&sums)[N / 2], const u32 (&a)[4], u64 descriptor);
 #include "wgmma.cuh"  // written by compiler.py, because an instruction must name each of its registers
 
-template <int PENDING> INLINE void wait_for_wgmma() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> INLINE void wait_for_wgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 INLINE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
@@ -51,8 +53,10 @@ template <int N> INLINE void multiply(Sum (&sums)[TILES][N / 2], Ring& ring, int
     UNROLL for (int run = 0; run < STEPS / RUN; run++) {
       u32 a[RUN][TILES][4];
       wait_for_wgmma<1>();
-      if (run == 1) arrive_if(behind, record > 0 && lane == 0);
-      UNROLL for (int i = 0; i < RUN; i++) operands.get(a[i], ring.records() + warp * TILES * RECORD, run * RUN + i, lane);
+      if (run == 1) __syncwarp(), arrive_if(behind, record > 0 && lane == 0);
+      UNROLL for (int i = 0; i < RUN; i++) {
+        operands.get(a[i], ring.records() + warp * TILES * RECORD, run * RUN + i, lane);
+      }
       UNROLL for (int i = 0; i < RUN * TILES * 4; i++) pin(a[i / 4 / TILES][i / 4 % TILES][i % 4]);
       asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
       UNROLL for (int i = 0; i < RUN; i++) {
@@ -67,6 +71,7 @@ template <int N> INLINE void multiply(Sum (&sums)[TILES][N / 2], Ring& ring, int
   }
   wait_for_wgmma<0>();
   pin_sums();
+  __syncwarp();
   arrive_if(behind, records > 0 && lane == 0);
 }
 

@@ -31,10 +31,12 @@ template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int
       const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
       const u8* from = args.x + (INDEXED ? (blockIdx.y * INPUTS + row) / args.fan : row) * args.x_stride;
       UNROLL for (int h = 0; h < 2; h++) {
-        values[i][h] = at < all_steps && step * 16 + h * 8 < args.k ? __ldcg((const uint4*)from + 2 * step + h) : uint4{};
+        const bool inside = at < all_steps && step * 16 + h * 8 < args.k;
+        values[i][h] = inside ? __ldcg((const uint4*)from + 2 * step + h) : uint4{};
       }
       UNROLL for (int j = 0; ORDER && j < 4; j++) {
-        if (at < all_steps) columns[i][j] = __ldg((const uint4*)args.order + ((i64)(2 * expert(row) + 1) * steps + step) * 4 + j);
+        if (at >= all_steps) break;
+        columns[i][j] = __ldg((const uint4*)args.order + ((i64)(2 * expert(row) + 1) * steps + step) * 4 + j);
       }
     }
     UNROLL for (int i = 0; i < 2; i++) {
@@ -54,7 +56,8 @@ template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int
       const int row = row_of(at), step = at - row * steps;
       uint4* const record = (uint4*)(staged + row * row_bytes + step / 8 * Input::BYTES);
       const bool wanted = at < all_steps;
-      Input::stage((u8*)record, step % 8, wanted ? record[step % 8 * 2] : uint4{}, wanted ? record[step % 8 * 2 + 1] : uint4{}, wanted);
+      const uint4 near = wanted ? record[step % 8 * 2] : uint4{}, far = wanted ? record[step % 8 * 2 + 1] : uint4{};
+      Input::stage((u8*)record, step % 8, near, far, wanted);
     }
   }
 }
@@ -144,7 +147,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
 
   Input input;
   for (int i = 0, slot = 0; i < count; i++, slot = slot + 1 == DEPTH ? 0 : slot + 1) {
-    input.load(staged + (SUMMED ? used.segment % PARTS * row_bytes : 0) + used.record * Input::BYTES, row_bytes, rows, lane);
+    const u8* const first_row = staged + (SUMMED ? used.segment % PARTS * row_bytes : 0);
+    input.load(first_row + used.record * Input::BYTES, row_bytes, rows, lane);
     wait_for_copies<DEPTH - 1>();
     __syncwarp();
     Codes codes[2];

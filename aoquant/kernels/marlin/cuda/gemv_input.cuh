@@ -42,7 +42,9 @@ struct FloatInput {
           mma(GROUP ? dot[c] : total[c], a, word_of(both, step % 2 * 2), word_of(both, step % 2 * 2 + 1));
         }
       }
-      UNROLL for (int i = 0; GROUP && i < COLUMNS * 4; i++) total[i / 4][i % 4] += dot[i / 4][i % 4] * groups[j].scale[i % 4 / 2];
+      UNROLL for (int i = 0; GROUP && i < COLUMNS * 4; i++) {
+        total[i / 4][i % 4] += dot[i / 4][i % 4] * groups[j].scale[i % 4 / 2];
+      }
     }
   }
 
@@ -71,9 +73,13 @@ struct IntegerInput {
 
   static INLINE void stage(u8* record, int step, uint4 near, uint4 far, bool wanted) {
     u32 largest = 0;
-    UNROLL for (int t = 0; t < 4; t++) largest = __vmaxu2(largest, __vmaxu2(word_of(near, t) & ~SIGNS, word_of(far, t) & ~SIGNS));
+    UNROLL for (int t = 0; t < 4; t++) {
+      largest = __vmaxu2(largest, __vmaxu2(word_of(near, t) & ~SIGNS, word_of(far, t) & ~SIGNS));
+    }
     largest = max(largest & 0xffff, largest >> 16);
-    UNROLL for (int distance = 1; distance < 8; distance *= 2) largest = max(largest, __shfl_xor_sync(~0u, largest, distance));
+    UNROLL for (int distance = 1; distance < 8; distance *= 2) {
+      largest = max(largest, __shfl_xor_sync(~0u, largest, distance));
+    }
     __syncwarp();  // a reordered x is converted in place
     if (!wanted) return;
     const u32 exponent = max(__float_as_uint(low(largest)) >> 23 & 255, 21u);

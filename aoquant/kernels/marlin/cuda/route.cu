@@ -9,7 +9,9 @@ extern "C" __global__ void __launch_bounds__(1024) run(const __grid_constant__ A
   __syncthreads();
   wait_for_inputs();
   auto expert_of = [&](int slot) { return (int)min((u64)args.ids[slot], (u64)args.experts); };
-  _Pragma("unroll 4") for (int slot = threadIdx.x; slot < args.rows; slot += blockDim.x) atomicAdd(places + expert_of(slot), 1);
+  _Pragma("unroll 4") for (int slot = threadIdx.x; slot < args.rows; slot += blockDim.x) {
+    atomicAdd(places + expert_of(slot), 1);
+  }
   __syncthreads();
 
   if (threadIdx.x < 32) {
