@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from aoquant.scheme import Scheme
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+FINEST_GROUP = 32  # the smallest that every fast kernel takes
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +75,52 @@ class Weight:
         """Some of the output rows."""
         zeros = None if self.zeros is None else self.zeros[..., which, :]
         return replace(self, codes=self.codes[..., which, :], scales=self.scales[..., which, :], zeros=zeros)
+
+    def columns(self, which: slice | Tensor) -> Weight:
+        """The part of a matrix that multiplies some of the inputs, in their given order, with no value changed.
+
+        A group that is cut becomes smaller groups with its scale. Where those would be too small for a kernel, as when
+        an act-order weight is cut by input, they are filled up with zeros: the result then has more inputs than were
+        asked for, and the extra ones come last.
+        """
+        if self.codes.ndim != 2:
+            raise ValueError("each expert may have its own column order, so cut them one at a time")
+        stored = (
+            torch.arange(self.in_features, device=self.codes.device) if self.order is None else self.order.argsort()
+        )
+        stored, order = stored[which].sort()
+        if not len(stored):
+            raise ValueError(f"none of the {self.in_features} columns was chosen")
+        groups, counts = (stored // self.group_size).unique_consecutive(return_counts=True)
+        size = math.gcd(self.group_size, *counts[:-1].tolist())
+        if size % math.gcd(self.group_size, FINEST_GROUP):
+            return self._padded_columns(stored, order, groups, counts)
+        source = stored[::size] // self.group_size
+        return Weight(
+            replace(self.scheme, group_size=size) if self.scheme.group_size else self.scheme,
+            self.codes[:, stored],
+            self.scales[:, source],
+            None if self.zeros is None else self.zeros[:, source],
+            None if (order.diff() > 0).all() else order.int(),
+        )
+
+    def _padded_columns(self, stored: Tensor, order: Tensor, groups: Tensor, counts: Tensor) -> Weight:
+        def bits(size: int) -> int:
+            return int((-(-counts // size)).sum()) * (size * self.scheme.bits + 8 * self.scales.itemsize + 8)
+
+        size = min((FINEST_GROUP << doublings for doublings in range(3)), key=bits)
+        pieces = -(-counts // size)
+        source, filling = groups.repeat_interleave(pieces), pieces * size - counts
+        places = torch.arange(len(stored), device=stored.device) + (filling.cumsum(0) - filling).repeat_interleave(
+            counts
+        )
+        nothing = self.zero_points() if self.scheme.is_integer else torch.zeros_like(self.scales, dtype=torch.uint8)
+        codes = nothing[:, source].repeat_interleave(size, 1)
+        codes[:, places] = self.codes[:, stored]
+        inputs = order.new_full(codes.shape[1:], -1).index_copy_(0, places, order)
+        inputs[inputs < 0] = torch.arange(len(stored), len(inputs), device=inputs.device)
+        zeros = None if self.zeros is None else self.zeros[:, source]
+        return Weight(replace(self.scheme, group_size=size), codes, self.scales[:, source], zeros, inputs.int())
 
     def regroup(self, group_size: int) -> Weight:
         """The same values in smaller groups, which repeat their scales."""
