@@ -16,12 +16,16 @@ if TYPE_CHECKING:
     from aoquant.hf.load import load
     from aoquant.hf.quantizer import AoQuantConfig
     from aoquant.hf.save import save
+    from aoquant.parallel.linear import ColumnParallelLinear, RowParallelLinear
+    from aoquant.parallel.shard import shard
     from aoquant.report import report
 
 __version__ = "0.1.0"
 __all__ = [
     "AoQuantConfig",
+    "ColumnParallelLinear",
     "Decoder",
+    "RowParallelLinear",
     "apply_quant",
     "config",
     "dequantize",
@@ -30,12 +34,15 @@ __all__ = [
     "load",
     "report",
     "save",
+    "shard",
 ]
 
 # Each name is imported on first use: torch and transformers take seconds, which `aoquant --help` should not pay.
 _HOMES = {
     "AoQuantConfig": "hf.quantizer",
+    "ColumnParallelLinear": "parallel.linear",
     "Decoder": "decode.decoder",
+    "RowParallelLinear": "parallel.linear",
     "apply_quant": "apply",
     "config": "config",
     "dequantize": "apply",
@@ -44,6 +51,7 @@ _HOMES = {
     "load": "hf.load",
     "report": "report",
     "save": "hf.save",
+    "shard": "parallel.shard",
 }
 
 

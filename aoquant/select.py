@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from torch import nn
 
 from aoquant.patterns import Names
-from aoquant.structure import HEAD, TABLE, Site, sites
+from aoquant.structure import HEAD, TABLE, Site, require_whole, sites
 
 Recipe = TypeVar("Recipe")  # a `Scheme`, or whatever else the caller quantizes with
 Patterns = str | Iterable[str] | None
@@ -37,6 +37,7 @@ def select(
     include: Patterns = None,
 ) -> list[Choice[Recipe]]:
     """A choice for each of the model's matrices, in order. It changes nothing and reads no values."""
+    require_whole(model, "quantized")  # a slice would get other scales than the whole
     found = {site.name: site for site in sites(model)}
     names = Names(name for name, _ in model.named_parameters(remove_duplicate=False))
     excluded = {name: pattern for pattern in listed(exclude) for name in names.matching(pattern, "exclude")}

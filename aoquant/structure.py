@@ -19,6 +19,7 @@ HEAD = "the output head"
 ROUTER = "a router or expert gate"
 TABLE = "an embedding table"
 CONVOLUTION = "a convolution"
+SHARDED = "_aoquant_sharded"  # the attribute that marks a model which holds one rank's slices
 
 
 @dataclass(eq=False)
@@ -93,6 +94,11 @@ def foreign_type(tensor: Tensor) -> str | None:
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() == 1:
         return f"{str(tensor.dtype).removeprefix('torch.')} tensor"
     return None
+
+
+def require_whole(model: nn.Module, done: str) -> None:
+    if any(SHARDED in vars(module) for module in model.modules()):
+        raise ValueError(f"this model holds one rank's slices, and cannot be {done}. Start from the whole model.")
 
 
 def float_class(module: nn.Module) -> Any:

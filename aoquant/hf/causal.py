@@ -18,6 +18,7 @@ from aoquant.decode.settings import UnsupportedError
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version of transformers
 # Families whose own `prepare_inputs_for_generation` does nothing for text under a fixed rotary embedding.
 _USUAL_INPUTS = ("phi3", "phimoe", "gemma3")
+_TRACEABLE_HOOKS = ("transformers.", "aoquant.parallel.")  # by the module that defines them
 
 
 def check_model(model: Any) -> None:
@@ -63,7 +64,7 @@ def why_not_static(model: Any) -> str | None:
         return "the model has adapters, which can be switched between calls"
     for path, module in model.named_modules():
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks):
+        if any(not str(getattr(hook, "__module__", "")).startswith(_TRACEABLE_HOOKS) for hook in hooks):
             return f"{path or name} has a hook, which must run for every token"
         kinds = getattr(module, "rope_type", None)
         if any(kind in str(kinds) for kind in ("dynamic", "longrope")):

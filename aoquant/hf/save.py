@@ -24,7 +24,7 @@ from aoquant.hf.activation import ScaledActivation
 from aoquant.hf.folder import output_path, replacing
 from aoquant.hf.plan import clear_tie_flag
 from aoquant.hf.writing import Contents, Export, parse_size
-from aoquant.structure import foreign_type
+from aoquant.structure import foreign_type, require_whole
 from aoquant.tensor import QuantTensor
 from aoquant.weight import Weight
 
@@ -146,6 +146,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def contents_of(model: Any, state: Mapping[str, Tensor] | None = None) -> Contents:
+    require_whole(model, "saved")
     if getattr(model, "peft_config", None):
         raise ValueError("the model has PEFT adapters. Merge them first, or save them alone with save_pretrained.")
     if getattr(model, "hf_quantizer", None):

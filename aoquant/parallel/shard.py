@@ -1,0 +1,63 @@
+"""`shard`: keep only this rank's slices of a model that is in memory."""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from aoquant import layer
+from aoquant.kernels.base import Spec
+from aoquant.parallel import collectives
+from aoquant.parallel.cuts import Cut, Orders
+from aoquant.parallel.share import Share
+from aoquant.tensor import QuantTensor
+
+
+def shard(model: Any, device_mesh: Any, *, ep_size: int = 1) -> Any:
+    """Split a transformers model across ranks in place, and return it. Every rank calls it, with the same model.
+
+    No quantized value changes. Every rank also takes the first one's random state, so that all sample alike.
+
+    Args:
+        model: Quantized or float, on one device. From the CPU, the slices move to the mesh's type of device.
+        device_mesh: A `DeviceMesh` of one axis, or a process group.
+        ep_size: Into how many sets the experts are dealt. Each set's ranks split its experts inside.
+
+    Raises:
+        ValueError: Before anything changes, for a model or a size that cannot work. It names those that can.
+    """
+    share = Share(model, collectives.resolve(device_mesh), ep_size)
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) > 1 or model.device.type == "meta":
+        where = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"the model is on {where}, and must be on one real device. Or use aoquant.load(tp_size=).")
+    leaders = {cut.follows for cut in share.cuts.values()}
+    orders = {name: _orders(model.get_parameter(name)) if name else [] for name in leaders}
+    for name, cut in share.cuts.items():
+        path, _, parameter = name.rpartition(".")
+        module = model.get_submodule(path)
+        whole = getattr(module, parameter)
+        if isinstance(whole, QuantTensor):
+            layer.install(module, parameter, _slice(whole, cut, orders[cut.follows]))
+        else:
+            setattr(module, parameter, nn.Parameter(cut.floats(whole, orders[cut.follows]), requires_grad=False))
+    if isinstance(device_mesh, dist.DeviceMesh) and model.device.type == "cpu":
+        model.to(device_mesh.device_type)
+    share.connect()
+    return model
+
+
+def _orders(tensor: Tensor) -> Orders:
+    reordered = isinstance(tensor, QuantTensor) and tensor.spec.reordered
+    return [weight.order for weight in tensor.matrices()] if reordered else []  # type: ignore[attr-defined]
+
+
+def _slice(whole: QuantTensor, cut: Cut, orders: Orders) -> QuantTensor:
+    weights = cut.weights(whole.matrices(), orders)
+    first, count = next(weights), None if cut.experts is None else len(cut.experts)
+    return QuantTensor.placed(
+        chain([first], weights), Spec.of(first), count, False, whole.device, whole.dtype, whole.forced
+    )
