@@ -46,7 +46,7 @@ def write(model: Any, count: int, length: int, prefix: list[int]) -> list[Tensor
 def _cache_argument(model: Any, output: Any) -> dict[str, Any]:
     """Empty for a model with no cache, which then reads each row anew. The name varies by family and release."""
     names = [name for name in _CACHES if name in inspect.signature(model.forward).parameters]
-    caches = [output[name] for name in _CACHES if output.get(name) is not None]
+    caches = [value for name, value in output.items() if name in _CACHES]
     return dict(zip(names[:1], caches, strict=False))
 
 
