@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         try:
             args = _parse(list(sys.argv[1:] if argv is None else argv))
-            with _plain_warnings():
+            with plain_warnings():
                 args.run(args)
         finally:
             sys.stdout.flush()
@@ -54,11 +54,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         _drop_stdout()
         return PIPE_CLOSED
     except Exception as error:
-        if os.environ.get("AOQUANT_DEBUG", "0") not in ("", "0"):
+        if debugging():
             raise
-        print(f"aoquant: error: {_describe(error)}", file=sys.stderr)
+        print(f"aoquant: error: {describe(error)}", file=sys.stderr)
         return 1
     return 0
+
+
+def debugging() -> bool:
+    return os.environ.get("AOQUANT_DEBUG", "0") not in ("", "0")
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -76,7 +80,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 @contextmanager
-def _plain_warnings() -> Iterator[None]:
+def plain_warnings() -> Iterator[None]:
     """Show each warning as one line, and hide those of `_IRRELEVANT`."""
 
     def relevant(record: logging.LogRecord) -> bool:
@@ -99,7 +103,7 @@ def _drop_stdout() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return _one_line(f"{error.filename}: {error.strerror}")
     if isinstance(error, ValueError | OSError | RuntimeError | ImportError) and str(error):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from aoquant import shapes
 from aoquant.budget import parse_budget
-from aoquant.cli import options
+from aoquant.cli import options, ranks
 from aoquant.cli.options import number
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help=f"dummy uses random weights, and needs no download for {', '.join(shapes.SHAPES)} or their hub names",
     )
-    parser.add_argument("--tp-size", "--tp", type=int, choices=[1], default=1, help=argparse.SUPPRESS)
+    ranks.add_arguments(parser)
     for flags, instead in _ABSENT.items():
         parser.add_argument(*flags, action=_Absent, nargs="*", const=instead, help=argparse.SUPPRESS)
 
@@ -67,9 +67,13 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("-q names a checkpoint's format, and --load-format dummy reads none. Use --torchao-config.")
     if args.load_format == "dummy" and any(map(parse_budget, args.torchao_config or [])):
         raise ValueError("a budget is spent by measuring real weights, and --load-format dummy has none.")
-    rows = []
+    ranks.run(_sweep, args)
+
+
+def _sweep(args: argparse.Namespace) -> None:
+    rows, name = [], None if args.rank else args.result_filename
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(open(args.result_filename, "a", encoding="utf-8")) if args.result_filename else None
+        file = stack.enter_context(open(name, "a", encoding="utf-8")) if name else None
         if args.json:
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         build = _builder(args)
@@ -105,9 +109,8 @@ def _builder(args: argparse.Namespace) -> Callable[[str | None], Any]:
             return load(args.model, **settings)
         device = torch.device("cuda" if settings["device_map"] == "auto" else settings["device_map"])
         dtype = None if settings["dtype"] == "auto" else settings["dtype"]
-        return random_model(
-            config, string, device, dtype, kernel=settings["kernel"], trust_remote_code=args.trust_remote_code
-        )
+        more = {"kernel": settings["kernel"], "ep_size": args.ep_size if args.tp_size > 1 else None}
+        return random_model(config, string, device, dtype, trust_remote_code=args.trust_remote_code, **more)
 
     return build
 
@@ -128,6 +131,7 @@ def _measure(model: Any, string: str | None, args: argparse.Namespace) -> Iterat
     bandwidth = args.memory_bandwidth * 1e9 if args.memory_bandwidth else timing.memory_bandwidth(device)
     about: Row = {"run_name": args.run_name, "model": args.model, "torchao_config": string or "none"}
     about |= {"device": timing.device_name(device), "weight_bytes": report(model).bytes_after}
+    about |= {"tp_size": args.tp_size, "ep_size": args.ep_size}
     points = list(itertools.product(*map(dict.fromkeys, (args.batch_size, args.input_len, args.output_len))))
 
     batch_size, input_len, output_len = points[0]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aoquant import texts
-from aoquant.cli import options
+from aoquant.cli import options, ranks
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
+    ranks.add_arguments(parser)
     add = parser.add_argument_group("files").add_argument
     add("--input", required=True, metavar="FILE", help="one text a line, JSON Lines or a JSON list; - is stdin")
     add("--output", required=True, metavar="FILE", help="the .npy file to write, with a float32 row for each text")
@@ -40,6 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     _check_output(args.output, args.input)
     rows = texts.read_texts(args.input, format=args.input_format, field=args.field, encoding=args.encoding)
+    ranks.run(_embed, args, rows)
+
+
+def _embed(args: argparse.Namespace, rows: list[str]) -> None:
     load_options = options.load_options(args)
 
     from aoquant.hf.embed import Embedder
@@ -50,6 +55,8 @@ def run(args: argparse.Namespace) -> None:
     embedder = Embedder(args.model, **choices, **load_options)
     options.show_model(embedder.model, args)
     vectors = embedder.encode(rows, args.batch_size)
+    if args.rank:
+        return
     _write(vectors, args.output)
     print(f"Wrote {len(vectors)} x {vectors.shape[1]} float32 values to {args.output}", file=sys.stderr)
 

@@ -9,13 +9,14 @@ import time
 from typing import Any
 
 from aoquant import texts
-from aoquant.cli import options
+from aoquant.cli import options, ranks
 from aoquant.cli.options import number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
     options.add_compile_argument(parser)
+    ranks.add_arguments(parser)
     group = parser.add_argument_group("prompt")
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="what to ask")
@@ -40,6 +41,10 @@ def run(args: argparse.Namespace) -> None:
         prompt = texts.read_text(args.prompt_file, args.encoding).rstrip("\n")
     if not prompt.strip():
         raise ValueError("the prompt is empty.")
+    ranks.run(_answer, args, prompt)
+
+
+def _answer(args: argparse.Namespace, prompt: str) -> None:
     load_options = options.load_options(args)
 
     import torch

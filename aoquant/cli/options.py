@@ -119,6 +119,8 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
     if "device" in args:
         options["kernel"] = None if args.kernel is None else kernels.named(args.kernel).name
         options["device_map"] = _device_map(args.device)
+    if "tp_size" in args:
+        options |= {"tp_size": args.tp_size, "ep_size": args.ep_size}
     return options
 
 

@@ -15,6 +15,7 @@ from aoquant.apply import warn_of_gaps
 from aoquant.config import quantize
 from aoquant.hf.hub import locate
 from aoquant.hf.load import read_config
+from aoquant.parallel.share import Share
 from aoquant.scheme import parse
 from aoquant.select import require_some, select
 
@@ -46,8 +47,12 @@ def random_model(
     *,
     kernel: str | None = None,
     trust_remote_code: bool = False,
+    ep_size: int | None = None,
 ) -> Any:
-    """A causal model whose weights are quantized as they are drawn, so that its float form never has to fit."""
+    """A causal model whose weights are quantized as they are drawn, so that its float form never has to fit.
+
+    With an `ep_size` it is split across all ranks, and this process keeps its own slices.
+    """
     with init_empty_weights(include_buffers=False):
         model: Any = transformers.AutoModelForCausalLM.from_config(
             config, dtype=dtype or config.dtype or torch.bfloat16, trust_remote_code=trust_remote_code
@@ -59,12 +64,15 @@ def random_model(
         warn_of_gaps(choices)
         chosen = {choice.site.name: choice.site for choice in choices if choice.scheme}
 
+    share = None if ep_size is None else Share(model, torch.distributed.group.WORLD, ep_size)
     generator = torch.Generator(device).manual_seed(0)
     made: dict[int, Any] = {}
     for name, empty in list(model.named_parameters(remove_duplicate=False)):
         site = chosen.get(name)
         if id(empty) not in made:
             values = _values(name, empty, generator)
+            if share and name in share.cuts:
+                values = share.cuts[name].floats(values, [])
             values = quantize(values, scheme, transposed=site.transposed, kernel=kernel) if site and scheme else values
             made[id(empty)] = nn.Parameter(values, requires_grad=False)
         path, _, parameter = name.rpartition(".")
@@ -72,6 +80,8 @@ def random_model(
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
+    if share:
+        share.connect()
     return model.eval()
 
 

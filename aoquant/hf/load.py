@@ -20,9 +20,13 @@ import transformers
 from torchao.core.config import AOBaseConfig
 
 from aoquant import formats
+from aoquant.apply import parse_recipes
 from aoquant.hf import calibrated, files, hub
 from aoquant.hf.files import CheckpointError, Files
 from aoquant.hf.quantizer import Request
+from aoquant.parallel import world
+from aoquant.parallel.share import check_family
+from aoquant.scheme import Scheme
 from aoquant.select import Patterns
 
 _DTYPES = {
@@ -52,6 +56,8 @@ def load(
     kernel: str | None = None,
     dtype: torch.dtype | str | None = None,
     device_map: Any = None,
+    tp_size: int = 1,
+    ep_size: int = 1,
     model_class: Any = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -66,6 +72,9 @@ def load(
         quantization: The format that the checkpoint must have, such as `"awq"`. It is never required.
         dtype: Of the activations and float weights. The default is the checkpoint's own.
         device_map: As in transformers. `"auto"` plans with the quantized sizes. The default is the CPU.
+        tp_size: Across how many processes the weights are split. Each of them makes this call, and `device_map` is
+            then its one device: by default its own GPU, if there are any.
+        ep_size: As in `shard`.
         model_class: A transformers class or auto class. The default is the config's, without the head for a
             sentence-transformers model.
         revision: A branch, tag or commit on the hub.
@@ -79,12 +88,30 @@ def load(
         if nearest := difflib.get_close_matches(option, inspect.signature(load).parameters, n=1, cutoff=0.8):
             raise TypeError(f"aoquant.load does not take {option}=. Did you mean {nearest[0]}=?")
     settings = {"dtype": dtype, "model_class": model_class, "trust_remote_code": trust_remote_code}
-    if calibrated.needs_float_model(torchao_config, method, calibration):
+    whole = calibrated.needs_float_model(torchao_config, method, calibration)
+    if split := _is_split(tp_size, ep_size):
+        if whole or not all(isinstance(recipe, Scheme | None) for recipe in parse_recipes(torchao_config).values()):
+            raise ValueError(
+                "with tp_size, weights are rounded as they are read, to a string such as int4wo-128. For a method or "
+                "a budget, write a checkpoint with `aoquant quantize` first, and load that."
+            )
+        device_map = world.join(tp_size, device_map)
+    if whole:
         plain = partial(run, Request(), name, quantization, revision=revision, **settings, **options)
         choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include, "kernel": kernel}
         return calibrated.load_and_apply(plain, torchao_config, calibration, device_map, **choices)
     request = Request(torchao_config, exclude=exclude, include=include, kernel=kernel)
+    request.ep_size = ep_size if split else None
     return run(request, name, quantization, device_map=device_map, revision=revision, **settings, **options)
+
+
+def _is_split(tp_size: int, ep_size: int) -> bool:
+    for name, size in {"tp_size": tp_size, "ep_size": ep_size}.items():
+        if type(size) is not int or size < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {size!r:.60}")
+    if tp_size % ep_size:
+        raise ValueError(f"ep_size={ep_size} must divide tp_size, which is {tp_size}.")
+    return tp_size > 1
 
 
 def run(
@@ -112,6 +139,8 @@ def run(
         raise CheckpointError(f"{os.fspath(name)} has no config.json, so it is not a transformers checkpoint.")
     formats.detect(folder, quantization)  # a layout that is not read is refused before its weights are fetched
     config, options = read_config(folder, trusted, options)
+    if request.ep_size is not None:
+        check_family(config)
     main = hub.weights(name, folder, **fetching)
     tensors = files.open_folder(main)
     request.opened = tensors, formats.detect(folder, quantization, tensors.entries.keys())

@@ -20,6 +20,7 @@ from aoquant.hf.heap import Heap
 from aoquant.hf.sources import Block, Device
 from aoquant.hf.survey import Survey
 from aoquant.kernels.base import Spec
+from aoquant.parallel.cuts import Cut, Orders
 from aoquant.report import record_notes, record_skip
 from aoquant.scheme import Scheme
 from aoquant.select import Choice, Patterns, require_some, select
@@ -37,6 +38,8 @@ class Plan:
         self.survey, self.model, self.sources = survey, survey.model, dict(survey.sources)
         self.sites = {site.name: site for site in sites(self.model)}
         self.schemes: dict[str, Scheme] = {}
+        self.cuts: Mapping[str, Cut] = {}  # where this process is one rank, and keeps only slices
+        self._orders: dict[str, Orders] = {}
         self._heap = Heap()
         if any(schemes.values()):
             self._choose(schemes, exclude, include)
@@ -146,25 +149,46 @@ class Plan:
             return None
 
     def load(self, name: str, device: torch.device, kernel: str | None) -> Tensor:
-        """Read a parameter. A quantized one is also put in its place."""
+        """Read a parameter. A quantized one, or a slice, is also put in its place."""
         target = self.sources[name].target
         if device.type == "meta":
             return torch.empty(target.shape, dtype=target.dtype, device=device)
         self._heap.worked_on(math.prod(target.shape))
         if name in self.quantized:
             try:
-                return self._install(name, _alike(self.weights(name, device)), kernel)
+                return self._install(name, _alike(self.weights(name, device)), device, kernel)
             except specs.Unfit:
                 pass  # leaving the block frees what was packed so far
             if spec := self.spec(name, device):
-                return self._install(name, self.weights(name, device, spec), kernel)
-        return self.sources[name].floats(device)
+                return self._install(name, self.weights(name, device, spec), device, kernel)
+        whole, cut = self.sources[name].floats(device), self.cuts.get(name)
+        if cut is None:
+            return whole
+        part = nn.Parameter(cut.floats(whole, self._orders_for(cut, device)), requires_grad=False)
+        _assign(self.model, name, part)  # transformers refuses a tensor of another shape than the one that it finds
+        return part
 
-    def _install(self, name: str, weights: Iterator[Weight], kernel: str | None) -> Tensor:
+    def _orders_for(self, cut: Cut, device: Device) -> Orders:
+        """The column orders that a cut follows. They may be needed before their own weight's turn."""
+        if cut.follows is None:
+            return []
+        if cut.follows not in self._orders:
+            source = self.sources[cut.follows]
+            may_have = any(key.endswith("g_idx") for key in source.keys)
+            self._orders[cut.follows] = [
+                block.order.cpu() if isinstance(block, Weight) and block.order is not None else None
+                for [block] in (source.matrices(device) if may_have else ())
+            ]
+        return self._orders[cut.follows]
+
+    def _install(self, name: str, weights: Iterator[Weight], device: Device, kernel: str | None) -> Tensor:
         site, target = self.sites[name], self.sources[name].target
         options: dict[str, Any] = {"transposed": site.transposed, "kernel": kernel}
+        count = target.shape[0]
+        if cut := self.cuts.get(name):
+            weights, count = cut.weights(weights, self._orders_for(cut, device)), len(cut.experts or ())
         if len(target.shape) == 3:
-            tensor = QuantTensor.from_experts(weights, target.shape[0], target.dtype, **options)
+            tensor = QuantTensor.from_experts(weights, count, target.dtype, **options)
         else:
             [weight] = weights
             tensor = QuantTensor.from_weight(weight, target.dtype, **options)

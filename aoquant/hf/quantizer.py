@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torchao.core.config import AOBaseConfig
 from transformers import PreTrainedModel
@@ -28,6 +29,7 @@ from aoquant.hf.files import Files
 from aoquant.hf.hub import SOURCE
 from aoquant.hf.plan import Plan
 from aoquant.hf.survey import Survey, some
+from aoquant.parallel.share import Share
 from aoquant.scheme import Scheme
 from aoquant.select import Patterns
 
@@ -70,6 +72,7 @@ class Request(AoQuantConfig):
 
     opened: tuple[Files, Format | None]
     plan: Plan
+    ep_size: int | None = None  # None unless the model is to be split across all ranks
 
     def __deepcopy__(self, memo: Any) -> Request:
         return self
@@ -108,15 +111,21 @@ class Quantizer(HfQuantizer):
         survey = Survey(self.model, self.files, self.format, weight_conversions)
         self.plan = Plan(survey, schemes, request.exclude, request.include)
         self.conversions = [conversion for conversion in weight_conversions if conversion.was_used()]
+        self.share = None
         if isinstance(request, Request):
             request.plan = self.plan
+            if request.ep_size is not None:
+                self.share = Share(self.model, dist.group.WORLD, request.ep_size)
+                self.plan.cuts = self.share.cuts
         if not isinstance(self.device_map, str):
             self.validate_environment(device_map=self.device_map)
         return [_Reader(self)]
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         size = self.plan.size(param_name)
-        return param.element_size() if size is None else size / param.numel()
+        cut = self.plan.cuts.get(param_name)  # transformers reserves this much of a GPU before it loads
+        kept = 1 if cut is None else cut.kept(self.plan.sources[param_name].target.shape)
+        return kept * (param.element_size() if size is None else size / param.numel())
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         """Called once before there is a plan, and again with the map that "auto" has become."""
@@ -140,6 +149,8 @@ class Quantizer(HfQuantizer):
         model._weight_conversions = self.conversions
         setattr(model, SOURCE, str(next(iter(self.files.entries.values())).path.parent.absolute()))
         extend_save_pretrained()
+        if self.share:
+            self.share.connect()
         if self.afterwards:
             options: Any = {"exclude": request.exclude, "include": request.include, "kernel": request.kernel}
             apply_quant(model, request.torchao_config, **options)

@@ -31,6 +31,12 @@ class Cut:
     def width(self) -> int:
         return sum(len(run) for _, run in self.runs)
 
+    def kept(self, shape: Sequence[int]) -> float:
+        """The share of the elements of a parameter of this shape."""
+        if self.experts is None:
+            return self.width / shape[self.axis == "columns"]
+        return len(self.experts) / shape[0] * self.width / shape[1 + (self.axis == "columns")]
+
     def weights(self, matrices: Iterable[Weight], orders: Orders) -> Iterator[Weight]:
         for expert, weight in enumerate(matrices):
             if self.experts is None or expert in self.experts:

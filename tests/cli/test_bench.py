@@ -57,7 +57,7 @@ def test_a_sweep_gives_a_table_and_data(command, folder, tmp_path):
         (["--batch-size", 0], "not a whole number of at least 1"),
         (["--torchao-config", "none", "int4w-128"], "Did you mean"),
         (["--correct"], "--correct is not supported: aoquant generate"),
-        (["--tp-size", 2], "--tp-size"),
+        (["--tp-size", 2, "--ep-size", 3], "must divide --tp-size"),
         (["--load-format", "dummy", "-q", "awq"], "dummy reads none"),
         (["--load-format", "dummy", "--torchao-config", "auto-5bit"], "measuring real weights"),
         (["--result-filename", "/absent/results.jsonl"], "No such file"),

@@ -12,7 +12,7 @@ import aoquant
 from aoquant import ColumnParallelLinear, RowParallelLinear, shard
 from aoquant.scheme import parse
 from aoquant.tensor import QuantTensor
-from tests.hf.checkpoints import assert_close
+from tests.hf.checkpoints import assert_close, quantized
 from tests.models import outputs, tiny, tokens
 from tests.parallel.world import ROOT
 from tests.weights import exact, random_weight
@@ -130,12 +130,21 @@ def sampled(group):
     return model.generate(tokens(), max_new_tokens=8, do_sample=True).tolist()
 
 
-def own_kernels(group, string):
-    whole = aoquant.apply_quant(tiny("qwen2_moe", torch.bfloat16, num_experts_per_tok=4), string)
-    part = shard(copy.deepcopy(whole), group)
+def captured(group):
+    whole = aoquant.apply_quant(tiny("llama", torch.bfloat16).cuda(), "int4wo-128")
+    decoder = aoquant.Decoder(shard(copy.deepcopy(whole), dist.new_group(backend="nccl")), 32, compile=False)
+    out = decoder.generate(tokens(), max_new_tokens=6)
+    assert decoder.path == "captured", decoder.reason
+    assert torch.equal(out, aoquant.Decoder(whole, 32, compile=False).generate(tokens(), max_new_tokens=6))
+
+
+def own_kernels(group, string, family="qwen2_moe", ep_size=1, device="cpu"):
+    # Every expert is chosen, so that rounding cannot change the routing.
+    whole = aoquant.apply_quant(tiny(family, torch.bfloat16, num_experts_per_tok=4).to(device), string)
+    part = shard(copy.deepcopy(whole), group, ep_size=ep_size)
     assert_close(outputs(part), outputs(whole))
     report = aoquant.report(part)
-    assert {weight.kernel for weight in report.weights} == {"cpu", None}
+    assert {weight.kernel for weight in report.weights} == {"cpu" if device == "cpu" else "marlin", None}
     assert ("round differently" in str(report)) == ("dq" in string)
 
 
@@ -167,3 +176,37 @@ def model_refusals(group, folder):
             misuse()
     with torch.enable_grad(), pytest.raises(NotImplementedError, match="no gradients"):
         model(tokens()).logits.sum().backward()
+
+
+def loaded(group, folder, string, ep_size, expected):
+    options = {"torchao_config": string, "kernel": "reference", "device_map": "cpu"}
+    part = aoquant.load(folder, tp_size=group.size(), ep_size=ep_size, **options)
+    whole = aoquant.load(folder, **options)
+    assert_close(outputs(part), outputs(whole) if expected is None else torch.tensor(expected))
+    # Splitting in memory must come to the very same slices.
+    shard(whole, group, ep_size=ep_size)
+    assert quantized(part).keys() == quantized(whole).keys()
+    assert all(tensor.unpack().same_as(whole.get_parameter(name).unpack()) for name, tensor in quantized(part).items())
+    assert torch.equal(outputs(part), outputs(whole))
+
+
+def loaded_bytes(group, folder, string):
+    """What this rank holds of the split layers, over its even share. Storage counts, as a view would hide the rest."""
+
+    def held(model):
+        inner = [each for tensor in quantized(model).values() for each in tensor.packed if each is not None]
+        return sum(each.untyped_storage().nbytes() for each in inner)
+
+    part = aoquant.load(folder, torchao_config=string, tp_size=group.size(), device_map="cpu")
+    return held(part) * group.size() / held(aoquant.load(folder, torchao_config=string))
+
+
+def load_refusals(group, llama, gpt2):
+    for folder, options, message in [
+        (llama, {"tp_size": 2}, "needs 2 processes, and there are 3"),
+        (llama, {}, "2 heads.* 1 to 2"),
+        (llama, {"device_map": "balanced"}, "this rank's device"),
+        (gpt2, {}, "gpt2 model cannot be split"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            aoquant.load(folder, **{"tp_size": 3, "device_map": "cpu"} | options)

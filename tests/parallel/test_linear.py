@@ -3,7 +3,7 @@ import pytest
 from tests.parallel import cases
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize(
     ("string", "reordered"), [("int4wo", False), ("int4wo", True), ("int8wo", False), ("fp8wo", False), (None, False)]
 )

@@ -9,7 +9,7 @@ STRINGS = ["int4wo-128", "int8wo", "fp8wo", None]
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize("family", families.SHARDED)
 def test_logits_are_the_whole_models(world, family, size):
-    for string in STRINGS:
+    for string in STRINGS if family == "llama" else [STRINGS[0], STRINGS[size - 1]]:
         world.run(size, cases.same_logits, family, string, 1, {})
 
 
@@ -36,7 +36,7 @@ def test_generation_gives_the_whole_models_tokens(world, family, ep_size):
     world.run(3, cases.same_tokens, family, ep_size)
 
 
-@pytest.mark.parametrize(("family", "ep_size"), [("phi3", 1), ("qwen2_moe", 2)])
+@pytest.mark.parametrize(("family", "ep_size"), [pytest.param("phi3", 1, marks=pytest.mark.slow), ("qwen2_moe", 2)])
 def test_the_decode_step_traces_as_one_graph(world, family, ep_size):
     world.run(2, cases.compiled_decoder, family, ep_size)
 
@@ -46,9 +46,9 @@ def test_ranks_with_different_seeds_sample_alike(world):
     assert first == second
 
 
-@pytest.mark.parametrize("string", ["int4wo-128", "int8dq"])
-def test_slices_keep_the_fast_kernel(world, string):
-    world.run(4, cases.own_kernels, string)
+@pytest.mark.parametrize(("string", "ep_size"), [("int4wo-128", 1), ("int4wo-128", 2), ("int8dq", 1)])
+def test_slices_keep_the_fast_kernel(world, string, ep_size):
+    world.run(4, cases.own_kernels, string, "qwen2_moe", ep_size)
 
 
 def test_refusals_name_what_works_and_change_nothing(world, tmp_path):

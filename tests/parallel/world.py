@@ -51,7 +51,7 @@ class Worlds:
 
 
 def serve(store, size, rank, pipe):
-    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, CUDA_VISIBLE_DEVICES="")
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     import torch
     import torch.distributed as dist
 
