@@ -21,12 +21,12 @@ def linear(weight):
     return layer
 
 
-def ours(string, *, scale_dtype=None, act_order=False):
+def ours(string, *, dtype=BF16, scale_dtype=None, act_order=False):
     def make(matrix):
         order = torch.randperm(matrix.shape[1], device=matrix.device).int() if act_order else None
         weight = round_to_nearest(matrix[:, order] if act_order else matrix, parse(string))
         weight = replace(weight, scales=weight.scales.to(scale_dtype or weight.scales.dtype), order=order)
-        return linear(QuantTensor.from_weight(weight, BF16, kernel="marlin"))
+        return linear(QuantTensor.from_weight(weight, dtype, kernel="marlin"))
 
     return make
 
@@ -65,10 +65,16 @@ DENSE = {
     "humming-int4": (4, humming("int4")),
     "humming-fp8": (8, humming("fp8")),
     "int4wo-128": (4, ours("int4wo-128")),
-    "int4-awq": (4, ours("int4wo-128", scale_dtype=torch.float16)),
-    "int4-act-order": (4, ours("int4wo-128", scale_dtype=torch.float16, act_order=True)),
+    # What AWQ and GPTQ checkpoints load as: float16 scales, and float16 activations unless bfloat16 is asked for.
+    "int4-awq": (4, ours("int4wo-128", dtype=torch.float16, scale_dtype=torch.float16)),
+    "int4-awq-bf16": (4, ours("int4wo-128", scale_dtype=torch.float16)),
+    "int4-act-order": (4, ours("int4wo-128", dtype=torch.float16, scale_dtype=torch.float16, act_order=True)),
     **{string: (8, ours(string)) for string in ("int8wo", "fp8wo", "int8dq", "fp8dq")},
 }
+
+
+def input_for(layer, x):
+    return x.to(layer.weight.dtype) if isinstance(layer.weight, QuantTensor) else x
 
 
 # A maker of experts takes both float stacks and gives `prepare(x, ids, shares)`, which does the untimed work and gives

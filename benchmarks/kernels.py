@@ -84,11 +84,12 @@ def dense(model, names, all_rows):
         x, graphs = random(rows, widths[0]) * widths[0] ** 0.5, {}
         expected = chain([lambda x, matrix=matrix: x @ matrix.T for matrix in matrices], widths, x).float()
         for name, (bits, _) in entrants.items():
-            check(name, bits, chain(blocks[name][-1], widths, x), expected)
+            own_x = contenders.input_for(blocks[name][0][0], x)
+            check(name, bits, chain(blocks[name][-1], widths, own_x), expected)
             # One long chain, as in a model; a short one is gone through several times.
             copies = blocks[name] * (math.ceil(16 / len(blocks[name])) if rows <= 100 and size < 5e8 else 1)
             layers = [layer for block in copies for layer in block]
-            graph, _ = capture([lambda layers=layers, x=x: chain(layers, widths * (len(layers) // 4), x)])
+            graph, _ = capture([lambda layers=layers, x=own_x: chain(layers, widths * (len(layers) // 4), x)])
             graphs[name] = graph, len(copies)
         yield rows, race(graphs), size
 
@@ -127,10 +128,11 @@ def host_times(names):
     times = {name: [] for name in layers}
     for _ in range(7):
         for name, layer in layers.items():
+            own_x = contenders.input_for(layer, x)
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(100):
-                layer(x)
+                layer(own_x)
             times[name].append((time.perf_counter() - start) * 1e4)
     return {name: round(statistics.median(each), 1) for name, each in times.items()}
 

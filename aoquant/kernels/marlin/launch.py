@@ -160,9 +160,10 @@ def _function(program: Program, device: int) -> Any:
     code, attribute = machine_code(program), driver.CUfunction_attribute
     with _context(device):
         function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(code)), b"run"))
+        static = _checked(driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         # Every kernel asks for the same split of L1 and shared memory: a change of split would keep launches apart.
         for name, value in (
-            (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, Gpu.of(device).shared_for(1)),
+            (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, Gpu.of(device).shared_bytes - 1024 - static),
             (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ):
             _checked(driver.cuFuncSetAttribute(function, name, value))

@@ -12,7 +12,7 @@ from aoquant.kernels.base import Packed
 from aoquant.kernels.marlin import programs
 from aoquant.kernels.marlin.launch import Launch, Launcher
 from aoquant.kernels.marlin.packing import COLUMNS, TILE
-from aoquant.kernels.marlin.plan import Cublas, Tiling
+from aoquant.kernels.marlin.plan import Cublas, Tiling, best_gemm
 from aoquant.kernels.marlin.programs import Gemm, Gemv, Product
 
 
@@ -59,6 +59,7 @@ class Multiply:
         self.product, self.tiling, self.shape = product, tiling, shape
         steps = {role: Launcher(launch, device) for role, launch in launches(product, tiling).items()}
         self._steps = steps
+        self._own: Multiply | None = None  # stands in where cuBLAS refuses
         self._width = product.layout.spec.in_features
         self._alone: Callable[..., None] | None = steps["product"] if steps.keys() - {"route"} == {"product"} else None
 
@@ -106,7 +107,7 @@ class Multiply:
 
     def _in_steps(self, x: Tensor, stride: int, packed: Packed, bias: Tensor | None, routing: Routing) -> Tensor:
         product, steps, layout = self.product, self._steps, self.product.layout
-        width, given, x_scales = layout.depth * COLUMNS, x, None
+        width, given, given_stride, x_scales = layout.depth * COLUMNS, x, stride, None
         if reorder := steps.get("reorder"):
             x = given.new_empty(product.rows, width)
             reorder(given.data_ptr(), stride, x.data_ptr(), order=_address(packed.order), ids=routing.ids)
@@ -126,10 +127,15 @@ class Multiply:
         if isinstance(self.tiling, Cublas):
             assert x_scales is not None and packed.scales is not None
             x, codes = x.view(torch.float8_e4m3fn), packed.codes.view(torch.float8_e4m3fn).view(-1, width)
-            y = torch._scaled_mm(
-                x, codes.T, x_scales, packed.scales[None], bias, None, given.dtype, use_fast_accum=True
-            )
-            return y.view(self.shape)
+            scales = x_scales, packed.scales[None]
+            try:
+                return torch._scaled_mm(x, codes.T, *scales, bias, None, given.dtype, True).view(self.shape)
+            except RuntimeError as error:
+                # cuBLAS has no algorithm for some shapes, and says so only when asked.
+                if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+                    raise
+            own = self._own = self._own or Multiply(product, best_gemm(product, True), given.get_device(), self.shape)
+            return own._in_steps(given, given_stride, packed, bias, routing)
 
         assert isinstance(self.tiling, Gemm)
         parts = y = given.new_empty(self.shape)

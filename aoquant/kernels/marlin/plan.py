@@ -33,6 +33,7 @@ _WGMMA_BLOCKS = {
 _MMA_BLOCKS = {rows: [(8, 1, 1), (4, 2, 1), (4, 1, 1)] for rows in (16, 32, 64)}
 # The share of the processors that clusters of each size can occupy: a cluster cannot straddle two groups of them.
 _REACH = {1: 1.0, 2: 1.0, 3: 0.84, 4: 0.91, 6: 0.82, 8: 0.85}
+_CROWDING = 0.75  # the share of its resident blocks that the busiest processor gets at least
 
 
 def quantizable(layout: Layout) -> bool:
@@ -49,10 +50,15 @@ def choose(product: Product) -> Tiling:
         return tiling
     quantized = _quantizes(product, product.rows)
     if product.rows > 256:
-        if quantized and product.layout.row_major and product.bf16 and product.out_features % TILE == 0:
+        fills_gpu = product.rows * product.out_features >= 128**3 and product.out_features % TILE == 0
+        if quantized and product.layout.row_major and product.bf16 and fills_gpu:
             return Cublas(quantized=True)
         if not quantized and not product.gpu.hopper:
             return Cublas(quantized=False)
+    return best_gemm(product, quantized)
+
+
+def best_gemm(product: Product, quantized: bool) -> Gemm:
     return min(dense_tilings(product, quantized), key=lambda tiling: microseconds(product, tiling))
 
 
@@ -68,17 +74,19 @@ def _quantizes(product: Product, rows: float) -> bool:
 
 
 def _gemv(product: Product) -> Gemv | None:
-    """The deepest ring that fits beside x: in half a processor if it can, which lets the next launch start early."""
+    """The deepest ring that fits beside x."""
     gpu, layout = product.gpu, product.layout
     across = product.rows // (product.summed or 1) if product.experts else 1
     blocks = max(1, min(product.out_tiles, gpu.processors // across))
-    depths = (4, 3) if layout.spec.scheme.bits == 4 else (3, 2)
-    for resident in (2, 1) if gpu.hopper else (1,):
-        for depth in depths if resident == 2 else (depths[0] + 2, *depths):
-            for team in (16, 1) if product.rows == 1 and layout.depth >= 16 else (1,):
-                tiling = Gemv(16, team, depth, blocks, resident)
-                if programs.gemv(product, tiling).shared_bytes <= gpu.shared_for(resident):
-                    return tiling
+    # Half a processor lets the next launch start early. That pays only where the rings hold a fair part of the matrix
+    # and x is small, and it costs when two blocks of one launch land on the same processor.
+    overlap = gpu.hopper and (product.experts or (product.rows <= 2 and 4096 <= layout.tiles * layout.depth <= 65536))
+    shared = [(2, depth) for depth in ((3, 2) if product.experts or layout.spec.scheme.bits == 8 else (4, 3))]
+    for resident, depth in (shared if overlap else []) + [(1, depth) for depth in (6, 5, 4, 3)]:
+        for team in (16, 1) if product.rows == 1 and resident == 2 else (1,):
+            tiling = Gemv(16, team, depth, blocks, resident)
+            if programs.gemv(product, tiling).shared_bytes <= gpu.shared_for(resident):
+                return tiling
     return None
 
 
@@ -89,7 +97,7 @@ def _grouped(product: Product) -> Gemm:
     if not product.gpu.hopper:
         return Gemm(16 if each <= 7 else 32 if each <= 16 else 64, 4, 2, quantized=quantized)
     if each <= 16:
-        return Gemm(16 if each <= 7 else 32, 4, 2, resident=3 if each < 3 else 2, waves=99 if each < 3 else 1)
+        return Gemm(16 if each <= 7 else 32, 4, 2, resident=3 if each < 3 else 2, persistent=each >= 3)
     return Gemm(64 if each <= 40 else 96, 8, 2, quantized=quantized)
 
 
@@ -114,8 +122,10 @@ def microseconds(product: Product, tiling: Gemm) -> float:
     """An estimate that only has to rank tilings. Its constants were fitted to `benchmarks/tilings.py` on an H100."""
     gpu, layout = product.gpu, product.layout
     reach = round(gpu.processors * (_REACH[tiling.split] if gpu.hopper else 1))
-    blocks = math.ceil(programs.work(product, tiling) * tiling.split / reach)  # on the busiest processor
+    blocks: float = math.ceil(programs.work(product, tiling) * tiling.split / reach)  # on the busiest processor
     waves, stages = math.ceil(blocks / tiling.resident), math.ceil(layout.depth / tiling.split)
+    # Blocks that start while the launch before still runs crowd onto whichever processors are free first.
+    blocks = max(blocks, _CROWDING * tiling.resident)
     tiles, rows = tiling.warps * tiling.tiles, tiling.rows / (2 if tiling.quantized else 1)
     limits = (
         blocks * stages * (tiles * math.hypot(0 if tiling.quantized else 0.033, 0.00057 * rows) + 0.001 * rows),  # sums

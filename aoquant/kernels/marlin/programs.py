@@ -47,8 +47,6 @@ class Gemv:
     depth: int
     blocks: int  # for each slot
     resident: int = 2
-    trigger: int = 0
-    integer: bool = True
 
 
 @dataclass(frozen=True)
@@ -61,12 +59,7 @@ class Gemm:
     split: int = 1
     resident: int = 1
     quantized: bool = False
-    stages: int = 12  # at most
-    run: int = 0
-    trigger: int = 1
-    evict: bool = True
-    burst: int = 1
-    waves: int = 1
+    persistent: bool = True  # whether a block walks through several pieces of work, or takes one and leaves
 
 
 def program(source: str, gpu: Gpu, bf16: bool, **defines: int | str) -> Program:
@@ -78,7 +71,7 @@ def gemv(product: Product, tiling: Gemv) -> Launch:
     rows = 1 if product.experts else product.rows
     segments = -(-product.out_tiles // tiling.blocks) * (2 if product.gated else inputs)
     ring = tiling.warps * tiling.depth * layout.record_bytes
-    integer = tiling.integer and rows == 1 and layout.spec.scheme.element == "int4" and layout.group == COLUMNS
+    integer = rows == 1 and layout.spec.scheme.element == "int4" and layout.group == COLUMNS
     staged = rows * inputs * ((400 if integer else 256) * layout.depth + 64)
     sums = (segments * tiling.team + tiling.warps) * rows * 64
     code = program(
@@ -90,7 +83,6 @@ def gemv(product: Product, tiling: Gemv) -> Launch:
         TEAM=tiling.team,
         DEPTH=tiling.depth,
         RESIDENT=tiling.resident,
-        TRIGGER=max(tiling.trigger, product.gated),
         INTEGER=integer,
         ROWS=1 if rows == 1 else 8 if rows <= 8 else 16,
         ORDER=layout.spec.reordered,
@@ -122,15 +114,15 @@ def stage_bytes(layout: Layout, tiling: Gemm) -> int:
 
 
 def stages(product: Product, tiling: Gemm) -> int:
-    return min(tiling.stages, product.gpu.shared_for(tiling.resident) // stage_bytes(product.layout, tiling))
+    return min(12, product.gpu.shared_for(tiling.resident) // stage_bytes(product.layout, tiling))
 
 
 def gemm(product: Product, tiling: Gemm) -> Launch:
     layout, gpu = product.layout, product.gpu
     threads = 32 * tiling.warps + 128
     blocks = work(product, tiling) * tiling.split
-    if tiling.split == 1:
-        blocks = min(blocks, gpu.processors * tiling.resident * tiling.waves)
+    if tiling.split == 1 and tiling.persistent:
+        blocks = min(blocks, gpu.processors * tiling.resident)
     # On sm_90 the producers hand their spare registers to the consumers.
     at_launch = min(248, 65536 // (threads * tiling.resident) // 8 * 8)
     for_producers = 56 if tiling.resident == 1 else 40
@@ -148,12 +140,10 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
         STAGES=stages(product, tiling),
         SPLIT=tiling.split,
         RESIDENT=tiling.resident,
-        RUN=tiling.run or steps // (2 * tiling.tiles),
+        RUN=steps // (2 * tiling.tiles),
         REGISTERS=for_consumers if gpu.hopper and for_consumers > at_launch else 0,
         PRODUCER_REGISTERS=for_producers,
-        TRIGGER=max(tiling.trigger, product.gated),
-        EVICT=tiling.evict and product.rows <= tiling.rows * max(1, product.experts // 2),
-        BURST=tiling.burst,
+        EVICT=product.rows <= tiling.rows * max(1, product.experts // 2),
         QUANTIZED=tiling.quantized,
         GROUPED=product.experts > 0,
         GATED=product.gated,
@@ -198,8 +188,10 @@ def quantize(product: Product, for_cublas: bool) -> Launch:
 
 
 def reorder(product: Product) -> Launch:
-    grid = product.rows, -(-product.layout.depth * COLUMNS // 2048)
-    return Launch(program("reorder", product.gpu, True), grid, 256, product.sizes)
+    row_bytes = 2 * product.sizes.k
+    staged = row_bytes <= product.gpu.shared_for(1)
+    code = program("reorder", product.gpu, True, STAGED=staged)
+    return Launch(code, (product.rows, 1), 512, product.sizes, row_bytes * staged)
 
 
 def unpack(product: Product) -> Launch:
@@ -209,4 +201,4 @@ def unpack(product: Product) -> Launch:
 
 
 def probe(gpu: Gpu) -> Launch:
-    return Launch(program("reorder", gpu, True), (1, 1), 256, Sizes())
+    return Launch(program("reorder", gpu, True, STAGED=True), (1, 1), 256, Sizes())

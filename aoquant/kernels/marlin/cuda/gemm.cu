@@ -47,7 +47,8 @@ struct Output {
         if (left > 1) to[1] = values[i].y;
       } else {
         u16* to = (u16*)args.y + (i64)slot * args.n + column[i];
-        const u32 pair = pair_of(values[i].x + bias[i].x, values[i].y + bias[i].y);
+        // Left to itself, the compiler fuses this sum for some rows only, and an expert's rows come in any order.
+        const u32 pair = pair_of(__fadd_rn(values[i].x, bias[i].x), __fadd_rn(values[i].y, bias[i].y));
         if (!ODD_WIDTH && left > 0) *(u32*)to = pair;
         if (ODD_WIDTH && left > 0) to[0] = pair;
         if (ODD_WIDTH && left > 1) to[1] = pair >> 16;
@@ -113,7 +114,6 @@ template <int N> INLINE void consume_fitted(const Args& args, const Work& work, 
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid_constant__ Args args) {
   extern __shared__ __align__(1024) u8 memory[];
-  if (TRIGGER == 0) let_next_start();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   Ring ring = {memory};
   if (threadIdx.x < STAGES) {
@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 #endif
     wait_for_inputs();
-    if (TRIGGER == 1) let_next_start();
+    let_next_start();
     const int count = Work::count(args);
     for (int index = blockIdx.x / SPLIT; index < count; index += gridDim.x / SPLIT) {
       consume_fitted<ROW_STEP>(args, Work(args, index), ring, warp, lane);

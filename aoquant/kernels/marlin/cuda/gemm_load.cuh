@@ -24,8 +24,6 @@ INLINE void produce(const Args& args, Ring ring, int warp, int lane) {
         arrive_expecting(at.full(), OWN_TILES * RECORD);
         UNROLL for (int i = 0; i < OWN_TILES; i++) {
           copy_bulk(to + i * RECORD, tiles[i] + record * RECORD, RECORD, at.full(), policy);
-          const int more = min(BURST, work.records - record) - 1;
-          if (BURST > 1 && record % BURST == 0 && more > 0) prefetch(tiles[i] + (record + 1) * RECORD, more * RECORD);
         }
       }
 #endif
@@ -39,7 +37,7 @@ INLINE void produce(const Args& args, Ring ring, int warp, int lane) {
     if (!waited) {
       for (Ring at = ring; early < min(STAGES, work.records); at.advance()) ask_for_weights(at, early++);
       wait_for_inputs();
-      if (TRIGGER == 1) let_next_start();
+      let_next_start();
       waited = true;
     }
 

@@ -6,11 +6,11 @@
 //   | team 0                  | team 1                  | ...     the warps of a team take turns, record by record
 //
 // Each warp streams its records through its own ring of DEPTH slots. The ring is filled before the launch waits for its
-// input, and a block takes under half an SM, so memory stays busy while the launch before finishes. x is staged once in
-// shared memory. Sums are float32, scaled group by group, and the warps' parts are added in a fixed order.
+// input, so memory stays busy while the launch before finishes, the more so if RESIDENT is 2 and the two share an SM.
+// x is staged once in shared memory. Sums are float32, scaled group by group, and added in a fixed order.
 //
 // WARPS, TEAM, DEPTH: as above.  ROWS: room for 1, 8 or 16 rows.  ORDER: the weight has a column order.
-// INDEXED: blockIdx.y is a slot, whose id picks the expert.
+// INTEGER: see gemv_input.cuh.  INDEXED: blockIdx.y is a slot, whose id picks the expert.
 // GATED: an output tile is silu(gate) * up, of two segments.
 // SUMMED: if not 0, blockIdx.y is a token, and an output tile is the weighted sum of that many experts' segments.
 #include "gemv_input.cuh"
@@ -21,22 +21,25 @@ constexpr int INPUTS = SUMMED ? SUMMED : 1;  // experts that a block reads, each
 // A summed launch follows a gated one, which lets it start only once the ids are there.
 constexpr bool KNOWS_WEIGHTS = !INDEXED || SUMMED;
 
-// Brings `rows` rows of x into shared memory. `expert` gives each one's expert, whose column order it takes.
+// Waits for x and brings `rows` rows of it into shared memory, each in the column order of its `expert`.
 template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int row_bytes, int rows, Expert expert) {
   const int steps = args.depth * 8, all_steps = rows * steps, lane = threadIdx.x % 32;
   auto row_of = [&](int at) { return ROWS * INPUTS == 1 ? 0 : at / steps; };
   for (int base = threadIdx.x - lane; base < all_steps; base += 2 * THREADS) {
     uint4 values[2][2], columns[2][4];
+    UNROLL for (int i = 0; ORDER && i < 2; i++) {
+      const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
+      if (at >= all_steps) break;
+      const uint4* from = (const uint4*)args.order + ((i64)(2 * expert(row) + 1) * steps + step) * 4;
+      UNROLL for (int j = 0; j < 4; j++) columns[i][j] = from[j];
+    }
+    wait_for_inputs();
     UNROLL for (int i = 0; i < 2; i++) {
       const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
       const u8* from = args.x + (INDEXED ? (blockIdx.y * INPUTS + row) / args.fan : row) * args.x_stride;
       UNROLL for (int h = 0; h < 2; h++) {
         const bool inside = at < all_steps && step * 16 + h * 8 < args.k;
         values[i][h] = inside ? __ldcg((const uint4*)from + 2 * step + h) : uint4{};
-      }
-      UNROLL for (int j = 0; ORDER && j < 4; j++) {
-        if (at >= all_steps) break;
-        columns[i][j] = __ldg((const uint4*)args.order + ((i64)(2 * expert(row) + 1) * steps + step) * 4 + j);
       }
     }
     UNROLL for (int i = 0; i < 2; i++) {
@@ -50,6 +53,7 @@ template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int
       }
     }
   }
+  wait_for_inputs();  // for the warps that had nothing to bring
   if (ORDER && INTEGER) {
     __syncthreads();
     for (int at = threadIdx.x; at - lane < all_steps; at += THREADS) {
@@ -70,7 +74,7 @@ struct Finish {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid_constant__ Args args) {
   extern __shared__ uint4 memory[];
   __shared__ int experts[INPUTS];
-  if (TRIGGER == 0) let_next_start();
+  if (!GATED) let_next_start();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int depth = args.depth, rows = ROWS == 1 ? 1 : args.rows;
   const int out_tiles = GATED ? args.tiles / 2 : args.tiles;
@@ -123,11 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
   };
   UNROLL for (int i = 0; i < DEPTH; i++) ask(i, i < count);
 
-  if (KNOWS_WEIGHTS) {
-    if (ORDER && !INDEXED && threadIdx.x == 0 && blockIdx.x == 0) prefetch(args.order + depth * 128, depth * 512);
-    wait_for_inputs();
-  }
-  if (TRIGGER == 1) let_next_start();
+  if (GATED) let_next_start();
   if (KNOWS_WEIGHTS) stage_x(args, staged, row_bytes, rows * INPUTS, expert);
 
   const int width = tiles * 16, outputs = rows * width;
@@ -157,14 +157,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
     UNROLL for (int j = 0; j < 8 / GROUP_STEPS; j++) groups[j].load(ring + slot * RECORD, j, lane);
     __syncwarp();
     ask(slot, i + DEPTH < count);
-    if (TRIGGER == 2) let_next_start();
     input.multiply(codes, groups);
     const int segment = used.segment;
     if (advance(used) || i + 1 == count) {
       input.flush((float2*)sums + (segment * TEAM + warp) * rows * 8, rows, lane);
     }
   }
-  if (TRIGGER >= 2) let_next_start();
   __syncthreads();
 
   for (int output = threadIdx.x; output < outputs; output += THREADS, finish = finish_of(output)) {

@@ -106,11 +106,6 @@ INLINE u64 cache_policy(bool read_once) {
   else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
-INLINE void prefetch(const void* from, u32 bytes) {
-#if HOPPER
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
 
 // ---- barriers in shared memory ----
 
