@@ -119,7 +119,7 @@ def dense_tilings(product: Product, quantized: bool) -> Iterator[Gemm]:
 
 
 def microseconds(product: Product, tiling: Gemm) -> float:
-    """An estimate that only has to rank tilings. Its constants were fitted to `benchmarks/tilings.py` on an H100."""
+    """An estimate that only has to rank tilings. Its constants were fitted to timings on an H100."""
     gpu, layout = product.gpu, product.layout
     reach = round(gpu.processors * (_REACH[tiling.split] if gpu.hopper else 1))
     blocks: float = math.ceil(programs.work(product, tiling) * tiling.split / reach)  # on the busiest processor
