@@ -93,7 +93,7 @@ def test_little_text_gets_a_warning(model):
         (["a", "\ud83d"], ValueError, "item 2 holds half of a character"),
         ([{"body": "a"}], ValueError, r"no field 'text'.*\['body'\]"),
         ({"text": ["a"]}, TypeError, "not a dict"),
-        (torch.rand(2, 3), TypeError, "row of token ids"),
+        (torch.full((2, 3), 0.5), TypeError, "row of token ids"),
         (128, TypeError, "not 128"),
         ([[0, 0, 0]], ValueError, "nothing but padding"),
     ],
