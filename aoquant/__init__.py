@@ -9,6 +9,7 @@ from aoquant import safe_loading
 
 if TYPE_CHECKING:
     from aoquant.apply import apply_quant, dequantize
+    from aoquant.compare import compare
     from aoquant.config import config
     from aoquant.decode.decoder import Decoder
     from aoquant.evaluate import evaluate
@@ -27,6 +28,7 @@ __all__ = [
     "Decoder",
     "RowParallelLinear",
     "apply_quant",
+    "compare",
     "config",
     "dequantize",
     "embed",
@@ -44,6 +46,7 @@ _HOMES = {
     "Decoder": "decode.decoder",
     "RowParallelLinear": "parallel.linear",
     "apply_quant": "apply",
+    "compare": "compare",
     "config": "config",
     "dequantize": "apply",
     "embed": "hf.embed",

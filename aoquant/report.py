@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from aoquant.display import report as shown
+from aoquant.noise import rounding_error
 from aoquant.stock import is_stock, stored_bytes
 from aoquant.structure import HEAD, Site, foreign_type, lineage, sites
 from aoquant.tensor import QuantTensor
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 # What the tensors cannot tell is kept on the modules as plain text, so that it follows them through copies and pickles.
 _SKIPS, _STOCK, _NOTES, _METHODS = "_aoquant_skips", "_aoquant_stock", "_aoquant_notes", "_aoquant_methods"
-_INDEX = re.compile(r"\b\d+\b")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class WeightReport:
     bytes_after: int
     reason: str | None  # why it is float
     notes: list[str]  # why better kernels were passed over, and caveats
+    error: float | None  # the relative error that rounding to its steps causes, estimated
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,25 +61,15 @@ class Report:
         """Plain data, ready for `json.dumps`."""
         return asdict(self) | {"coverage": self.coverage}
 
+    def plot(self) -> Figure:
+        """The weights' errors by layer, as a matplotlib figure."""
+        return shown.plot(self)
+
     def __repr__(self) -> str:
-        remarks: dict[str, int] = {}
-        rows = [["weight", "count", "scheme", "kernel", "before", "after", "note"]]
-        for group in _fold(self.weights):
-            first = group[0]
-            texts = [_common(column) for column in zip(*map(_remarks, group), strict=True)]
-            marks = ",".join(str(remarks.setdefault(text, len(remarks) + 1)) for text in texts)
-            name = _common([weight.name for weight in group]).removesuffix(".weight")
-            sizes = _size(sum(w.bytes_before for w in group)), _size(sum(w.bytes_after for w in group))
-            rows.append([name, str(len(group)), first.scheme or first.dtype, first.kernel or "", *sizes, marks])
-        if rest := self.bytes_after - sum(weight.bytes_after for weight in self.weights):
-            rows.append(["(norms, biases and other vectors)", "", "", "", _size(rest), _size(rest), ""])
-        summary = (
-            f"{_size(self.bytes_before)} -> {_size(self.bytes_after)} "
-            f"({self.bytes_after / (self.bytes_before or 1):.3f} of the float size); "
-            f"{self.coverage:.1%} of the bytes are quantized"
-        )
-        footnotes = [f"[{number}] {text}" for text, number in remarks.items()]
-        return "\n".join([*_table(rows), "", summary, *footnotes, *(f"Note: {note}" for note in self.notes)])
+        return shown.table(self).text()
+
+    def _repr_html_(self) -> str:
+        return shown.html(self)
 
 
 def report(model: nn.Module) -> Report:
@@ -142,9 +135,10 @@ def _scheme(site: Site) -> str | None:
 def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool) -> WeightReport:
     tensor, scheme = torch.empty(0) if nn.parameter.is_lazy(site.tensor) else site.tensor, _scheme(site)
     before, after = tensor.numel() * tensor.element_size(), stored_bytes(tensor)
-    kernel, reason, notes = None, None, []
+    kernel, reason, error, notes = None, None, None, []
     if isinstance(tensor, QuantTensor):
         kernel, after, notes = tensor.kernel, tensor.packed_bytes, list(tensor.notes)
+        error = rounding_error(tensor)
         if how := vars(site.module).get(_METHODS, {}).get(site.parameter):
             notes.append(f"method {how}")
     elif is_stock(tensor):
@@ -164,7 +158,7 @@ def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool
         before = after = 0
         notes.append(f"the same tensor as {first_name}")
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return WeightReport(site.name, list(tensor.shape), dtype, scheme, kernel, before, after, reason, notes)
+    return WeightReport(site.name, list(tensor.shape), dtype, scheme, kernel, before, after, reason, notes, error)
 
 
 def _was_tied(site: Site, model: nn.Module) -> bool:
@@ -173,39 +167,3 @@ def _was_tied(site: Site, model: nn.Module) -> bool:
     config = next((owner.config for owner in owners if hasattr(owner, "config")), None)
     words = getattr(getattr(config, "text_config", config), "vocab_size", None)
     return not site.shared and bool(getattr(config, "tie_word_embeddings", False)) and site.tensor.shape[0] == words
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 999.95:
-            return f"{count:.{unit != 'B':d}f} {unit}"
-        count /= 1000
-    return f"{count:.2f} GB"
-
-
-def _remarks(weight: WeightReport) -> list[str]:
-    return [f"float: {weight.reason}", *weight.notes] if weight.reason else weight.notes
-
-
-def _fold(weights: Iterable[WeightReport]) -> list[list[WeightReport]]:
-    """Groups of weights that differ only in their layer's or expert's number."""
-    groups = defaultdict(list)
-    for weight in weights:
-        texts = (_INDEX.sub("*", text) for text in (weight.name, *_remarks(weight)))
-        groups[weight.scheme, weight.kernel, weight.dtype, *texts].append(weight)
-    return list(groups.values())
-
-
-def _common(texts: Sequence[str]) -> str:
-    """One printable line for a group's texts, with `*` for each number in which they differ."""
-    numbers = zip(*map(_INDEX.findall, texts), strict=False)
-    text = _INDEX.sub(lambda match: match[0] if len(set(next(numbers, ()))) == 1 else "*", texts[0])
-    return text if text.isprintable() else ascii(text)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(f"{cell:{align}{width}}" for cell, align, width in zip(row, "<><<>><", widths, strict=True)).rstrip()
-        for row in rows
-    ]

@@ -1,0 +1,195 @@
+"""`compare`: the size, speed and quality of one model under several configs."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count, tee
+from typing import Any
+
+import torch
+from torch import nn
+from torchao.core.config import AOBaseConfig
+
+from aoquant import checks, running, speed, windows
+from aoquant.apply import apply_quant, check_method, parse_recipes
+from aoquant.budget import parse_budget
+from aoquant.calibration import data, parse_method
+from aoquant.comparison import Comparison, Trial, reference_quality
+from aoquant.evaluate import Evaluation, evaluate
+from aoquant.hf.load import load
+from aoquant.progress import progress
+from aoquant.report import report
+from aoquant.select import Patterns, listed
+from aoquant.structure import require_whole, sites
+
+
+def compare(
+    model: nn.Module | str | os.PathLike[str],
+    configs: Any,
+    texts: Any,
+    *,
+    tokenizer: Any = None,
+    window: int | None = None,
+    limit: int | None = None,
+    method: str = "rtn",
+    calibration: Any = None,
+    exclude: Patterns = None,
+    include: Patterns = None,
+    kernel: str | None = None,
+    compile: bool | None = None,
+    **load_options: Any,
+) -> Comparison:
+    """Try each config on a float model, which is left as it was, and measure its size, speed and quality.
+
+    Args:
+        model: A causal language model or an embedding model, or a hub name or folder for `aoquant.load` with
+            `load_options`. A model that is named goes to the GPU if there is one.
+        configs: A list of what `apply_quant` takes, or of models that are quantized already. A pair `(label, config)`
+            names its row.
+        texts: What quality is measured on, as in `evaluate`. So are `tokenizer`, `window` and `limit`.
+        method: For every config, as in `apply_quant`. So are `calibration`, `exclude`, `include` and `kernel`.
+        compile: As in `Decoder`.
+    """
+    candidates, method = _labelled(configs), parse_method(method)
+    calibration = _calibration(candidates, method, calibration)
+    choices: dict[str, Any] = {"method": method, "kernel": kernel}
+    choices |= {"exclude": listed(exclude), "include": listed(include)}
+    readings = _readings(texts, len(candidates))
+    reference = _twin(_float_model(model, load_options))
+
+    def attempt(label: str, config: Any) -> tuple[Trial, str]:
+        """The quantized weights go when this returns, so there is only ever one set of them."""
+        if isinstance(config, nn.Module):
+            quantized = _twin(config)
+        else:
+            text = calibration if _reads_text(config, method) else None
+            quantized = apply_quant(_twin(reference), config, calibration=text, **choices)
+        quality = evaluate(quantized, next(readings), reference=reference, tokenizer=tokenizer, **scoring)
+        return _trial(label, quantized, quality, tokenizer, compile)
+
+    scoring, results = {"window": window, "limit": limit}, []
+    with progress("Comparing", len(candidates) + 1, "model") as bar:
+        for label, config in candidates.items():
+            try:
+                results.append(attempt(label, config))
+            except Exception as error:
+                error.add_note(f"compare was trying {label!r:.200}. The model is unchanged.")
+                raise
+            bar.update()
+        quality = reference_quality(results[0][0].quality)
+        results.insert(0, _trial(_precision(reference), reference, quality, tokenizer, compile))
+
+    notes = [f"Quality: against the float model, on {quality.tokens:,} tokens; ± is one standard error."]
+    if method != "rtn":
+        notes.append(f"Method: {method}.")
+    ways = dict.fromkeys(how for _, how in results)
+    for way in ways:
+        which = f" of {', '.join(row.config for row, how in results if how == way)}" if len(ways) > 1 else ""
+        notes.append(f"Speed{which}: {way}.")
+    return Comparison([row for row, _ in results], notes)
+
+
+def _labelled(configs: Any) -> dict[str, Any]:
+    """Each config under a label of its own, checked. "none" is dropped, because the float model always has a row."""
+    alone = isinstance(configs, str | Mapping | nn.Module) or not isinstance(configs, Iterable)
+    found: dict[str, Any] = {}
+    for item in [configs] if alone else configs:
+        label, config = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+        if not (isinstance(config, nn.Module) or parse_budget(config) or any(parse_recipes(config).values())):
+            continue
+        label = _label(config) if label is None else str(label)
+        if found.get(label) != config:
+            numbered = (f"{label} ({number})" if number > 1 else label for number in count(1))
+            found[next(name for name in numbered if name not in found)] = config
+    if not found:
+        raise ValueError("there is nothing to compare the float model with. Give strings, as in ['int8wo', 'int4wo'].")
+    return found
+
+
+def _label(config: Any) -> str:
+    if isinstance(config, nn.Module):
+        return ", ".join(dict.fromkeys(w.scheme for w in report(config).weights if w.scheme)) or "another float model"
+    if isinstance(config, Mapping):
+        return ", ".join(f"{pattern}: {_label(value)}" for pattern, value in config.items())
+    if isinstance(config, AOBaseConfig):
+        return getattr(config, "string", type(config).__name__)
+    return (config or "none").strip()
+
+
+def _reads_text(config: Any, method: str) -> bool:
+    return method != "rtn" or bool(parse_budget(config))
+
+
+def _calibration(candidates: Mapping[str, Any], method: str, calibration: Any) -> list[Any] | None:
+    """The text, read once for all configs. A method or a text that none of them would use is refused."""
+    configs = [config for config in candidates.values() if not isinstance(config, nn.Module)]
+    if not configs and (method != "rtn" or calibration is not None):
+        raise ValueError("method= and calibration= are for config strings, and these models are quantized already.")
+    used = any(_reads_text(config, method) for config in configs)
+    for config in configs:
+        check_method(config, method, None if used else calibration)
+    return data.read(calibration)
+
+
+def _readings(texts: Any, number: int) -> Iterator[Any]:
+    """The same text so many times, even if it can be iterated only once or comes in a new order each time."""
+    if file := windows.as_file(texts):
+        if not os.path.isfile(os.path.expanduser(file.path)):
+            raise FileNotFoundError(f"there is no text file {os.fspath(file.path)!r:.200}. For text, pass a list.")
+        return iter([file] * number)
+    return iter(tee(windows.items(texts), number))
+
+
+def _float_model(model: Any, options: dict[str, Any]) -> nn.Module:
+    if isinstance(model, str | os.PathLike):
+        for name in options.keys() & {"torchao_config", "tp_size"}:
+            raise TypeError(f"compare does not take {name}=. It starts from the whole float model.")
+        model = load(model, **{"device_map": "auto" if torch.cuda.is_available() else None} | options)
+    elif not isinstance(model, nn.Module):
+        raise TypeError(f"compare takes a model or its name, not a {type(model).__name__}. For a pipeline, its .model.")
+    elif options:
+        raise TypeError(
+            f"compare got {', '.join(options)} with a model that is already loaded. "
+            "Options of aoquant.load need the model's name."
+        )
+    running.predicts_tokens(model)  # refuses what `evaluate` would, before anything is quantized
+    if report(model).coverage:
+        raise ValueError(
+            "the model is quantized already, and compare starts from a float one. Give the float model or its name "
+            "first, and this one among the configs."
+        )
+    return model
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """A copy in eval mode that shares the parameters' memory. Quantizing replaces parameters and never writes to one.
+
+    So the caller's model is not even run, and there is nothing to put back after a failure.
+    """
+    require_whole(model, "compared")
+    checks.check_values([site for site in sites(model) if site.tensor.is_meta])
+    try:
+        twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(f"the model cannot be copied ({error}). Give its name, or load it afresh.") from error
+    for (path, ours), theirs in zip(twin.named_modules(), model.modules(), strict=True):
+        if (forward := vars(ours).get("forward")) is not None and forward is vars(theirs).get("forward"):
+            raise ValueError(
+                f"the forward of {path or 'the model'} was replaced, perhaps by torch.compile, and a copy would still "
+                "run the original weights. Give the model's name, or load it afresh."
+            )
+    return twin.eval()
+
+
+def _precision(model: nn.Module) -> str:
+    return str(max(model.parameters(), key=torch.numel).dtype).removeprefix("torch.")
+
+
+def _trial(label: str, model: Any, quality: Evaluation, tokenizer: Any, compile: bool | None) -> tuple[Trial, str]:
+    """A row, and how its speed was measured."""
+    found, rates = report(model), speed.measure(model, tokenizer, compile)
+    kernels = list(dict.fromkeys(weight.kernel for weight in found.weights if weight.kernel))
+    row = Trial(label, kernels, found.bytes_after, rates.input, rates.output, quality)
+    return row, f"{rates.how}, on {speed.hardware(model)}"

@@ -1,0 +1,71 @@
+"""A `Comparison` as a table, and as plots."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from aoquant.display.table import Table, size
+from aoquant.evaluate import LABELS, figure
+
+if TYPE_CHECKING:
+    from aoquant.comparison import Comparison, Trial
+    from aoquant.display.chart import Chart
+
+_SPEEDS = {"input_tokens_per_second": "input token/s", "output_tokens_per_second": "output token/s"}
+
+
+def table(comparison: Comparison) -> Table:
+    speeds, figures = _speeds(comparison), comparison.figures
+    rows = [["config", "kernel", "size", *speeds.values(), *(LABELS[name] for name in figures)]]
+    for row in comparison.rows:
+        rates = (f"{rate:,.{rate < 100:d}f}" for rate in (getattr(row, name) for name in speeds))
+        quality = (figure(row.quality, name) if name in row.quality.samples else "" for name in figures)
+        rows.append([row.config, ", ".join(row.kernels), size(row.bytes), *rates, *quality])
+    return Table(rows, "<<".ljust(len(rows[0]), ">"), comparison.notes)
+
+
+def trade_off(comparison: Comparison) -> Chart:
+    from aoquant.display.chart import Chart, style
+
+    reference, *trials = comparison.rows
+    speed, speed_label = [*_speeds(comparison).items()][-1]
+    name, label = ("kl", "KL divergence") if "kl" in comparison.figures else ("cosine", "1 − cosine")
+    unit, unit_label = (1e9, "GB") if reference.bytes >= 1e9 else (1e6, "MB")
+
+    def loss(row: Trial) -> float:
+        return abs(getattr(row.quality, name) - getattr(reference.quality, name))
+
+    chart, marks = Chart(), {}
+    left = chart.panel(1, 2, 1, xlabel=f"size in {unit_label}", ylabel=f"{label} (lower is better)")
+    right = chart.panel(1, 2, 2, xlabel=speed_label, sharey=left)
+    right.tick_params(which="both", labelleft=False)
+    for axes, field, scale in ((left, "bytes", unit), (right, speed, 1)):
+        # The float model loses nothing, which has no place on a logarithmic axis.
+        marks[reference.config] = axes.axvline(getattr(reference, field) / scale, color="gray", linestyle="--")
+        for number, row in enumerate(trials):
+            error = row.quality.standard_errors.get(name)
+            drawn = axes.errorbar(getattr(row, field) / scale, loss(row), error, linestyle="", **style(number))
+            marks[row.config] = drawn.lines[0]
+        axes.set_xlim(0, 1.1 * max(getattr(row, field) for row in comparison.rows) / scale)
+    if (least := min(map(loss, trials))) > 0 and max(map(loss, trials)) > 10 * least:
+        left.set_yscale("log")
+    else:
+        left.set_ylim(bottom=0)
+    chart.key(marks)
+    return chart
+
+
+def layers(comparison: Comparison) -> Chart:
+    from aoquant.display.chart import by_layer
+
+    found = {row.config: row.quality.layers.values() for row in comparison.rows if row.quality.layers}
+    if not found:
+        raise ValueError("there are no layers to plot: the model has no nn.ModuleList of blocks.")
+    return by_layer(
+        {config: dict(enumerate(errors)) for config, errors in found.items()}, "error of the layer's output"
+    )
+
+
+def _speeds(comparison: Comparison) -> dict[str, str]:
+    rows = comparison.rows
+    return {name: label for name, label in _SPEEDS.items() if all(getattr(row, name) is not None for row in rows)}

@@ -1,0 +1,48 @@
+"""How much rounding changed a weight, estimated from the quantized weight alone.
+
+Rounding to steps of size s adds noise of variance s² / 12. So nothing is recorded while a model is quantized, and a
+checkpoint whose float weights were never seen has an error too.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from aoquant.tensor import QuantTensor
+from aoquant.weight import Weight
+
+_ROWS = 64  # that are read of a weight
+_EXPERTS = 4  # among which they are shared out
+
+
+def rounding_error(tensor: QuantTensor) -> float | None:
+    """About `|quantized - float| / |float|` in the Frobenius norm. None if there are no values, or broken ones."""
+    if tensor.is_meta:
+        return None
+    packed, spec = tensor.packed, tensor.spec
+    matrices = [packed] if tensor.experts is None else [*map(packed.expert, _spread(tensor.experts, _EXPERTS))]
+    ids = torch.tensor(_spread(spec.out_features, _ROWS // len(matrices)), device=tensor.device)
+    rows = Weight.join([replace(tensor.plan.kernel.rows(matrix, spec, ids), order=None) for matrix in matrices])
+    steps, values = _norms(rows).tolist()
+    error = steps / math.sqrt(12) / values if values else 0.0
+    return float(f"{error:.3g}") if math.isfinite(error) else None
+
+
+def _spread(total: int, most: int) -> list[int]:
+    count = min(total, most)
+    return [n * (total - 1) // max(1, count - 1) for n in range(count)]
+
+
+def _norms(rows: Weight) -> Tensor:
+    """Of the step at each value, and of the values."""
+    values = rows.dequantize()
+    # In every element type a code's last bit leads to a neighbour. That of fp8's largest number is NaN.
+    steps = replace(rows, codes=rows.codes ^ 1).dequantize().sub_(values).nan_to_num_(0)
+    both = torch.nn.functional.pad(torch.stack([steps, values]), (0, -rows.in_features % rows.group_size))
+    groups = torch.linalg.vector_norm(both.view(2, -1, rows.group_size), dim=2)
+    # A group of zeros lost nothing, whatever scale its checkpoint gave it.
+    return torch.linalg.vector_norm(groups * (groups[1] != 0), dim=1)
