@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -89,19 +89,34 @@ class Decoder:
 
     def _tokens(self, batch: prompts.Prompts, wanted: settings.Settings, pad: int) -> Iterator[Tensor]:
         """Each new column, on the CPU. The device runs every row to the last one's end, and is not told of ends."""
+        ends, ended = torch.tensor(wanted.ends, dtype=torch.long), torch.zeros(len(batch.ids), dtype=torch.bool)
+        for tokens in self._columns(batch, wanted):
+            tokens = tokens.masked_fill(ended, pad)
+            check_finite(tokens)
+            yield tokens
+            ended |= torch.isin(tokens, ends)
+            if ended.all():
+                return
+
+    def _columns(self, batch: prompts.Prompts, wanted: settings.Settings) -> Iterator[Tensor]:
         engine, read = self._engine, batch.ids.shape[1]
         stop = read + wanted.max_new_tokens
-        ends, ended = torch.tensor(wanted.ends, dtype=torch.long), torch.zeros(len(batch.ids), dtype=torch.bool)
         sampler = engine.start(batch, wanted)
         while True:
-            for tokens in sampler.tokens[:, read : sampler.length].cpu().unbind(1):
-                tokens = tokens.masked_fill(ended, pad)
-                check_finite(tokens)
-                yield tokens
-                ended |= torch.isin(tokens, ends)
-                if ended.all():
-                    return
+            yield from sampler.tokens[:, read : sampler.length].cpu().unbind(1)
             if (read := sampler.length) == stop:
                 return
             for _ in range(min(_RUN_AHEAD if engine.step.runs_ahead else 1, stop - read)):
                 engine.advance(sampler)
+
+
+class RowDecoder(Decoder):
+    """For rows that have nothing to do with each other: each has its own sampling, and the caller ends them."""
+
+    def columns(self, rows: list[list[int]], wanted: settings.Settings) -> Generator[list[int], None, None]:
+        """The next token of every row, or its `NOT_FINITE`, up to `max_new_tokens` times. Close it to stop sooner."""
+        model = self._engine.model
+        batch = prompts.align(*prompts.read(rows, None, 0, False), causal.vocabulary(model), model.device)
+        with self._lock, self._engine.running():
+            for tokens in self._columns(batch, wanted):
+                yield tokens.tolist()

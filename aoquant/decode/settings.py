@@ -34,15 +34,25 @@ class UnsupportedError(ValueError):
 
 
 @dataclass(frozen=True)
-class Settings:
-    max_new_tokens: int
-    min_new_tokens: int = 0
+class Sampling:
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is all
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_new_tokens: int
+    min_new_tokens: int = 0
     ends: tuple[int, ...] = ()
+    sampling: Sampling | tuple[Sampling, ...] = Sampling()  # the whole batch's, or each row's own
+
+
+def unsupported(options: Mapping[str, Any]) -> list[str]:
+    """The names of those options that would change transformers' result, and that a `Decoder` lacks."""
+    return [name for name, neutral in _NEUTRAL.items() if options.get(name) not in (None, neutral)]
 
 
 def merge(config: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,13 +63,12 @@ def merge(config: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]
             remedy = f"Did you mean {nearest}=?" if nearest else "Use model.generate for it."
             raise UnsupportedError(f"Decoder.generate does not take {name}=. {remedy}")
     options = {name: value for name, value in {**config, **asked}.items() if value is not None}
-    for name, neutral in _NEUTRAL.items():
-        if options.get(name, neutral) != neutral:
-            source = "" if name in asked else ", which the model's generation config sets"
-            raise UnsupportedError(
-                f"Decoder.generate does not support {name}={options[name]!r:.60}{source}. "
-                f"Pass {name}=None to go without it, or use model.generate."
-            )
+    for name in unsupported(options):
+        source = "" if name in asked else ", which the model's generation config sets"
+        raise UnsupportedError(
+            f"Decoder.generate does not support {name}={options[name]!r:.60}{source}. "
+            f"Pass {name}=None to go without it, or use model.generate."
+        )
     if asked.get("do_sample") is None and any(
         asked.get(name) is not None for name in ("temperature", "top_k", "top_p")
     ):
@@ -87,16 +96,14 @@ def resolve(options: Mapping[str, Any], prompt_length: int, max_length: int) -> 
     if options.get("do_sample", False) not in (True, False):
         raise ValueError(f"do_sample must be True or False, not {options['do_sample']!r:.60}")
     temperature = get("temperature", 1.0, float, 0)
-    return Settings(
-        max_new_tokens=count,
-        min_new_tokens=min(get("min_new_tokens", 0, int, 0), count),
+    sampling = Sampling(
         temperature=temperature if options.get("do_sample") else 0.0,
         top_k=max(get("top_k", _TOP_K, int, -1), 0),  # vLLM and SGLang spell "all" as -1
         top_p=get("top_p", 1.0, float, 0, 1),
         repetition_penalty=get("repetition_penalty", 1.0, float, 0.01),
         seed=get("seed", None, int, 0, 2**64 - 1),
-        ends=token_ids(options, "eos_token_id"),
     )
+    return Settings(count, min(get("min_new_tokens", 0, int, 0), count), token_ids(options, "eos_token_id"), sampling)
 
 
 def token_ids(options: Mapping[str, Any], name: str) -> tuple[int, ...]:

@@ -26,10 +26,24 @@ def encode_prompt(tokenizer: Any, prompt: str, *, system: str | None = None, raw
     turns = [] if system is None else [{"role": "system", "content": system}]
     turns.append({"role": "user", "content": prompt})
     try:
-        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-    except jinja2.TemplateError as error:
-        raise ValueError(f"the model's chat template failed: {error}. --raw leaves the template out.") from None
+        text = chat_text(tokenizer, turns)
+    except ValueError as error:
+        raise ValueError(f"{error} --raw leaves the template out.") from None
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def chat_text(tokenizer: Any, turns: list[dict[str, str]], **variables: Any) -> str:
+    """A conversation up to the start of the model's turn. The text has its special tokens already."""
+    try:
+        return tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False, **variables)
+    except (jinja2.TemplateError, TypeError) as error:
+        raise ValueError(f"the model's chat template failed: {str(error).rstrip('.')}.") from None
+
+
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    # A chat model's turn ends with the tokenizer's end token, which some generation configs leave out.
+    return [end for end in [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id] if end is not None]
 
 
 def room_to_answer(folder: Path, prompt_length: int, trust_remote_code: bool = False) -> int | None:
@@ -46,10 +60,7 @@ def stream_answer(
     model: Any, tokenizer: Any, prompt: list[int], max_new_tokens: int, compile: bool, **settings: Any
 ) -> tuple[int, bool, str]:
     """Print the answer as it comes. Returns its length in tokens, whether the model ended it, and how it was made."""
-    ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    # A chat model's turn ends with the tokenizer's end token, which some generation configs leave out.
-    ends = [end for end in [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id] if end is not None]
-    ids = torch.tensor([prompt], device=model.device)
+    ends, ids = end_tokens(model, tokenizer), torch.tensor([prompt], device=model.device)
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     settings |= {"attention_mask": torch.ones_like(ids), "streamer": streamer, "max_new_tokens": max_new_tokens}
     settings |= {"num_beams": 1, "eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0}
