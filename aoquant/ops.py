@@ -34,7 +34,7 @@ def _linear_shape(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], _weight(weight)[1].out_features)
 
 
-def _linear_gradients(grad: Tensor, x: Tensor, bias: Tensor | None, *weight: Any) -> tuple[Tensor | None, ...]:
+def _linear_gradients(grad: Tensor, x_axes: int, bias: Tensor | None, *weight: Any) -> tuple[Tensor | None, ...]:
     return linear_backward(grad, *weight), None if bias is None else grad.reshape(-1, grad.shape[-1]).sum(0)
 
 
@@ -47,14 +47,14 @@ def _experts_shape(x: Tensor, ids: Tensor, bias: Tensor | None, *weight: Any) ->
 
 
 def _experts_gradients(
-    grad: Tensor, x: Tensor, ids: Tensor, bias: Tensor | None, *weight: Any
+    grad: Tensor, x_axes: int, ids: Tensor, bias: Tensor | None, *weight: Any
 ) -> tuple[Tensor | None, ...]:
     for_x = experts_backward(grad, ids, *weight)
     for_bias = None
     if bias is not None:
         chosen = torch.arange(len(bias), device=ids.device).unsqueeze(1) == ids.flatten()
         for_bias = chosen.to(grad.dtype) @ grad.flatten(0, 1)
-    return for_x.sum(1) if x.ndim == 2 else for_x, None, for_bias
+    return for_x.sum(1) if x_axes == 2 else for_x, None, for_bias
 
 
 def _swiglu(x: Tensor, ids: Tensor, shares: Tensor, *weights: Any) -> Tensor:
@@ -120,20 +120,26 @@ def _no_second_derivative(*_: Any) -> tuple[Tensor | None, ...]:
 
 
 def _define(name: str, schema: str, run: Callable[..., Tensor], shape: Callable[..., Tensor], gradients: Any) -> Any:
-    """Register one op. `gradients` takes the output's gradient and the op's arguments, and may stop short."""
+    """Register one op. `gradients` takes the output's gradient and the op's arguments, and may stop short.
+
+    Only the fused block needs its input again. The others are given its number of axes, so that it can be freed.
+    """
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        if gradients is not _swiglu_gradients:
+            inputs = (inputs[0].ndim, *inputs[1:])
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
-        ctx.texts = [value if isinstance(value, str) else None for value in inputs]
+        ctx.plain = [None if isinstance(value, Tensor) else value for value in inputs]
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = [text or tensor for text, tensor in zip(ctx.texts, ctx.saved_tensors, strict=True)]
+        inputs = [plain or tensor for plain, tensor in zip(ctx.plain, ctx.saved_tensors, strict=True)]
         found = gradients(grad, *inputs)
         return *found, *[None] * (len(inputs) - len(found))
 
     qualified = f"aoquant::{name}"
     torch.library.define(qualified, f"({schema}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-    torch.library.impl(qualified, "default", run)
+    # A kernel may return a view of its own buffer, which autograd would not let a model add to in place.
+    torch.library.impl(qualified, "default", lambda *arguments: run(*arguments).data)
     torch.library.register_fake(qualified, shape)
     torch.library.register_autograd(qualified, backward, setup_context=save)
     return getattr(torch.ops.aoquant, name).default

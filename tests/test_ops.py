@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from transformers.pytorch_utils import Conv1D
 
 import aoquant
-from aoquant import layer, ops
+from aoquant import calls, layer, ops
 from aoquant.scheme import parse
 from tests.models import outputs, tiny, tokens
 from tests.spy import DEVICES, quantized, quantized_linear, spy_fixture  # noqa: F401
@@ -62,6 +64,52 @@ def test_gradients_reach_the_input_and_the_bias(device, string):
     torch.testing.assert_close(module.bias.grad, push.double().sum((0, 1)).bfloat16())
 
 
+CPU_CASES = [("cpu", "reference", string) for string in ("int4wo-32", "int8dq", "fp8wo", "fp8dq", "fp8dq-per_tensor")]
+CPU_CASES += [("cpu", "cpu", string) for string in ("int4wo-32", "int8wo", "int8dq")]
+GPU_CASES = [("cuda", "marlin", string) for string in ("int4wo-32", "int8dq", "fp8dq")]
+GPU_CASES += [("cuda", "tinygemm", "int4wo-32"), ("cuda", "scaled_mm", "fp8dq")]
+KERNEL_CASES = [*CPU_CASES, *(pytest.param(*case, marks=pytest.mark.gpu) for case in GPU_CASES)]
+
+
+@pytest.mark.parametrize(("device", "kernel", "string"), KERNEL_CASES)
+def test_each_kernel_gives_gradients_and_a_result_that_can_be_added_to(device, kernel, string):
+    how = {"scheme": parse(string), "dtype": torch.bfloat16, "kernel": kernel, "device": device}
+    (module, matrix), (stack, matrices) = quantized_linear(64, 128, **how), quantized(64, 128, experts=(3,), **how)
+    x = torch.randn(3, 2, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
+    push = torch.randn(3, 2, 64, dtype=torch.bfloat16, device=device)
+    ids = torch.tensor([[2, 0]] * 3, device=device)
+    out = module(x)
+    out += 1
+    assert_product(torch.autograd.grad(out, x, push)[0], push, matrix.T)
+    out = calls.experts(x, ids, stack)
+    out += 1
+    (found,) = torch.autograd.grad(out, x, push)
+    for choice, expert in enumerate((2, 0)):
+        assert_product(found[:, choice], push[:, choice], matrices[expert].T)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_fused_block_gives_gradients_on_the_best_kernel(device):
+    module, expected = build(kernels=[None, None], dtype=torch.bfloat16, device=device)
+    x, ids, shares = routed(3, torch.bfloat16, device)
+    leaves, push = (x.requires_grad_(), shares.requires_grad_()), torch.randn_like(x)
+    found, wanted = (torch.autograd.grad((run(x, ids, shares) * push).sum(), leaves) for run in (module, expected))
+    for mine, theirs in zip(found, wanted, strict=True):
+        assert_right(mine.bfloat16(), theirs)
+
+
+def test_a_layer_keeps_only_its_packed_weight_for_the_backward_pass():
+    module, _ = quantized_linear()
+    module.bias, kept = None, []
+    x = torch.randn(3, 64, requires_grad=True) * 2
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        out = module(x)
+    assert [tensor.data_ptr() for tensor in kept] == [tensor.data_ptr() for tensor in module.weight.packed[:3]]
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None and out.requires_grad
+
+
 def test_a_gradient_for_the_bias_alone(spy):
     module, _ = quantized_linear(kernel="spy")
     module(torch.randn(3, 64)).sum().backward()
@@ -85,7 +133,7 @@ def test_the_embedding_gets_the_float_models_gradient(spy, family):
     torch.testing.assert_close(*(each.get_input_embeddings().weight.grad for each in (model, floats)))
 
 
-def test_an_adapter_learns_beside_a_quantized_layer_and_cannot_be_merged_into_it():
+def test_an_adapter_learns_beside_a_quantized_layer_and_is_not_added_to_it_unasked():
     (first, lower), (second, upper) = quantized_linear(64, 64), quantized_linear()
     x, a, b = torch.randn(3, 64), torch.randn(4, 64, requires_grad=True), torch.randn(64, 4, requires_grad=True)
     out = second(first(x) + x @ a.T @ b.T)
