@@ -6,6 +6,8 @@ is called with tokens `[T, K]`, expert ids `[T, top_k]` and routing shares `[T, 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from torch import Tensor, nn
 
 from aoquant import calls
 from aoquant.tensor import QuantTensor
+
+_FACTORS = "_aoquant_factors"
 
 
 def follows_convention(cls: type[nn.Module]) -> bool:
@@ -28,10 +32,21 @@ def is_quantized(module: Any) -> bool:
     return any(type(module._parameters.get(name)) is QuantTensor for name in ("down_proj", "gate_up_proj", "up_proj"))
 
 
+@contextmanager
+def adapted(module: nn.Module, name: str, factors: list[tuple[Tensor, Tensor, float]]) -> Iterator[None]:
+    """Meanwhile the module acts as if each `scale * left @ right` were added to its quantized parameter `name`."""
+    outer = module.__dict__.get(_FACTORS, {})
+    module.__dict__[_FACTORS] = outer | {name: factors}
+    try:
+        yield
+    finally:
+        module.__dict__[_FACTORS] = outer
+
+
 def forward(module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
     first_name = "gate_up_proj" if module.has_gate else "up_proj"
     first, down = _weight(module, first_name), _weight(module, "down_proj")
-    if type(first) is QuantTensor and type(down) is QuantTensor and _is_swiglu(module) and calls.can_fuse(first, down):
+    if type(first) is QuantTensor and type(down) is QuantTensor and is_swiglu(module) and calls.can_fuse(first, down):
         return _as(calls.swiglu_experts(_for_weight(x, first), ids, shares, first, down), x.dtype)
     calls.check_shares(x, ids, shares)
     choices = tuple(ids.shape)
@@ -55,8 +70,10 @@ def _weight(module: Any, name: str) -> Any:
     return weight
 
 
-def _is_swiglu(module: Any) -> bool:
+def is_swiglu(module: Any) -> bool:
     if not module.has_gate or module.has_bias or getattr(module, "has_post_expert_norm", False):
+        return False
+    if module.__dict__.get(_FACTORS):
         return False
     own_gate = "_apply_gate" in module.__dict__ or type(module)._apply_gate.__name__ != "_default_apply_gate"
     if own_gate or not module.is_concatenated:
@@ -78,13 +95,17 @@ def _for_weight(tensor: Tensor, weight: Any) -> Tensor:
 def _project(x: Tensor, ids: Tensor, weight: Any, module: Any, name: str) -> Tensor:
     x = _for_weight(x, weight)
     bias = _for_weight(getattr(module, f"{name}_bias"), weight) if module.has_bias else None
-    if type(weight) is QuantTensor:
-        return calls.experts(x, ids, weight, bias)
-    return _float_experts(x, ids, weight if module.is_transposed else weight.mT, bias)
+    if type(weight) is not QuantTensor:
+        return _float_experts(x, ids, weight if module.is_transposed else weight.mT, bias)
+    out = calls.experts(x, ids, weight, bias)
+    for left, right, scale in module.__dict__.get(_FACTORS, {}).get(name, ()):
+        narrow, widen = (left, right) if module.is_transposed else (right.mT, left.mT)
+        out = out + scale * _float_experts(_float_experts(x, ids, narrow, None), ids, widen, None)
+    return out
 
 
 def _float_experts(x: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`Kernel.experts` for a float `[E, K, N]` weight, where only one of a module's two is quantized.
+    """`Kernel.experts` for a float `[E, K, N]` weight: an adapter's, or one of a module's two that is not quantized.
 
     Each expert's rows are padded to whole blocks for one `bmm`. No shape depends on the routing, so nothing waits for
     the device, and however long the prompt there are at most 2E blocks, each with a copy of its expert.

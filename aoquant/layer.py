@@ -7,6 +7,7 @@ The subclass looks at the parameters on each call, so it stays right whatever re
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from collections.abc import Callable
 from functools import cache
@@ -16,6 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from aoquant import calls, experts, hf, stored
+from aoquant.imports import after_import
 from aoquant.tensor import QuantTensor
 
 
@@ -38,7 +40,13 @@ def restore(module: nn.Module, parameter_name: str) -> None:
 
 def quantized_class(cls: type) -> type[nn.Module]:
     hf.extend_save_pretrained()
+    _extend_peft()
     return _subclass(cls)
+
+
+@cache
+def _extend_peft() -> None:
+    after_import("peft", lambda: importlib.import_module("aoquant.hf.adapters"))
 
 
 @cache

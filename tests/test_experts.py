@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.moe import use_experts_implementation
 
 import aoquant
-from aoquant import layer
+from aoquant import experts, layer
 from tests.models import outputs, tiny, tokens
 from tests.spy import DEVICES, captured, quantized, spy_fixture  # noqa: F401
 
@@ -131,6 +131,27 @@ def test_gradients_reach_tokens_shares_and_float_parameters(spy, kind, kernels):
     found, wanted = (torch.autograd.grad((run(x, ids, shares) * push).sum(), leaves) for run in (module, expected))
     for mine, theirs in zip(found, wanted, strict=True):
         assert_right(mine, theirs)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["swiglu", "transposed"])
+def test_low_rank_factors_act_as_if_added_to_the_weight(device, kind):
+    module, expected = build(kind, [None, None], torch.bfloat16, device)
+    x, ids, shares = routed(3, torch.bfloat16, device)
+    shapes = module.down_proj.shape[1], 4, module.down_proj.shape[2]
+    left, right = (torch.randn(COUNT, *shape).to(x).requires_grad_() for shape in (shapes[:2], shapes[1:]))
+    with experts.adapted(module, "down_proj", [(left, right, 0.1)]):
+        out = module(x, ids, shares)
+    first, down = (weight.dequantize().double() for weight in (module.gate_up_proj, module.down_proj))
+    down = down + 0.1 * left.double() @ right.double()
+    first, down = (first, down) if kind == "transposed" else (first.mT, down.mT)
+    gate, up = (x.double() @ first).chunk(2, -1)
+    portions = (shares * (ids == torch.arange(COUNT, device=device).view(-1, 1, 1))).sum(2, keepdim=True)
+    wanted = ((F.silu(gate) * up) @ down * portions).sum(0)
+    assert_right(out, wanted)
+    for mine, theirs in zip(*(torch.autograd.grad(y.sum(), (left, right)) for y in (out, wanted)), strict=True):
+        assert_right(mine, theirs)
+    assert_right(module(x, ids, shares), expected(x, ids, shares))
 
 
 def test_a_gradient_for_the_shares_alone(spy):

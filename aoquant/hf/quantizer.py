@@ -81,7 +81,7 @@ class Request(AoQuantConfig):
 @register_quantizer(_METHOD)
 class Quantizer(HfQuantizer):
     quantization_config: AoQuantConfig
-    is_trainable = False
+    is_trainable = True
 
     def is_serializable(self) -> bool:
         return False
