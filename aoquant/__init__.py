@@ -9,6 +9,7 @@ from aoquant import safe_loading
 
 if TYPE_CHECKING:
     from aoquant.apply import apply_quant, dequantize
+    from aoquant.cli.script import add_arguments, from_args
     from aoquant.compare import compare
     from aoquant.config import config
     from aoquant.decode.decoder import Decoder
@@ -27,12 +28,14 @@ __all__ = [
     "ColumnParallelLinear",
     "Decoder",
     "RowParallelLinear",
+    "add_arguments",
     "apply_quant",
     "compare",
     "config",
     "dequantize",
     "embed",
     "evaluate",
+    "from_args",
     "load",
     "report",
     "save",
@@ -45,12 +48,14 @@ _HOMES = {
     "ColumnParallelLinear": "parallel.linear",
     "Decoder": "decode.decoder",
     "RowParallelLinear": "parallel.linear",
+    "add_arguments": "cli.script",
     "apply_quant": "apply",
     "compare": "compare",
     "config": "config",
     "dequantize": "apply",
     "embed": "hf.embed",
     "evaluate": "evaluate",
+    "from_args": "cli.script",
     "load": "hf.load",
     "report": "report",
     "save": "hf.save",

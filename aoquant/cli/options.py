@@ -32,15 +32,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True, s
     group.add_argument(
         "--model", "--model-path", type=model_name, required=True, metavar="NAME", help="a hub name or a folder"
     )
-    group.add_argument(
-        "--torchao-config",
-        type=config_string,
-        nargs="+" if several else None,
-        action="extend" if several else "store",
-        metavar="STRING",
-        help=f"how to quantize a float model: {', '.join(scheme.STRINGS)}, "
-        "a budget such as auto-4.5bit or auto-6GB, or none (the default)",
-    )
+    group.add_argument("--torchao-config", **QUANTIZING["config"], **(_SEVERAL if several else {}))
     group.add_argument(
         "-q",
         "--quantization",
@@ -59,7 +51,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True, s
     group.add_argument("--revision", help="a branch, tag or commit on the hub")
     group.add_argument("--trust-remote-code", action="store_true", help="run the Python code that the model brings")
     if runs:
-        group.add_argument("--kernel", metavar="NAME", help="force one kernel; aoquant doctor lists them")
+        group.add_argument("--kernel", **QUANTIZING["kernel"])
         group.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto (the default: GPUs, if any)")
         group.add_argument("--report", action="store_true", help="print each weight's scheme, kernel and size")
 
@@ -72,8 +64,8 @@ def add_compile_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_method_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("calibration").add_argument
-    add("--method", type=str.lower, choices=METHODS, default="rtn", help="how to choose the codes (default: rtn)")
-    add("--calibration", metavar="FILE", help="text or JSON Lines for the method; without it the model writes its own")
+    add("--method", **QUANTIZING["method"])
+    add("--calibration", **QUANTIZING["calibration"])
 
 
 def model_name(text: str) -> str:
@@ -90,6 +82,31 @@ def config_string(text: str) -> str | None:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return None if parsed is None else str(parsed)
+
+
+_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
+# For each argument of `apply_quant`, the keywords of its flag.
+QUANTIZING: dict[str, dict[str, Any]] = {
+    "config": {
+        "type": config_string,
+        "metavar": "STRING",
+        "help": f"how to quantize a float model: {', '.join(scheme.STRINGS)}, "
+        "a budget such as auto-4.5bit or auto-6GB, or none (the default)",
+    },
+    "method": {
+        "type": str.lower,
+        "choices": METHODS,
+        "default": "rtn",
+        "help": "how to choose the codes (default: rtn)",
+    },
+    "calibration": {
+        "metavar": "FILE",
+        "help": "text or JSON Lines for the method; without it the model writes its own",
+    },
+    "exclude": {**_SEVERAL, "metavar": "PATTERN", "help": "more layers to leave float"},
+    "include": {**_SEVERAL, "metavar": "PATTERN", "help": "layers to quantize after all, like lm_head"},
+    "kernel": {"metavar": "NAME", "help": "force one kernel; aoquant doctor lists them"},
+}
 
 
 def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:

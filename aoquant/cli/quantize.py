@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", metavar="NAME", help="compressed-tensors (the default), awq, gptq or gptq_v2")
     add("--max-shard-size", default="2GB", metavar="SIZE", help="also the memory that is needed (default: 2GB)")
     add = parser.add_argument_group("quantizing").add_argument
-    add("--exclude", nargs="+", action="extend", metavar="PATTERN", help="more layers to leave float")
-    add("--include", nargs="+", action="extend", metavar="PATTERN", help="layers to quantize after all, like lm_head")
+    add("--exclude", **options.QUANTIZING["exclude"])
+    add("--include", **options.QUANTIZING["include"])
     add("--device", default="auto", help="where to round: cpu, cuda, cuda:N or auto (the default: a GPU, if any)")
 
 

@@ -1,0 +1,37 @@
+"""`--torchao-config` for anyone's own script. Every flag starts with `--torchao-`, to keep clear of the script's."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from aoquant.cli import options
+
+if TYPE_CHECKING:
+    from aoquant.apply import Model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add `--torchao-config`, and a `--torchao-` flag for each keyword of `apply_quant`. Returns the parser."""
+    if not isinstance(parser, argparse.ArgumentParser):
+        raise TypeError(f"add_arguments takes an argparse.ArgumentParser, not a {type(parser).__name__}.")
+    group = parser.add_argument_group("quantization")
+    for name, flag in options.QUANTIZING.items():
+        group.add_argument(f"--torchao-{name}", **flag)
+    return parser
+
+
+def from_args(model: Model, args: argparse.Namespace | Mapping[str, Any]) -> Model:
+    """`apply_quant` as the flags of `add_arguments` ask. Without `--torchao-config` the model is returned as it is."""
+    values = args if isinstance(args, Mapping) else {name: getattr(args, name) for name in dir(args)}
+    if "torchao_config" not in values:
+        raise TypeError("args has no torchao_config. Call aoquant.add_arguments(parser) before parser.parse_args().")
+    asked = {name: values.get(f"torchao_{name}") for name in options.QUANTIZING}
+    asked = {name: value for name, value in asked.items() if value is not None and (name, value) != ("method", "rtn")}
+    if asked and "config" not in asked:
+        raise ValueError(f"--torchao-{next(iter(asked))} does nothing without a --torchao-config, such as int4wo-128.")
+
+    from aoquant.apply import apply_quant
+
+    return apply_quant(model, asked.pop("config", None), **asked)
