@@ -21,6 +21,7 @@ from aoquant import __version__
 COMMANDS = {
     "generate": "answer a prompt with a model, quantized as it loads",
     "embed": "turn a file of texts into a .npy file of vectors",
+    "serve": "answer OpenAI's HTTP API with a model, on one machine",
     "quantize": "quantize or convert a model, and save it for other engines",
     "eval": "measure what each config string costs a model, on your text",
     "bench": "time prefill and decode, and compare config strings",

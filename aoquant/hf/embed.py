@@ -133,9 +133,11 @@ class Embedder:
                     vectors = np.zeros((len(texts), found.shape[1]), np.float32)
                 vectors[batch] = found
                 bar.update(len(batch))
-        if vectors is None:
-            return np.zeros((len(texts), self.forward([[0] * (self.first + 1)]).shape[1]), np.float32)
-        return vectors
+        return np.zeros((len(texts), self.width()), np.float32) if vectors is None else vectors
+
+    def width(self) -> int:
+        """The length of a vector, found by making one."""
+        return self.forward([[0] * (self.first + 1)]).shape[1]
 
     @torch.no_grad()
     def forward(self, batch: list[list[int]]) -> np.ndarray:

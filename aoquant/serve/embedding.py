@@ -1,0 +1,66 @@
+"""Embeddings: a request as rows, and batches of rows through an `Embedder`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from aoquant.hf import causal
+from aoquant.hf.embed import Embedder
+from aoquant.serve import bodies
+from aoquant.serve.errors import ApiError, not_finite, too_long
+from aoquant.serve.worker import Job, Row, Worker, check_ids
+
+
+class Embedding(Worker[Row]):
+    """Sends each row's job `(index, vector)`."""
+
+    def __init__(self, embedder: Embedder, *, max_batch_size: int, max_requests: int) -> None:
+        super().__init__(embedder.limit, max_batch_size, max_requests)
+        self._embedder, self._vocabulary = embedder, causal.vocabulary(embedder.body)
+        self.width = embedder.width()
+
+    def warm_up(self) -> None:
+        self._embedder.width()
+
+    def rows(self, job: Job, body: bodies.Embeddings) -> tuple[list[Row], int]:
+        """A row for each input, and how many tokens they have."""
+        if (body.dimensions or 0) > self.width:
+            raise ApiError(400, f"dimensions: this model's vectors have only {self.width}.", "dimensions")
+        cut = self.max_length if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
+        least = max(self._embedder.tokenizer.num_special_tokens_to_add(), self._embedder.first) + 1
+        if cut is not None and not least <= cut <= self.max_length:
+            message = f"truncate_prompt_tokens must be from {least} to {self.max_length}, or -1 for the latter."
+            raise ApiError(400, message, "truncate_prompt_tokens")
+        rows = [Row(job, index, self._encode(item, cut, f"input[{index}]")) for index, item in enumerate(body.input)]
+        return sorted(rows, key=lambda row: len(row.tokens)), sum(len(row.tokens) for row in rows)  # for less padding
+
+    def _encode(self, item: str | list[int], cut: int | None, param: str) -> list[int]:
+        if isinstance(item, str):
+            (ids,) = self._embedder.tokenize([item], cut or self.max_length + 1)
+        elif not self._is_framed(ids := item):
+            raise ApiError(
+                400,
+                f"{param}: these ids lack the tokens that this model puts around a text, so they are not from its "
+                "tokenizer. Send the text (in LangChain, with check_embedding_ctx_length=False).",
+                param,
+            )
+        if len(ids) > (cut or self.max_length):
+            remedy = "Split it, or send it as text with truncate_prompt_tokens=-1 to embed only its start."
+            raise too_long(f"{param} has more than {cut or self.max_length} tokens. {remedy}", param)
+        if len(ids) <= self._embedder.first:
+            raise ApiError(400, f"{param} has no tokens.", param)
+        check_ids(ids, self._vocabulary, param)
+        return ids
+
+    def _is_framed(self, ids: list[int]) -> bool:
+        """Whether the ids have the special tokens that a text gets. Some clients send the ids of OpenAI's models."""
+        (empty,) = self._embedder.tokenize([""], self.max_length)
+        return {*empty} & {*self._embedder.tokenizer.all_special_ids} <= {*ids[: len(empty)], *ids[-len(empty) :]}
+
+    def _work(self, batch: list[Row], may_grow: bool) -> None:
+        for row, vector in zip(batch, self._embedder.forward([row.tokens for row in batch]), strict=True):
+            row.done = True
+            if np.isfinite(vector).all():
+                row.job.send((row.index, vector))
+            else:
+                row.job.fail(not_finite())

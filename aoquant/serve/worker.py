@@ -1,0 +1,158 @@
+"""The queue between requests and the model, and the loop that takes batches from it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from aoquant.serve.errors import ApiError
+
+_BATCH_TOKENS = 32768  # with padding; no row joins a batch that would then hold more
+_NAP = 0.2  # seconds; a signal that another thread took does not end a wait
+_STOPPING = "the server is shutting down."
+_log = logging.getLogger("aoquant.serve")
+
+
+class Job:
+    """One request. Any thread may send it events, which its handler awaits."""
+
+    def __init__(self) -> None:
+        self.over = False
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[Any] = asyncio.Queue()
+
+    def send(self, event: object) -> None:
+        with suppress(RuntimeError):  # the loop has ended, and so nobody waits
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    def fail(self, error: ApiError) -> None:
+        if not self.over:
+            self.over = True
+            self.send(error)
+
+    async def receive(self) -> Any:
+        if isinstance(event := await self._events.get(), ApiError):
+            raise event
+        return event
+
+
+@dataclass(eq=False)
+class Row:
+    """One sequence of a request, which is one row of a batch."""
+
+    job: Job
+    index: int
+    tokens: list[int]
+    done = False
+
+    @property
+    def live(self) -> bool:
+        return not (self.done or self.job.over)
+
+
+R = TypeVar("R", bound=Row)
+
+
+class Worker(ABC, Generic[R]):
+    """Serves rows in the order of their coming. `run` has the model's thread; the other methods are for any thread."""
+
+    def __init__(self, max_length: int, max_batch_size: int, max_requests: int) -> None:
+        self.max_length, self.max_batch_size, self._max_requests = max_length, max_batch_size, max_requests
+        self._jobs: set[Job] = set()
+        self._waiting: deque[R] = deque()
+        self._batch: list[R] = []
+        self._changed = threading.Condition()
+        self._stopped = False
+
+    @abstractmethod
+    def warm_up(self) -> None:
+        """Run the model on an input that cannot be at fault."""
+
+    @abstractmethod
+    def _work(self, batch: list[R], may_grow: bool) -> None:
+        """Take the rows some way or all the way. Those that are then still live come again."""
+
+    def open(self) -> Job:
+        """A place for one request, until it is closed."""
+        with self._changed:
+            if self._stopped:
+                raise ApiError(503, _STOPPING)
+            if len(self._jobs) >= self._max_requests:
+                message = f"the server has {len(self._jobs)} requests, which is its --max-requests. Try again shortly."
+                raise ApiError(429, message, code="rate_limit_exceeded")
+            self._jobs.add(job := Job())
+        return job
+
+    def submit(self, rows: list[R]) -> None:
+        with self._changed:
+            self._waiting.extend(row for row in rows if row.live)
+            self._changed.notify()
+
+    def close(self, job: Job) -> None:
+        job.fail(ApiError(499, "the client has gone."))
+        with self._changed:
+            self._jobs.discard(job)
+            self._waiting = deque(row for row in self._waiting if row.live)
+
+    def stop(self) -> None:
+        """End every request with an error, take no more, and let `run` return."""
+        with self._changed:
+            self._stopped = True
+            for job in self._jobs:
+                job.fail(ApiError(503, _STOPPING))
+            self._changed.notify()
+
+    def load(self) -> dict[str, int]:
+        with self._changed:
+            return {"requests": len(self._jobs), "running": len(live(self._batch)), "waiting": len(self._waiting)}
+
+    def run(self) -> None:
+        while not self._stopped:
+            with self._changed:
+                self._batch = live(self._batch)
+                while self._can_grow(self._batch):
+                    self._batch.append(self._waiting.popleft())
+                if not self._batch:
+                    self._changed.wait(_NAP)
+            self._attempt(live(self._batch), may_grow=True)
+
+    def _can_grow(self, batch: list[R]) -> bool:
+        with self._changed:
+            if not self._waiting or len(batch) >= self.max_batch_size:
+                return False
+            longest = max(len(row.tokens) for row in (*batch, self._waiting[0]))
+        return not batch or (len(batch) + 1) * longest <= _BATCH_TOKENS
+
+    def _attempt(self, batch: list[R], may_grow: bool) -> None:
+        """A batch that fails is finished in halves, so that only a row that also fails alone ends its request."""
+        if not batch:
+            return
+        try:
+            return self._work(batch, may_grow)
+        except Exception as error:
+            cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:300]
+        # Out here the traceback is gone, and with it the memory that the failure may have been about.
+        _log.warning("a batch of %d failed (%s)", len(batch), cause)
+        if len(batch) == 1:
+            batch[0].job.fail(ApiError(500, f"the model failed on this request ({cause})."))
+            return self.warm_up()  # after some faults a GPU does nothing more, and then the server had better end
+        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+            while half := live(half):
+                self._attempt(half, may_grow=False)
+
+
+def live(rows: list[R]) -> list[R]:
+    return [row for row in rows if row.live]
+
+
+def check_ids(ids: list[int], vocabulary: int, param: str) -> None:
+    for token in ids:
+        if not 0 <= token < vocabulary:
+            message = f"{param}: token {token!s:.30} is not among the model's {vocabulary}. Is it the right tokenizer?"
+            raise ApiError(400, message, param)

@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from tests.decode.batches import lively
+from tests.serve.servers import byte_tokenizer, generating
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Its answers are random bytes, so characters are often split over tokens, or broken."""
+    torch.manual_seed(0)
+    return lively("llama", vocab_size=len(byte_tokenizer()), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with generating(model) as server:
+        yield server

@@ -1,0 +1,100 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import openai
+import pytest
+
+from tests.serve.servers import NAME, Client, Gate, generating, greedy, until
+
+
+def test_the_model_is_listed_and_no_other_is_served(server):
+    assert [model.id for model in server.openai.models.list()] == [NAME]
+    assert server.openai.models.retrieve(NAME).max_model_len == 128
+    for call in (partial(server.openai.models.retrieve, "gpt-4"), partial(server.complete, model="gpt-4", prompt="Hi")):
+        with pytest.raises(openai.NotFoundError, match=NAME) as caught:
+            call()
+        assert caught.value.code == "model_not_found"
+
+
+def test_curl_needs_no_content_type_and_no_model(server, model):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    status, reply = server.raw("/v1/completions", {"prompt": "Hi", "max_tokens": 4}, **form)
+    assert (status, reply["choices"][0]["text"]) == (200, greedy(model, "<s>Hi", 4))
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "words"),
+    [
+        ("/v1/responses", b"{}", 404, "/v1/chat/completions"),
+        ("/v1/completions", None, 405, "no GET"),
+        ("/v1/completions", b"{", 400, "not valid JSON"),
+        ("/v1/completions", {"prompt": "Hi", "\ud83d": 1}, 400, "not supported"),
+        ("/v1/completions", {"prompt": "a" * 100_000}, 413, "--max-request-bytes"),
+        ("/v1/completions", [b" " * 60_000] * 2, 413, "--max-request-bytes"),  # in chunks, of no stated length
+        ("/v1/embeddings", {"input": "Hi"}, 400, "generates text"),
+    ],
+    ids=range(7),
+)
+def test_every_error_has_openais_shape(server, path, body, status, words):
+    found, reply = server.raw(path, body)
+    assert found == status and words in reply["error"]["message"]
+    assert list(reply["error"]) == ["message", "type", "param", "code"]
+    until(lambda: server.load("requests") == 0)
+
+
+def test_the_client_sees_the_413_of_a_body_that_it_is_still_sending(server):
+    with pytest.raises(openai.APIStatusError) as caught:
+        server.text("a" * 20_000_000, 1)
+    assert caught.value.status_code == 413
+
+
+def test_a_fault_of_our_own_is_a_500_that_frees_its_place(server, monkeypatch):
+    monkeypatch.setattr(server.worker, "rows", lambda *_: 1 / 0)
+    status, reply = server.raw("/v1/completions", {"prompt": "Hi"})
+    assert (status, reply["error"]["type"]) == (500, "server_error")
+    until(lambda: server.load("requests") == 0)
+
+
+def test_a_key_guards_everything_but_health(model):
+    with generating(model, api_key="secret") as server:
+        assert server.text("Hi", 2) == greedy(model, "<s>Hi", 2)
+        with pytest.raises(openai.AuthenticationError), Client(server.port, "secre").openai as stranger:
+            stranger.models.list()
+        for path in ("/v1/completions", "/v1/chat/completions", "/v1/embeddings"):
+            assert server.raw(path, b"{}")[0] == server.raw(path, b"{}", Authorization="Bearer é")[0] == 401
+        assert server.raw("/health")[0] == server.raw("/v1/models", Authorization="bearer secret")[0] == 200
+
+
+def test_a_full_queue_answers_429_until_there_is_room(model):
+    with generating(model, max_requests=2) as server, ThreadPoolExecutor() as pool, Gate(model) as gate:
+        held = [pool.submit(server.text, "Hi", 2) for _ in range(2)]
+        until(lambda: server.load("requests") == 2)
+        with pytest.raises(openai.RateLimitError) as caught:
+            server.text("Hi", 2)
+        assert caught.value.response.headers["retry-after"] == "1"
+        gate.open()
+        assert held[0].result() == held[1].result() == server.text("Hi", 2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_goes_stops_its_answers(server, model, stream):
+    body = {"prompt": "Hi", "max_tokens": 100, "n": 9, "ignore_eos": True, "stream": stream}
+    with Gate(model) as gate:
+        connection = server.send("/v1/completions", body)
+        until(lambda: gate.shapes)
+        assert server.raw("/health")[1] == {"status": "ok", "requests": 1, "running": 8, "waiting": 1}
+        connection.close()
+        until(lambda: server.load("requests") == 0)
+        gate.open()
+        server.text("Next", 1)
+    assert gate.shapes == [(8, 3), (1, 5)]
+
+
+def test_stopping_tells_those_who_wait(model):
+    with generating(model) as server, ThreadPoolExecutor() as pool, Gate(model):
+        calls = [pool.submit(server.text, "Hi", 9), pool.submit(list, server.complete(prompt="Hi", stream=True))]
+        until(lambda: server.load("requests") == 2)
+        server.worker.stop()
+        for call in [*calls, pool.submit(server.text, "Late", 9)]:
+            with pytest.raises(openai.APIError, match="shutting down"):
+                call.result()
