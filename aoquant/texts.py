@@ -29,10 +29,36 @@ _BLOCK = 1 << 18  # bytes
 _BETWEEN_VALUES = re.compile(r"\s*")
 
 
+class _Unreadable(ValueError):
+    """A fault with its remedy, and another remedy that only some commands have a flag for."""
+
+    def __str__(self) -> str:
+        return ", or ".join(self.args) + "."
+
+
 def read_text(path: str | Path, encoding: str | None = None) -> str:
     """A file's text, or standard input's for `-`, with no byte-order mark and `\\n` for each line ending."""
     data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
     return _decode(data, _encoding_of(data, encoding), path)
+
+
+def read_config(path: Path, *, legacy: bool) -> str:
+    """One of a model's files, less only a first byte-order mark and a last Ctrl-Z. `legacy` lets it be in cp1252."""
+    data = path.read_bytes()
+    try:
+        text = data.decode(encoding := _encoding_of(data, None))
+    except UnicodeDecodeError as error:
+        problem = _undecodable(data, encoding, error, path)
+        if not legacy or encoding != "utf-8":
+            raise ValueError(f"{problem}. Save the file as UTF-8, or get it again.") from None
+        warnings.warn(f"{problem}, so the file is read as cp1252. Save it as UTF-8 to be sure.", stacklevel=1)
+        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    return text.removeprefix("\ufeff").removesuffix("\x1a")
+
+
+def _undecodable(data: bytes, encoding: str, error: UnicodeDecodeError, path: str | Path, first_line: int = 1) -> str:
+    line = data[: error.start].decode(encoding, "replace").count("\n") + first_line
+    return f"{_label(path)}, line {line}: byte {data[error.start]:#04x} is not {encoding} text"
 
 
 def _encoding_of(data: bytes, named: str | None) -> str:
@@ -46,11 +72,12 @@ def _decode(data: bytes, encoding: str, path: str | Path, first_line: int = 1) -
     except LookupError:
         raise ValueError(f"unknown encoding {encoding!r:.60}. Usual ones are utf-8, utf-16 and cp1252.") from None
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + first_line
+        problem = f"{_undecodable(data, encoding, error, path, first_line)}. Save the file as UTF-8 text"
+        raise _Unreadable(problem, "name its encoding (such as --encoding cp1252)") from None
+    if first_line == 1 and text.startswith("{\\rtf1"):
         raise ValueError(
-            f"{_label(path)}, line {line}: byte {data[error.start]:#04x} is not {encoding} text. "
-            "Save the file as UTF-8 text, or name its encoding (such as --encoding cp1252)."
-        ) from None
+            f"{_label(path)} is rich text (RTF), whose markup would be read as words. Save it as plain text."
+        )
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + first_line
         raise ValueError(f"{_label(path)}, line {line}: a NUL byte, so this is not text. Save the file as UTF-8 text.")
@@ -90,10 +117,13 @@ def read_running_text(
 
 def read_samples(path: str | Path) -> list[Any]:
     """A JSON file's records as they are, or a plain file as one text."""
-    label, text = _label(path), read_text(path)
     if Path(path).suffix.lower() in _TABLE_SUFFIXES:
-        raise ValueError(f"{label} is a table. Save its column of text as JSON Lines or as a .txt file.")
-    return [record for _, record in _records(text, label)] if _is_json(path, text, "auto", None) else [text]
+        raise ValueError(f"{path} is a table. Save its column of text as JSON Lines or as a .txt file.")
+    try:
+        label, text = _label(path), read_text(path)
+        return [record for _, record in _records(text, label)] if _is_json(path, text, "auto", None) else [text]
+    except _Unreadable as error:
+        raise _Unreadable(error.args[0]) from None  # no flag says how to read this file
 
 
 def _blocks(path: str | Path, encoding: str | None) -> Iterator[tuple[int, str]]:
@@ -178,9 +208,10 @@ def _records(text: str, label: str, first_line: int = 1) -> Iterator[tuple[str, 
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise ValueError(
+            raise _Unreadable(
                 f"{label}, line {error.lineno + first_line - 1}, column {error.colno}: not valid JSON ({error.msg}). "
-                "Correct it, or pass --input-format lines if each line is one text."
+                "Correct it",
+                "pass --input-format lines if each line is one text",
             ) from None
         after = _skip_space(text, end)
         if isinstance(value, list) and (start, after) == (first, len(text)):

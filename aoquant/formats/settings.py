@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from aoquant import texts
 from aoquant.formats.stored import FormatError
 
 T = TypeVar("T")
@@ -14,12 +15,8 @@ T = TypeVar("T")
 
 def read_json(path: Path) -> dict[str, Any]:
     """A file's JSON object, in UTF-8, UTF-16 or UTF-32, with or without a BOM, or in a Windows code page."""
-    data = path.read_bytes()
     try:
-        try:
-            content = json.loads(data)
-        except UnicodeDecodeError:
-            content = json.loads(data.decode("cp1252", "replace"))
+        content = json.loads(texts.read_config(path, legacy=True))
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not valid JSON ({error}). Repair it, or get the file again.") from None
     if not isinstance(content, dict):

@@ -14,6 +14,7 @@ import huggingface_hub
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import tqdm
 
+from aoquant import texts
 from aoquant.formats import read_json
 from aoquant.hf import files
 from aoquant.hf.files import CheckpointError
@@ -112,7 +113,7 @@ def modules(folder: Path) -> list[dict[str, Any]]:
     """A sentence-transformers model's stages, or none for another model."""
     path = folder / "modules.json"
     try:
-        return [dict(stage) for stage in json.loads(path.read_bytes())] if path.is_file() else []
+        return [dict(stage) for stage in json.loads(texts.read_config(path, legacy=True))] if path.is_file() else []
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"{path} is not a JSON list of modules ({error}). Repair it, or get it again.") from None
 

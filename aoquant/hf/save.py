@@ -6,7 +6,6 @@ import copy
 import functools
 import logging
 import os
-import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,7 +18,7 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
 from aoquant import formats
-from aoquant.hf import files, hub
+from aoquant.hf import files, hub, plain
 from aoquant.hf.activation import ScaledActivation
 from aoquant.hf.folder import output_path, replacing
 from aoquant.hf.plan import clear_tie_flag
@@ -93,11 +92,12 @@ def write(
     """Write a checkpoint, with copies of the `extras`. Returns the format's remarks, none of which is of a loss."""
     destination, shard_size = output_path(folder), parse_size(max_shard_size)
     export = Export(contents, format, original_names)
+    repairs = {name: plain.repaired(path) for name, path in extras.items()}  # other engines read only plain UTF-8
     with replacing(destination, lambda new: _obsolete(destination, new, keep_companions)) as new:
         export.write(new, shard_size)
         for name, path in extras.items():
             (new / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, new / name)
+            (new / name).write_bytes(repairs[name] or path.read_bytes())
         if tokenizer is not None:
             tokenizer.save_pretrained(new)
         _write_configs(contents, export.writer, new)
@@ -226,7 +226,8 @@ def _save_pretrained(
     folder, source, tokenizer = output_path(save_directory), hub.folder_of(model, offline=True), None
     if source and _has_tokenizer(source) and not _has_tokenizer(folder):
         with suppress(ValueError, OSError, ImportError):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            readable = plain.view(source, ["config.json", *hub.companions(source, stages=False)])
+            tokenizer = transformers.AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
     extras = {name: path for name, path in companions(source).items() if not hub.is_tokenizer_file(name)}
     extras = {name: path for name, path in extras.items() if not (folder / name).exists()}
     contents = contents_of(model, state_dict)

@@ -8,6 +8,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from aoquant.formats import read_json
+from aoquant.hf import hub, plain
 from aoquant.hf.load import read_config
 
 
@@ -18,10 +20,15 @@ def load_tokenizer(name: str, folder: Path, trust_remote_code: bool = False) -> 
     config, _ = read_config(folder, trust_remote_code, {})
     config.name_or_path = name  # transformers corrects some models' tokenizers by their hub name
     advice = "Copy its files there from the model that this one was made from."
+    own = [file for file in hub.companions(folder, stages=False) if hub.is_tokenizer_file(file)]
+    readable = plain.view(folder, ["config.json", *own])
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
-    except (ValueError, OSError) as error:
-        if any(folder.glob("*token*")):
+        tokenizer: Any = AutoTokenizer.from_pretrained(readable, config=config, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        for file in own:
+            if file.endswith(".json"):
+                read_json(folder / file)  # transformers does not say which file is broken
+        if own or any(folder.glob("*token*")):
             raise ValueError(f"the tokenizer of {name} cannot be loaded: {error}") from error
         raise ValueError(f"{name} has no tokenizer. {advice}") from error
     # Without the files, transformers may also make a tokenizer that knows only the special tokens.
