@@ -9,8 +9,9 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ SHARD = re.compile(r"(.+)-\d+-of-\d+\.safetensors")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _CHUNK = 1 << 22  # elements that pass through the host at once, on their way to another dtype or device
+_GAP = 512  # bytes; a shorter one is read and dropped, which is quicker than seeking past it
 _AGAIN = "Download or copy the checkpoint again."
 _DTYPES = {
     "F64": torch.float64,
@@ -106,24 +108,50 @@ class Files:
         device: torch.device | str = "cpu",
         dtype: torch.dtype | None = None,
         index: int | None = None,
+        box: Sequence[slice] = (),
     ) -> Tensor:
-        """A tensor in memory of its own, or only entry `index` of its first axis."""
+        """A tensor in memory of its own, or only entry `index` of its first axis. `box` cuts its next one or two."""
         entry = self.entries[key]
-        out = torch.empty(entry.shape[index is not None :], dtype=dtype or entry.dtype, device=device)
+        shape = entry.shape[index is not None :]
+        runs = [range(length)[cut] for length, cut in zip(shape, box, strict=False)]
+        out = torch.empty([*map(len, runs), *shape[len(runs) :]], dtype=dtype or entry.dtype, device=device)
         if out.is_meta or not out.numel():
             return out
+        first = (index or 0) * math.prod(shape)
+        first += sum(run.start * math.prod(shape[axis + 1 :]) for axis, run in enumerate(runs))
+        stride = 0 if out.shape[1:] == shape[1:] else math.prod(shape[1:])  # between the rows of a box
+        parts = out.flatten(1).split(max(1, _CHUNK // 16 // stride)) if stride else out.view(1, -1).split(_CHUNK, 1)
         direct = out.is_cpu and out.dtype == entry.dtype
-        with entry.path.open("rb") as file:
-            file.seek(entry.offset + (index or 0) * out.numel() * entry.dtype.itemsize)
-            for part in out.view(-1).split(_CHUNK):
-                raw = part if direct else torch.empty(len(part), dtype=entry.dtype, device="cpu")
-                if file.readinto(raw.view(torch.uint8).numpy().data) != raw.nbytes:
+        with entry.path.open("rb", buffering=0) as file:
+            for part in parts:
+                raw = part if direct else torch.empty(part.shape, dtype=entry.dtype, device="cpu")
+                if not _fill(file, entry.offset + first * raw.itemsize, stride * raw.itemsize, raw):
                     raise CheckpointError(f"{entry.path} was truncated while {key} was read from it. {_AGAIN}")
+                first += stride * len(part) or part.numel()
                 if not direct:
                     part.copy_(raw)
                 if part.dtype == torch.float16 != raw.dtype and part.isinf().sum().item() > raw.isinf().sum().item():
                     raise CheckpointError(f"{key} holds values too large for float16. Load it in bfloat16 or float32.")
         return out
+
+
+def _fill(file: FileIO, offset: int, stride: int, raw: Tensor) -> bool:
+    """Read rows that lie `stride` bytes apart, and say whether the file had them all."""
+    rows = raw.view(-1).view(torch.uint8).view(len(raw), -1)
+    count, width = rows.shape
+    if count > 1 and stride - width < _GAP:
+        span = torch.empty(1, stride * (count - 1) + width, dtype=torch.uint8, device="cpu")
+        found = _fill(file, offset, 0, span)
+        rows.copy_(span.as_strided(rows.shape, (stride, 1)))
+        return found
+    for number, row in enumerate(rows.numpy()):
+        file.seek(offset + number * stride)
+        rest = row.data
+        while rest:
+            if not (read := file.readinto(rest)):
+                return False
+            rest = rest[read:]
+    return True
 
 
 def main_file(names: Iterable[str], where: str) -> str:

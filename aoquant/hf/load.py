@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import inspect
-import json
 import os
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,11 +18,11 @@ from torchao.core.config import AOBaseConfig
 
 from aoquant import formats
 from aoquant.apply import parse_recipes
-from aoquant.hf import calibrated, files, hub
+from aoquant.hf import calibrated, files, hub, plain
 from aoquant.hf.files import CheckpointError, Files
 from aoquant.hf.quantizer import Request
 from aoquant.parallel import world
-from aoquant.parallel.share import check_family
+from aoquant.parallel.share import Share
 from aoquant.scheme import Scheme
 from aoquant.select import Patterns
 
@@ -97,9 +94,9 @@ def load(
             )
         device_map = world.join(tp_size, device_map)
     if whole:
-        plain = partial(run, Request(), name, quantization, revision=revision, **settings, **options)
+        unquantized = partial(run, Request(), name, quantization, revision=revision, **settings, **options)
         choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include, "kernel": kernel}
-        return calibrated.load_and_apply(plain, torchao_config, calibration, device_map, **choices)
+        return calibrated.load_and_apply(unquantized, torchao_config, calibration, device_map, **choices)
     request = Request(torchao_config, exclude=exclude, include=include, kernel=kernel)
     request.ep_size = ep_size if split else None
     return run(request, name, quantization, device_map=device_map, revision=revision, **settings, **options)
@@ -139,17 +136,19 @@ def run(
         raise CheckpointError(f"{os.fspath(name)} has no config.json, so it is not a transformers checkpoint.")
     formats.detect(folder, quantization)  # a layout that is not read is refused before its weights are fetched
     config, options = read_config(folder, trusted, options)
-    if request.ep_size is not None:
-        check_family(config)
+    model_class = model_class or _model_class(config, folder, trusted)
+    if request.ep_size is not None and not os.path.isdir(os.path.expanduser(name)):
+        _check_split(model_class, config, trusted, request.ep_size)
     main = hub.weights(name, folder, **fetching)
     tensors = files.open_folder(main)
     request.opened = tensors, formats.detect(folder, quantization, tensors.entries.keys())
     config.transformers_weights = main.name
     options.setdefault("use_kernels", False)  # they are code from the hub, and some read weights as plain floats
-    options.setdefault("generation_config", _edited_generation_config(folder))
+    if (folder / "generation_config.json").is_file():
+        formats.read_json(folder / "generation_config.json")  # transformers would go without a broken one
 
-    model = (model_class or _model_class(config, folder, trusted)).from_pretrained(
-        folder,
+    model = model_class.from_pretrained(
+        plain.view(folder, ["config.json", "generation_config.json", main.name]),
         config=config,
         dtype=asked_dtype or _own_dtype(config, tensors),
         quantization_config=request,
@@ -161,42 +160,25 @@ def run(
     return model
 
 
+def _check_split(model_class: Any, config: Any, trusted: bool, ep_size: int) -> None:
+    """A split that cannot work is refused before the weights are fetched."""
+    config = copy.deepcopy(config)
+    with torch.device("meta"):
+        auto = hasattr(model_class, "from_config")
+        model = model_class.from_config(config, trust_remote_code=trusted) if auto else model_class(config)
+    Share(model, torch.distributed.group.WORLD, ep_size)
+
+
 def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model's config without a word of quantization, and the options that were not settings of it."""
-    settings = formats.read_json(folder / "config.json")
-    with ExitStack() as stack:
-        if not _is_plain(folder / "config.json"):
-            clean = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            (clean / "config.json").write_text(json.dumps(settings))
-            for path in folder.glob("*.py") if trusted else ():
-                shutil.copyfile(path, clean / path.name)
-            folder = clean
-        config, options = transformers.AutoConfig.from_pretrained(
-            folder, trust_remote_code=trusted, return_unused_kwargs=True, **options
-        )
+    formats.read_json(folder / "config.json")  # for its errors, which give the line
+    config, options = transformers.AutoConfig.from_pretrained(
+        plain.view(folder, ["config.json"]), trust_remote_code=trusted, return_unused_kwargs=True, **options
+    )
     for part in (config, config.get_text_config(decoder=True)):
         for key in ("quantization_config", "compression_config"):
             vars(part).pop(key, None)
     return config, {key: value for key, value in options.items() if key != "name_or_path"}
-
-
-def _edited_generation_config(folder: Path) -> Any:
-    """None unless transformers cannot read the file, and so would drop its settings or fail."""
-    own = folder / "generation_config.json"
-    path = own if own.is_file() else folder / "config.json"
-    settings = formats.read_json(path)
-    if _is_plain(path):
-        return None
-    return transformers.GenerationConfig.from_dict(settings | ({} if path == own else {"_from_model_config": True}))
-
-
-def _is_plain(path: Path) -> bool:
-    """Whether transformers can read a JSON file, which it cannot after an editor has given it a byte order mark."""
-    try:
-        json.loads(path.read_text("utf-8"))
-    except ValueError:
-        return False
-    return True
 
 
 def _model_class(config: Any, folder: Path, trusted: bool) -> Any:

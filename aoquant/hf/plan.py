@@ -15,12 +15,13 @@ from aoquant.apply import warn_of_gaps
 from aoquant.calibration.rounding import round_to_nearest
 from aoquant.checks import scale_dtype
 from aoquant.hf import specs
-from aoquant.hf.files import CheckpointError
 from aoquant.hf.heap import Heap
-from aoquant.hf.sources import Block, Device
+from aoquant.hf.slices import Slices
+from aoquant.hf.sources import Block, Device, check_finite
 from aoquant.hf.survey import Survey
 from aoquant.kernels.base import Spec
-from aoquant.parallel.cuts import Cut, Orders
+from aoquant.parallel.cuts import Cut, HeadsCut, Orders
+from aoquant.progress import progress
 from aoquant.report import record_notes, record_skip
 from aoquant.scheme import Scheme
 from aoquant.select import Choice, Patterns, require_some, select
@@ -38,8 +39,9 @@ class Plan:
         self.survey, self.model, self.sources = survey, survey.model, dict(survey.sources)
         self.sites = {site.name: site for site in sites(self.model)}
         self.schemes: dict[str, Scheme] = {}
-        self.cuts: Mapping[str, Cut] = {}  # where this process is one rank, and keeps only slices
-        self._orders: dict[str, Orders] = {}
+        self.cuts: dict[str, Cut] = {}  # where this process is one rank, and keeps only slices
+        self._reordered: dict[str, list[Weight | None]] = {}
+        self._early: dict[str, Tensor] | None = None  # slices that were read before their turn
         self._heap = Heap()
         if any(schemes.values()):
             self._choose(schemes, exclude, include)
@@ -105,13 +107,22 @@ class Plan:
         return math.prod(rows) * (columns * scheme.bits / 8 + groups * 4)
 
     def weights(self, name: str, device: Device, spec: Spec | None = None) -> Iterator[Weight]:
-        """A quantized parameter's matrix, or each expert's, in the form `spec` if it is given."""
-        for blocks in self.sources[name].matrices(device):
-            weight = self._weight(name, blocks)
-            blocks.clear()
+        """A quantized parameter's matrix, or each expert's, or a rank's slices, in the form `spec` if it is given."""
+        if name in self.cuts:
+            found = self._slices(name, device).weights(self.schemes.get(name))
+        else:
+            found = self._whole_weights(name, device)
+        for weight in found:
             if weight.codes.is_cpu:
                 self._heap.worked_on(weight.codes.numel())
             yield weight if spec is None else specs.widen(weight, spec)
+            del weight
+
+    def _whole_weights(self, name: str, device: Device) -> Iterator[Weight]:
+        for blocks in self.sources[name].matrices(device):
+            weight = self._weight(name, blocks)
+            blocks.clear()
+            yield weight
             del weight
 
     def _weight(self, name: str, blocks: list[Block]) -> Weight:
@@ -119,19 +130,12 @@ class Plan:
         if not source.quantized and scheme is not None:
             floats = [block for block in blocks if isinstance(block, Tensor)]
             matrix = floats[0] if len(floats) == 1 else torch.cat(floats)
-            if not (matrix.amin().isfinite() & matrix.amax().isfinite()):
-                raise CheckpointError(f"{name} holds NaN or infinite values. The checkpoint is damaged.")
+            check_finite(matrix, name)
             return round_to_nearest(matrix, scheme)
         packed = [block for block in blocks if isinstance(block, Weight)]
         if len(packed) < len(blocks):
-            raise specs.Unfit("the checkpoint has some of its experts' matrices in float")
-        weight = specs.join(packed)
-        if scheme not in (None, weight.scheme):
-            raise ValueError(
-                f"{name} is already {weight.scheme} in the checkpoint, and making it {scheme} would add one error to "
-                "the other. Leave out the config string, or give it with the float model."
-            )
-        return weight
+            raise specs.Unfit(specs.SOME_FLOAT)
+        return specs.as_asked(specs.join(packed), scheme, name)
 
     def spec(self, name: str, device: Device) -> Spec | None:
         """The one form of a parameter's matrices, or None if it is float. Packed tensors are read to find it."""
@@ -153,6 +157,19 @@ class Plan:
         target = self.sources[name].target
         if device.type == "meta":
             return torch.empty(target.shape, dtype=target.dtype, device=device)
+        if self._early is None:
+            # Packing takes several times a slice's size, so the largest go first, while a rank's memory is empty.
+            names = sorted(self.quantized & self.cuts.keys(), key=lambda name: (-self._slice_size(name), name))
+            bar = progress("Loading slices", len(names), items=names) if names else ()
+            self._early = {name: self._load(name, device, kernel) for name in bar}
+        return self._early.pop(name) if name in self._early else self._load(name, device, kernel)
+
+    def _slice_size(self, name: str) -> float:
+        shape = self.sources[name].target.shape
+        return math.prod(shape) * self.cuts[name].kept(shape)
+
+    def _load(self, name: str, device: torch.device, kernel: str | None) -> Tensor:
+        source, target = self.sources[name], self.sources[name].target
         self._heap.worked_on(math.prod(target.shape))
         if name in self.quantized:
             try:
@@ -161,33 +178,44 @@ class Plan:
                 pass  # leaving the block frees what was packed so far
             if spec := self.spec(name, device):
                 return self._install(name, self.weights(name, device, spec), device, kernel)
-        whole, cut = self.sources[name].floats(device), self.cuts.get(name)
-        if cut is None:
-            return whole
-        part = nn.Parameter(cut.floats(whole, self._orders_for(cut, device)), requires_grad=False)
+        if name not in self.cuts:
+            return source.floats(device)
+        if len(target.shape) == 1 or name.endswith("bias"):
+            values = self.cuts[name].floats(source.floats(device), self._orders(self.cuts[name], device))
+        else:
+            values = self._slices(name, device).floats()
+        part = nn.Parameter(values, requires_grad=False)
         _assign(self.model, name, part)  # transformers refuses a tensor of another shape than the one that it finds
         return part
 
-    def _orders_for(self, cut: Cut, device: Device) -> Orders:
+    def _slices(self, name: str, device: Device) -> Slices:
+        cut = self.cuts[name]
+        if isinstance(cut, HeadsCut) and (row := self._first_rows(name, None, device)[0]):
+            cut = self.cuts[name] = cut.settled(name, row)
+        return Slices(self.sources[name], cut, self._orders(cut, device), device)
+
+    def _orders(self, cut: Cut, device: Device) -> Orders:
         """The column orders that a cut follows. They may be needed before their own weight's turn."""
-        if cut.follows is None:
-            return []
-        if cut.follows not in self._orders:
-            source = self.sources[cut.follows]
-            may_have = any(key.endswith("g_idx") for key in source.keys)
-            self._orders[cut.follows] = [
-                block.order.cpu() if isinstance(block, Weight) and block.order is not None else None
-                for [block] in (source.matrices(device) if may_have else ())
-            ]
-        return self._orders[cut.follows]
+        rows = self._first_rows(cut.follows, cut.experts, device) if cut.follows else []
+        return [None if row is None else row.order for row in rows]
+
+    def _first_rows(self, name: str, experts: range | None, device: Device) -> list[Weight | None]:
+        """One row of the matrix, or of each expert up to the last of `experts`, if it is wanted and in act-order."""
+        if name not in self._reordered:
+            source, wanted = self.sources[name], experts or range(1)
+            found = self._reordered[name] = [None] * wanted.stop
+            region, columns = source.regions(device), range(source.target.matrix_shape[-1])
+            for expert in wanted if any(key.endswith("g_idx") for key in source.keys) else ():
+                *_, block = next(region(expert, range(1), columns))
+                if isinstance(block, Weight) and block.order is not None:
+                    found[expert] = block.rows(slice(1)).map(lambda tensor: tensor.to("cpu", copy=True))
+        return self._reordered[name]
 
     def _install(self, name: str, weights: Iterator[Weight], device: Device, kernel: str | None) -> Tensor:
         site, target = self.sites[name], self.sources[name].target
         options: dict[str, Any] = {"transposed": site.transposed, "kernel": kernel}
-        count = target.shape[0]
-        if cut := self.cuts.get(name):
-            weights, count = cut.weights(weights, self._orders_for(cut, device)), len(cut.experts or ())
         if len(target.shape) == 3:
+            count = len(self.cuts[name].experts or ()) if name in self.cuts else target.shape[0]
             tensor = QuantTensor.from_experts(weights, count, target.dtype, **options)
         else:
             [weight] = weights

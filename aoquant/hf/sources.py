@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aoquant.formats import Format
+from aoquant.formats import Format, slicing
+from aoquant.formats.slicing import as_slice
+from aoquant.formats.stored import FormatError
 from aoquant.hf import names, specs
 from aoquant.hf.files import CheckpointError, Files
 from aoquant.weight import Weight
 
 Device = torch.device | str
 Block = Tensor | Weight  # [N, K]: some or all of a matrix's rows
+Strip = tuple[int, int, Block]  # its first row and first column, and the values
+Region = Callable[[int, range, range], Iterator[Strip]]  # strips that cover at least an expert's rows and columns
+_STRIP = 1 << 18  # elements
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,11 @@ class Source(ABC):
     def matrices(self, device: Device) -> Iterator[list[Block]]:
         """The matrix, or each expert's, as blocks of rows."""
 
+    def regions(self, device: Device) -> Region:
+        """A way to read parts of the matrices. This one reads them all, and holds them until it is dropped."""
+        whole = cache(lambda: list(self.matrices(device)))
+        return lambda expert, rows, columns: iter([(0, 0, whole()[expert][0])])
+
     def floats(self, device: Device) -> Tensor:
         """The whole parameter, dequantized if need be."""
         out = torch.empty(self.target.shape, dtype=self.target.dtype, device=device)
@@ -78,6 +89,18 @@ class Plain(Source):
         for index in range(self.target.shape[0]) if len(self.target.shape) == 3 else [None]:
             read = self.files.read
             yield [_upright(read(self.keys[0], device, self.target.dtype, index), self.target)]
+
+    def regions(self, device: Device) -> Region:
+        return partial(self._region, device)
+
+    def _region(self, device: Device, expert: int, rows: range, columns: range) -> Iterator[Strip]:
+        target = self.target
+        read = partial(self.files.read, self.keys[0], device, target.dtype, expert if len(target.shape) == 3 else None)
+        if target.transposed:  # its rows are the file's columns, so each strip would pass over all of it
+            yield rows.start, columns.start, read([as_slice(columns), as_slice(rows)]).mT
+            return
+        for strip in slicing.strips(rows, len(columns), 1, _at_once(device)):
+            yield strip.start, columns.start, read([as_slice(strip), as_slice(columns)])
 
 
 class Converted(Source):
@@ -133,6 +156,28 @@ class Quantized(Source):
         else:
             yield [self._read(device)]
 
+    def regions(self, device: Device) -> Region:
+        whole, shape = super().regions(device), self.target.matrix_shape
+        keys = {suffix: key for suffix, key in self.suffixes.items() if not self.format.unused(key)}
+        shapes = {suffix: self.files.entries[key].shape for suffix, key in keys.items()}
+
+        def read(suffix: str, index: int | None, box: Sequence[slice]) -> Tensor:
+            return self.files.read(keys[suffix], device, None, index, box)
+
+        def region(expert: int, rows: range, columns: range) -> Iterator[Strip]:
+            done = 0
+            try:
+                module = slicing.Module(self.format, self.module, shape, shapes, read)
+                for row, column, weight in module.strips(expert, rows, columns, _at_once(device)):
+                    yield row, column, specs.recall(weight, self.files.metadata.get(self.module))
+                    done = row + weight.out_features
+            except FormatError:  # an unusual form, or damage, which only the whole tensors can describe truly
+                for _, _, block in whole(expert, rows, columns):
+                    assert isinstance(block, Weight)
+                    yield done, 0, block.rows(slice(done, None))
+
+        return region
+
 
 class Experts(Source):
     """A stack that the checkpoint holds as one or two modules for each expert."""
@@ -162,6 +207,28 @@ class Experts(Source):
     def matrices(self, device: Device) -> Iterator[list[Block]]:
         for row in self.grid:
             yield [next(part.matrices(device))[0] for part in row]
+
+    def regions(self, device: Device) -> Region:
+        def region(expert: int, rows: range, columns: range) -> Iterator[Strip]:
+            for position, part in enumerate(self.grid[expert]):
+                height = part.target.shape[0]
+                if own := range(max(rows.start - position * height, 0), min(rows.stop - position * height, height)):
+                    for row, column, block in part.regions(device)(0, own, columns):
+                        yield position * height + row, column, block
+
+        return region
+
+
+def check_finite(values: Tensor, name: str) -> Tensor:
+    """The largest magnitude."""
+    largest = torch.stack(torch.aminmax(values)).abs().amax()
+    if not largest.isfinite():
+        raise CheckpointError(f"{name} holds NaN or infinite values. The checkpoint is damaged.")
+    return largest
+
+
+def _at_once(device: Device) -> int:
+    return _STRIP if torch.device(device).type == "cpu" else 32 * _STRIP  # a GPU wants few launches
 
 
 def _upright(tensor: Tensor, target: Target) -> Tensor:

@@ -15,9 +15,11 @@ from dataclasses import replace
 import torch
 
 from aoquant.kernels.base import Spec
+from aoquant.scheme import Scheme
 from aoquant.weight import Weight
 
 _RECORDED = ("group_size", "symmetric", "per_tensor")
+SOME_FLOAT = "the checkpoint has some of its experts' matrices in float"
 _SCALE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
@@ -55,7 +57,7 @@ def widen(weight: Weight, spec: Spec) -> Weight:
 
 
 def join(blocks: Sequence[Weight]) -> Weight:
-    """One matrix of an expert's gate and up projections, which were quantized apart."""
+    """One matrix of an expert's gate and up projections, which were quantized apart, or of strips."""
     if len(blocks) == 1:
         return blocks[0]
     spec = common(map(Spec.of, blocks))
@@ -66,6 +68,16 @@ def join(blocks: Sequence[Weight]) -> Weight:
     if not all(torch.equal(order, orders[0]) for order in orders):
         raise Unfit("the checkpoint's gate and up projections have different activation orders")
     return Weight.join(blocks)
+
+
+def as_asked(weight: Weight, scheme: Scheme | None, name: str) -> Weight:
+    """A checkpoint's weight, unless the caller asked for another scheme than it has."""
+    if scheme not in (None, weight.scheme):
+        raise ValueError(
+            f"{name} is already {weight.scheme} in the checkpoint, and making it {scheme} would add one error to "
+            "the other. Leave out the config string, or give it with the float model."
+        )
+    return weight
 
 
 def record(spec: Spec) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from aoquant import layer
 from aoquant.kernels.base import Spec
 from aoquant.parallel import collectives
-from aoquant.parallel.cuts import Cut, Orders
+from aoquant.parallel.cuts import Cut, HeadsCut, Orders
 from aoquant.parallel.share import Share
 from aoquant.tensor import QuantTensor
 
@@ -34,6 +34,9 @@ def shard(model: Any, device_mesh: Any, *, ep_size: int = 1) -> Any:
     if len(devices) > 1 or model.device.type == "meta":
         where = " and ".join(sorted(map(str, devices)))
         raise ValueError(f"the model is on {where}, and must be on one real device. Or use aoquant.load(tp_size=).")
+    for name, cut in share.cuts.items():
+        if isinstance(cut, HeadsCut) and isinstance(whole := model.get_parameter(name), QuantTensor):
+            share.cuts[name] = cut.settled(name, whole.unpack().rows(slice(1))) if whole.spec.reordered else cut
     leaders = {cut.follows for cut in share.cuts.values()}
     orders = {name: _orders(model.get_parameter(name)) if name else [] for name in leaders}
     for name, cut in share.cuts.items():
@@ -59,5 +62,5 @@ def _slice(whole: QuantTensor, cut: Cut, orders: Orders) -> QuantTensor:
     weights = cut.weights(whole.matrices(), orders)
     first, count = next(weights), None if cut.experts is None else len(cut.experts)
     return QuantTensor.placed(
-        chain([first], weights), Spec.of(first), count, False, whole.device, whole.dtype, whole.forced
+        chain([first], weights), Spec.of(first), count, whole.transposed, whole.device, whole.dtype, whole.forced
     )

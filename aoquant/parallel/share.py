@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from fnmatch import fnmatchcase
-from itertools import accumulate, chain
+import re
+import warnings
+from collections import defaultdict
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from aoquant import experts, families
-from aoquant.parallel import collectives, splits
-from aoquant.parallel.cuts import Cut
+from aoquant import experts
+from aoquant.parallel import blocks, collectives
+from aoquant.parallel.blocks import Block, Experts, Mlp, Place
+from aoquant.parallel.cuts import Cut, HeadsCut
+from aoquant.parallel.rehearsal import Fault, Rehearsal
 from aoquant.report import record_notes
-from aoquant.structure import SHARDED, float_class, foreign_type, require_whole
+from aoquant.structure import SHARDED, require_whole
 from aoquant.tensor import QuantTensor
 
 
@@ -23,178 +25,161 @@ class Share:
     """`cuts` says what to keep of each parameter that is split. Once they are in place, `connect` joins the ranks."""
 
     def __init__(self, model: Any, group: Any, ep_size: int = 1) -> None:
-        check_family(getattr(model, "config", None), type(model))
+        if not hasattr(model, "base_model_prefix"):
+            raise TypeError(f"only a transformers model can be split, not a {type(model).__name__}")
         require_whole(model, "split again")
-        self.model, self.group, self.ep_size = model, group, ep_size
-        self.rank, self.size = group.rank(), group.size()
-        self.cuts: dict[str, Cut] = {}
-        self._heads: list[tuple[Any, int, int]] = []
-        self._summed: list[nn.Module] = []
+        self.model, self.group, self.place = model, group, Place(group.rank(), group.size(), ep_size)
+        self.blocks, self.whole = blocks.find(model)
+        self._apart: set[str] = set()  # modules whose experts and shared MLPs need a sum each
+        if self.blocks:
+            self._rehearse()
+        if not self.blocks:
+            why = "; ".join(self._left_whole()) or "it has no tp_plan, and its layers have none of the usual names"
+            raise ValueError(
+                f"a {type(model).__name__} cannot be split across ranks: {why}. device_map spreads any model's layers."
+            )
+        self._check_sizes()
+        self.cuts: dict[str, Cut] = {name: cut for block in self.blocks for name, cut in block.cuts(self.place).items()}
 
-        plan = model.config.base_model_tp_plan or {}
-        ends = [f"*{pattern}" for pattern, style in plan.items() if style.startswith("rowwise")]
-        modules = dict(model.named_modules())
-        blocks: list[tuple[Callable[[str, Any], None], str]] = []
-        for path, module in modules.items():
-            parent, _, name = path.rpartition(".")
-            planned = any(fnmatchcase(path, pattern) for pattern in ends)
-            if name == "o_proj" and planned:
-                blocks.append((self._attention, parent))
-                self._summed.append(module)
-            elif name == "down_proj" and (planned or families.SHARDED_MLPS.fullmatch(parent.rpartition(".")[2])):
-                blocks.append((self._mlp, parent))
-                if not hasattr(modules[parent.rpartition(".")[0]], "experts"):  # or it joins the experts' sum
-                    self._summed.append(module)
-            elif experts.follows_convention(float_class(module)):
-                blocks.append((self._experts, path))
-                self._summed.append(modules[parent])
-        if not blocks:
-            raise ValueError(f"the tp_plan of this {type(model).__name__} splits nothing. Use device_map instead.")
-        for _, path in blocks:
-            _check_block(path, modules[path])
-        self._check_sizes({path: modules[path] for _, path in blocks})
-        for split, path in blocks:
-            split(path, modules[path])
+    def _rehearse(self) -> None:
+        """Leave only the blocks that are right when split. Every rank rehearses the same ranks, and so agrees."""
+        rehearsal = Rehearsal(self.model)
+        for block in list(self.blocks):
+            if block.path not in rehearsal.ran and _last_layer(block) not in rehearsal.ran:
+                self._leave_whole([block], "text does not pass through it")
+        while self.blocks:
+            self._check_sizes()
+            try:
+                for place in self._unlike_places():
+                    rehearsal.check(self.blocks, self._sums(), place)
+                return
+            except Fault as fault:
+                kind = type(self.model.get_submodule(fault.path))
+                if fault.path in self._sums() and all(block.path != fault.path for block in self.blocks):
+                    self._apart |= {path for path, module in self.model.named_modules() if type(module) is kind}
+                else:
+                    alike = [block for block in self.blocks if type(block.module) is kind]
+                    self._leave_whole(alike, str(fault))
 
-    def _check_sizes(self, blocks: dict[str, Any]) -> None:
-        heads = self.model.config.num_attention_heads
-        dense, inner, counts = [], [], []
-        for path, block in blocks.items():
-            if hasattr(block, "o_proj"):
-                dense.append((heads, f"{path} has {heads} heads"))
-            elif isinstance(block.down_proj, nn.Linear):
-                width = block.down_proj.in_features
-                dense.append((splits.most_ranks(width), f"{path} is {width} wide"))
-            else:
-                count, _, width = block.down_proj.shape
-                inner.append((splits.most_ranks(width), f"{path} has {count} experts that are {width} wide"))
-                counts.append(count)
+    def _unlike_places(self) -> list[Place]:
+        """The first rank, and of the others the last with each set of sizes: a rank's code knows nothing more."""
+        places = [self.place._replace(rank=rank) for rank in range(self.place.size)]
+        kinds = {(type(block), block.limit()[0], block.elements): block for block in self.blocks}.values()
+
+        def sizes(place: Place) -> tuple[Any, ...]:
+            cuts = [cut for block in kinds for cut in block.cuts(place).values()]
+            return place.rank == 0, *((cut.width, len(cut.experts or ())) for cut in cuts)
+
+        return list({sizes(place): place for place in places}.values())
+
+    def _leave_whole(self, which: list[Block], reason: str) -> None:
+        self.blocks = [block for block in self.blocks if block not in which]
+        self.whole |= {block.path: reason for block in which}
+
+    def _left_whole(self) -> list[str]:
+        paths = defaultdict(set)
+        for path, reason in self.whole.items():
+            paths[reason].add(re.sub(r"\.\d+\b", ".*", path))
+        return [f"{', '.join(sorted(names))} must stay whole, as {reason}" for reason, names in paths.items()]
+
+    def _sums(self) -> dict[str, Block]:
+        """The modules whose outputs are added up, each with its last block. Experts and shared MLPs have one sum."""
+        mixtures = {_parent(block) for block in self.blocks if isinstance(block, Experts)} - self._apart
+        return {
+            _parent(block)
+            if isinstance(block, Experts | Mlp) and _parent(block) in mixtures
+            else _last_layer(block): block
+            for block in self.blocks
+        }
+
+    def _check_sizes(self) -> None:
+        _, size, ep_size = self.place
+        mixtures = [block for block in self.blocks if isinstance(block, Experts)]
+        inner = [block.limit() for block in mixtures]
+        dense = [block.limit() for block in self.blocks if not isinstance(block, Experts)]
+        count = min((block.count for block in mixtures), default=1)
 
         def ep_sizes(size: int) -> list[int]:
-            fitting = (ep for ep in range(1, min(counts, default=1) + 1) if size % ep == 0)
-            return [ep for ep in fitting if all(size // ep <= most for most, _ in inner)]
+            return [ep for ep in range(1, count + 1) if size % ep == 0 and all(size // ep <= n for n, _ in inner)]
 
-        most, why = min(dense, default=(self.size, ""), key=lambda limit: limit[0])
-        if self.size > most or not ep_sizes(self.size):
-            works = [size for size in range(1, most + 1) if ep_sizes(size)]
+        most, why = min(dense, default=(size, ""), key=lambda limit: limit[0])
+        if size > most or not ep_sizes(size):
+            works = [each for each in range(1, most + 1) if ep_sizes(each)]
             sizes = f"1 to {most}" if len(works) == most else ", ".join(map(str, works))
-            why = why if self.size > most else min(inner)[1]
-            raise ValueError(f"{why}, too few for {self.size} ranks. The values of tp_size that work are {sizes}.")
-        if type(self.ep_size) is not int or self.ep_size not in ep_sizes(self.size):
-            why = min(inner)[1] if inner else "the model has no experts"
+            why = why if size > most else min(inner)[1]
+            raise ValueError(f"{why}, too few for {size} ranks. The values of tp_size that work are {sizes}.")
+        if type(ep_size) is not int or ep_size not in ep_sizes(size):
+            why = min(inner)[1] if inner else "the model has no experts that can be split"
             raise ValueError(
-                f"ep_size={self.ep_size!r:.60} does not work on {self.size} ranks: {why}. "
-                f"The values of ep_size that work are {', '.join(map(str, ep_sizes(self.size)))}."
+                f"ep_size={ep_size!r:.60} does not work on {size} ranks: {why}. "
+                f"The values of ep_size that work are {', '.join(map(str, ep_sizes(size)))}."
             )
-
-    def _attention(self, path: str, module: Any) -> None:
-        heads, kv_heads = self.model.config.num_attention_heads, self.model.config.num_key_value_heads
-        own, own_kv = splits.split_heads(heads, kv_heads, self.size)[self.rank]
-        runs = [splits.scaled(run, module.head_dim) for run in (own, own_kv, own_kv)]
-        widths = [count * module.head_dim for count in (heads, kv_heads, kv_heads)]
-        self._inputs(path, module, "qkv_proj", ("q_proj", "k_proj", "v_proj"), widths, runs)
-        self.cuts[f"{path}.o_proj.weight"] = Cut("columns", ((0, runs[0]),))
-        self._heads.append((module, len(own), len(own_kv)))
-
-    def _mlp(self, path: str, module: Any) -> None:
-        width, down = module.down_proj.in_features, f"{path}.down_proj.weight"
-        run = splits.split_width(width, self.size)[self.rank]
-        self._inputs(path, module, "gate_up_proj", ("gate_proj", "up_proj"), [width] * 2, [run] * 2, down)
-        self.cuts[down] = Cut("columns", ((0, run),), down)
-
-    def _inputs(
-        self,
-        path: str,
-        module: Any,
-        fused: str,
-        apart: tuple[str, ...],
-        widths: list[int],
-        runs: list[range],
-        follows: str | None = None,
-    ) -> None:
-        if hasattr(module, fused):
-            layers = {fused: tuple(zip(accumulate(widths, initial=0), runs, strict=False))}
-        else:
-            layers = {name: ((0, run),) for name, run in zip(apart, runs, strict=True)}
-        for name, blocks in layers.items():
-            for parameter, _ in getattr(module, name).named_parameters():
-                self.cuts[f"{path}.{name}.{parameter}"] = Cut("rows", blocks, follows)
-
-    def _experts(self, path: str, module: Any) -> None:
-        (count, _, width), down = module.down_proj.shape, f"{path}.down_proj"
-        team, member = divmod(self.rank, self.size // self.ep_size)
-        own, run = splits.deal(count, self.ep_size)[team], splits.split_width(width, self.size // self.ep_size)[member]
-        self.cuts[f"{path}.gate_up_proj"] = Cut("rows", ((0, run), (width, run)), down, own)
-        self.cuts[down] = Cut("columns", ((0, run),), down, own)
 
     def connect(self) -> None:
         """Tell the modules their new sizes, and add the sums. All ranks must call it."""
-        rounded = False
-        for name, cut in self.cuts.items():
-            path, _, parameter = name.rpartition(".")
-            module = self.model.get_submodule(path)
-            tensor = getattr(module, parameter)
-            if parameter == "weight":
-                module.out_features, module.in_features = tensor.shape
-            if cut.axis == "rows":
-                continue
-            rounded |= isinstance(tensor, QuantTensor) and tensor.spec.scheme.activation is not None
+        size = self.place.size
+        notes = [f"this is one of {size} ranks: the sizes are of its slices and of what every rank holds whole"]
+        for block in self.blocks:
+            block.resize(block.module, self.place)
+            cut, tensor = self.cuts[f"{block.path}.{block.output}"], block.module.get_parameter(block.output)
+            last = self.model.get_submodule(_last_layer(block))
             if cut.experts is not None:
-                module.num_experts, module.intermediate_dim = len(cut.experts), cut.width
-                if self.ep_size > 1:
-                    module.register_forward_pre_hook(_OwnExperts(cut.experts.start, cut.experts.stop))
-                continue
-            if self.rank:
-                module.bias = None
-            if module.in_features > cut.width:
-                module.register_forward_pre_hook(_pad)
-        for module, heads, kv_heads in self._heads:
-            module.num_key_value_groups = heads // kv_heads
-            if hasattr(module, "qkv_proj"):  # it finds q, k and v by these two
-                module.num_key_value_heads, module.config = kv_heads, _OwnHeads(module.config, heads)
-        for module in self._summed:
-            module.register_forward_hook(_Sum(self.group), prepend=True)  # others must see the whole output
+                if self.place.ep_size > 1:
+                    last.register_forward_pre_hook(_OwnExperts(cut.experts.start, cut.experts.stop))
+            else:
+                if isinstance(cut, HeadsCut) and cut.order is not None:
+                    last.register_forward_pre_hook(_Exchange(self.group, [len(run) for run in cut.shares]))
+                    last.register_buffer("stored_inputs", cut.indices([cut.order], 0)[0].to(tensor.device), False)
+                    notes.append("attention's last layer is in act-order, so the ranks exchange its inputs first")
+                if last.in_features > cut.width:
+                    last.register_forward_pre_hook(_pad)
+            if isinstance(tensor, QuantTensor) and tensor.spec.scheme.activation is not None and size > 1:
+                notes.append(
+                    "each rank scales its own part of o_proj's and down_proj's inputs, so they round differently"
+                )
+        for path in self._sums():
+            # First, since other hooks must see the whole output.
+            self.model.get_submodule(path).register_forward_hook(_Sum(self.group), prepend=True)
 
-        notes = [f"this is one of {self.size} ranks: the sizes are of its slices and of what every rank holds whole"]
-        if rounded and self.size > 1:
-            notes.append("each rank scales its own part of o_proj's and down_proj's inputs, so they round differently")
-        record_notes(self.model, notes)
+        record_notes(self.model, [*dict.fromkeys(notes), *self._left_whole()])
         for part in (self.model, self.model.base_model):
             vars(part).update({SHARDED: True, "save_pretrained": _refuse_saving})
         _share_randomness(self.group, self.model.device)
+        for sentence in self._left_whole():
+            warnings.warn(f"on every rank, {sentence}.", stacklevel=3)
 
 
-def check_family(config: Any, model_class: type | None = None) -> None:
-    """A `tp_plan` does not say what a forward does between its layers, so only forwards that are tested are split."""
-    kind = getattr(config, "model_type", None)
-    own_code = model_class is not None and not model_class.__module__.startswith("transformers.")
-    if kind not in families.SHARDED or own_code:
-        raise ValueError(
-            f"a {model_class.__name__ if model_class else f'{kind} model'} cannot be split across ranks. These of "
-            f"transformers' own families can: {', '.join(families.SHARDED)}. device_map spreads any model's layers."
-        )
+def _parent(block: Block) -> str:
+    return block.path.rpartition(".")[0]
 
 
-def _check_block(path: str, block: nn.Module) -> None:
-    for name, tensor in chain(block.named_parameters(), block.named_buffers()):
-        what = foreign_type(tensor)
-        if what or not families.SHARDED_TENSORS.fullmatch(name):
-            raise ValueError(
-                f"{path}.{name} cannot be split across ranks: it is {f'a {what}' if what else 'an addition'}, and only "
-                "the model's own float or aoquant weights can. Merge any adapter first."
-            )
+def _last_layer(block: Block) -> str:
+    return f"{block.path}.{block.output}".rpartition(".")[0]
 
 
 class _Sum:
     def __init__(self, group: Any) -> None:
         self.group = group
 
-    def __call__(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if isinstance(output, tuple):  # with the router's scores
+            return collectives.summed(output[0], self.group), *output[1:]
         return collectives.summed(output, self.group)
 
 
 def _pad(module: Any, args: tuple[Tensor]) -> tuple[Tensor]:
     return (collectives.padded(args[0], module.in_features),)
+
+
+class _Exchange:
+    """From the outputs of a rank's heads to the inputs that its columns multiply."""
+
+    def __init__(self, group: Any, widths: list[int]) -> None:
+        self.group, self.widths = group, widths
+
+    def __call__(self, module: Any, args: tuple[Tensor]) -> tuple[Tensor]:
+        whole = torch.cat(collectives.gathered(args[0], self.widths, self.group), -1)
+        return (whole.index_select(-1, module.stored_inputs),)
 
 
 class _OwnExperts:
@@ -209,18 +194,6 @@ class _OwnExperts:
         # Our kernels skip an id that names no expert. Not all of transformers' float backends do.
         other = self.stop - self.start if experts.is_quantized(module) else 0
         return x, torch.where(own, ids - self.start, other), shares * own
-
-
-class _OwnHeads:
-    """A config with this rank's head count. A copy would miss later changes, such as of the attention backend."""
-
-    def __init__(self, config: Any, heads: int) -> None:
-        self._config, self.num_attention_heads = config, heads
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_config":
-            raise AttributeError(name)
-        return getattr(self._config, name)
 
 
 def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:

@@ -26,6 +26,21 @@ def test_reads_what_safetensors_wrote(tmp_path, monkeypatch):
             assert torch.equal(opened.read(key, index=2).double(), tensor[2].double())
 
 
+@pytest.mark.parametrize("gap", [0, 512])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_boxes(tmp_path, monkeypatch, gap, dtype):
+    monkeypatch.setattr(files, "_CHUNK", 1000)
+    monkeypatch.setattr(files, "_GAP", gap)
+    save_file({"a": (tensor := torch.randn(9, 7, 3))}, tmp_path / "a.safetensors")
+    opened, everything = files.Files([tmp_path / "a.safetensors"]), slice(None)
+    for box in ([slice(2, 5)], [slice(1, 9), slice(2, 3)], [everything, slice(1, 9)], [slice(3, 4), everything]):
+        assert torch.equal(opened.read("a", dtype=dtype, box=box), tensor[*box].to(dtype))
+        assert torch.equal(opened.read("a", dtype=dtype, index=8, box=box), tensor[8, *box].to(dtype))
+    os.truncate(tmp_path / "a.safetensors", (tmp_path / "a.safetensors").stat().st_size - 4)
+    with pytest.raises(ValueError, match="truncated while a"):
+        opened.read("a", box=[everything, slice(5, 7)])
+
+
 def test_a_file_cut_anywhere_is_refused(tmp_path):
     path = tmp_path / "a.safetensors"
     save_file({"first": torch.ones(4), "second": torch.ones(4)}, path)

@@ -2,11 +2,14 @@
 
 import copy
 import re
+import warnings
+from types import MethodType
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.functional import rms_norm
 
 import aoquant
 from aoquant import ColumnParallelLinear, RowParallelLinear, shard
@@ -98,7 +101,7 @@ def same_logits(group, family, string, ep_size, config):
         assert_close(outputs(part), outputs(whole))
     assert len(sums) == 2 * whole.config.num_hidden_layers
     for name, parameter in part.named_parameters():
-        if re.search("_proj(.weight)?$", name):
+        if re.search("(?<!_a)_proj(.weight)?$", name):
             assert isinstance(parameter, QuantTensor) == bool(string)
             assert parameter.numel() < whole.get_parameter(name).numel()
 
@@ -130,12 +133,27 @@ def sampled(group):
     return model.generate(tokens(), max_new_tokens=8, do_sample=True).tolist()
 
 
-def captured(group):
-    whole = aoquant.apply_quant(tiny("llama", torch.bfloat16).cuda(), "int4wo-128")
-    decoder = aoquant.Decoder(shard(copy.deepcopy(whole), dist.new_group(backend="nccl")), 32, compile=False)
-    out = decoder.generate(tokens(), max_new_tokens=6)
-    assert decoder.path == "captured", decoder.reason
-    assert torch.equal(out, aoquant.Decoder(whole, 32, compile=False).generate(tokens(), max_new_tokens=6))
+def alone_in_a_graph(group, device):
+    """The first rank decodes in a group of its own. On a CPU, which has no graphs, this only tries the test."""
+    on_gpu = device != "cpu"
+    own = dist.new_group([0], backend="nccl" if on_gpu else "gloo")
+    if group.rank():
+        return
+    whole = aoquant.apply_quant(tiny("llama", torch.bfloat16).to(device), "int4wo-128")
+    decoder, capturing = aoquant.Decoder(shard(copy.deepcopy(whole), own), 32, compile=False), []
+
+    def all_reduce(*args, real=dist.all_reduce, **options):
+        capturing.append(not on_gpu or torch.cuda.is_current_stream_capturing())
+        return real(*args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_reduce", all_reduce)
+        out = decoder.generate(tokens(1), max_new_tokens=6, eos_token_id=[])
+    assert decoder.path in (("fused", "captured") if on_gpu else ("plain",)), decoder.reason
+    assert sum(capturing) == 2 * 2 * (1 if on_gpu else 6)  # two sums in each of two layers, recorded once
+    # Rounding may tip a near tie, so each token need only be about the whole model's best.
+    logits = outputs(whole, out[:, :-1])[0, -6:].float()
+    assert (logits.amax(1) - logits.gather(1, out[0, -6:, None])[:, 0] <= 0.1 * logits.std()).all()
 
 
 def own_kernels(group, string, family="qwen2_moe", ep_size=1, device="cpu"):
@@ -158,7 +176,7 @@ def model_refusals(group, folder):
         (tiny("mixtral", **narrow), 1, "4 experts that are 64 wide.* ep_size that work are 2, 4"),
         (tiny("mixtral"), 3, "ep_size that work are 1, 2, 4"),
         (tiny("llama"), 2, "no experts"),
-        (tiny("gpt2"), 1, "GPT2LMHeadModel cannot be split.* llama"),
+        (tiny("gpt2"), 1, "GPT2LMHeadModel cannot be split.* device_map"),
         (adapted, 1, "layers.1.mlp.up_proj.lora_A"),
     ]:
         before = outputs(model)
@@ -188,6 +206,7 @@ def loaded(group, folder, string, ep_size, expected):
     assert quantized(part).keys() == quantized(whole).keys()
     assert all(tensor.unpack().same_as(whole.get_parameter(name).unpack()) for name, tensor in quantized(part).items())
     assert torch.equal(outputs(part), outputs(whole))
+    return " ".join(aoquant.report(part).notes)
 
 
 def loaded_bytes(group, folder, string):
@@ -201,12 +220,64 @@ def loaded_bytes(group, folder, string):
     return held(part) * group.size() / held(aoquant.load(folder, torchao_config=string))
 
 
+def loaded_on_its_own_kernel(group, folder, device):
+    part = aoquant.load(folder, tp_size=group.size(), device_map=device)
+    assert {tensor.kernel for tensor in quantized(part).values()} == {"cpu" if device == "cpu" else "marlin"}
+    assert_close(outputs(part), outputs(aoquant.load(folder, device_map=device, kernel="reference")))
+
+
+def compiled_exchange(group, folder):
+    part = aoquant.load(folder, tp_size=group.size(), device_map="cpu", kernel="reference")
+    layer = part.model.layers[0].self_attn.o_proj
+    x = torch.randn(3, part.model.layers[0].self_attn.q_proj.out_features)
+    assert hasattr(layer, "stored_inputs")
+    assert_close(torch.compile(lambda x: layer(x), fullgraph=True, backend="aot_eager")(x), layer(x))
+
+
+def patched(group, fault):
+    """A model whose own code does what a split cannot follow. Returns the warnings, notes and number of sums."""
+    whole = tiny("qwen2_moe", num_hidden_layers=1, hidden_size=256)
+    layer = whole.model.layers[0]
+    change = {
+        "norm over all heads": lambda x, _: rms_norm(x, x.shape[-1:]),
+        "factor for each input": lambda x, _: x * torch.arange(x.shape[-1]),
+        "reads a matrix": lambda x, attention: x + attention.q_proj.weight.mean(),
+        "norm after the experts": None,
+    }[fault]
+    module = layer.self_attn if change else layer.mlp
+
+    def forward(self, *args, **options):
+        if change is None:
+            return rms_norm(out := type(self).forward(self, *args, **options), out.shape[-1:])
+        with self.o_proj.register_forward_pre_hook(lambda _, x: change(x[0], self)):
+            return type(self).forward(self, *args, **options)
+
+    module.forward = MethodType(forward, module)
+    expected, sums = outputs(whole), []
+    with warnings.catch_warnings(record=True) as caught, pytest.MonkeyPatch.context() as patch:
+        warnings.simplefilter("always")
+        shard(whole, group)
+        patch.setattr(dist, "all_reduce", lambda *a, real=dist.all_reduce, **k: sums.append(real(*a, **k)))
+        assert_close(outputs(whole), expected)
+    return " ".join(str(warning.message) for warning in caught), " ".join(aoquant.report(whole).notes), len(sums)
+
+
+def real_logits(group, name, string, ep_size):
+    options = {"torchao_config": string, "kernel": "reference", "device_map": "cpu", "dtype": "float32"}
+    part, ids = aoquant.load(name, tp_size=group.size(), ep_size=ep_size, **options), tokens(1, 12)
+    out = outputs(part, ids)
+    if group.rank() == 0:
+        expected = outputs(aoquant.load(name, **options), ids)
+        assert_close(out, expected)
+        return ((out - expected).norm() / expected.norm()).item()
+
+
 def load_refusals(group, llama, gpt2):
     for folder, options, message in [
         (llama, {"tp_size": 2}, "needs 2 processes, and there are 3"),
         (llama, {}, "2 heads.* 1 to 2"),
         (llama, {"device_map": "balanced"}, "this rank's device"),
-        (gpt2, {}, "gpt2 model cannot be split"),
+        (gpt2, {}, "GPT2LMHeadModel cannot be split"),
     ]:
         with pytest.raises(ValueError, match=message):
             aoquant.load(folder, **{"tp_size": 3, "device_map": "cpu"} | options)

@@ -1,16 +1,22 @@
 import pytest
 
-from aoquant import families
 from tests.parallel import cases
+from tests.parallel.world import FAMILIES, MORE_FAMILIES
 
 STRINGS = ["int4wo-128", "int8wo", "fp8wo", None]
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("family", families.SHARDED)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logits_are_the_whole_models(world, family, size):
     for string in STRINGS if family == "llama" else [STRINGS[0], STRINGS[size - 1]]:
         world.run(size, cases.same_logits, family, string, 1, {})
+
+
+@pytest.mark.parametrize("family", MORE_FAMILIES)
+def test_head_norms_sinks_interleaved_experts_and_latent_attention(world, family):
+    for size, string, ep_size in [(2, None, 1), (3, "int4wo-128", 1), (4, "int8wo", 2)]:
+        world.run(size, cases.same_logits, family, string, ep_size, {})
 
 
 @pytest.mark.parametrize(
@@ -23,6 +29,7 @@ def test_logits_are_the_whole_models(world, family, size):
         ("mixtral", 2, 1, {"intermediate_size": 640}),
         ("mixtral", 3, 3, {}),
         ("qwen2_moe", 4, 2, {"mlp_only_layers": [0]}),
+        ("gpt_oss", 2, 2, {}),
         ("qwen3_moe", 4, 4, {"mlp_only_layers": [0]}),
     ],
 )
