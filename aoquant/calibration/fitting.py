@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from aoquant.calibration import awq, experts, folding, wiring
 from aoquant.calibration.blocks import Batch, Enough, first, watching
+from aoquant.calibration.correction import Comparison
 from aoquant.calibration.methods import Moments, choose_scales, round_stack
 from aoquant.experts import follows_convention
 from aoquant.scheme import Scheme
@@ -49,7 +50,7 @@ class Fitting:
             self._moments.clear()
             for path, stage in self._stages.items():
                 if self._matrices(stage):
-                    self._round(stage, *self._compare(path))
+                    self._round(stage, *self._compare(path, stage))
             self._gather(self._others)
         else:
             self._gather(self._stages | self._others)
@@ -119,13 +120,12 @@ class Fitting:
             added = _rows(first(output))
             stream[0] = stream[0].to(added).add(added, alpha=self.wiring.writers[path])
 
-    def _compare(self, path: str) -> tuple[Moments, Tensor]:
-        """A stage's inputs after all that is rounded so far, and their product with what its outputs lack."""
-        factor, stream, total = self._factor(path), list[Tensor](), list[Tensor]()
+    def _compare(self, path: str, stage: list[str]) -> tuple[Moments, Tensor | None, float]:
+        """A stage's inputs after all that is rounded so far, their product with what its outputs lack, and a ridge."""
+        factor, stream, comparison = self._factor(path), list[Tensor](), Comparison()
 
         def finish(inputs: Tensor, gaps: Tensor) -> None:
-            self._observe(path, inputs)
-            total[:] = [total[0].addmm_(gaps.T, inputs) if total else gaps.T @ inputs]
+            comparison.add(inputs, gaps, len(self.batches[index].states))
             raise Enough
 
         def before(other: str, arguments: list[Tensor]) -> None:
@@ -144,7 +144,7 @@ class Fitting:
             stream[:] = [_rows(self.batches[index].states)]
             with watching(self._modules([path, *self.wiring.writers]), before=before, after=after):
                 self.batches[index].run(self.block)
-        return self._moments.pop(path), total[0]
+        return comparison.finish(None if factor else torch.cat([_upright(site) for site in self._matrices(stage)]))
 
     def _fold(self, cautions: Mapping[str, str | None], dtypes: Mapping[str, torch.dtype]) -> None:
         previous: list[str] = []
@@ -172,7 +172,7 @@ class Fitting:
             for tensor in inputs + ([] if self._factor(path) else self._targets.get(path, [])):
                 tensor /= columns.to(tensor.device)
 
-    def _round(self, stage: list[str], seen: Moments, shortfall: Tensor | None = None) -> None:
+    def _round(self, stage: list[str], seen: Moments, shortfall: Tensor | None = None, ridge: float = 1) -> None:
         """Layers that share their inputs and their scheme are solved as one matrix."""
         joined = defaultdict(list)
         for site in self._matrices(stage):
@@ -182,7 +182,7 @@ class Fitting:
             matrix, lacking = torch.cat([_upright(site) for site in sites]), None
             if shortfall is not None:
                 lacking = (shortfall if self._factor(stage[0]) else matrix @ shortfall).unsqueeze(0)
-            weight, start = round_stack(self.method, matrix.unsqueeze(0), scheme, [seen], lacking).expert(0), 0
+            weight, start = round_stack(self.method, matrix.unsqueeze(0), scheme, [seen], lacking, ridge).expert(0), 0
             for site in sites:
                 part = weight.rows(slice(start, start := start + len(_upright(site)))).map(Tensor.clone)
                 _upright(site).copy_(part.dequantize())

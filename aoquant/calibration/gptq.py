@@ -38,13 +38,16 @@ class Factor:
         return _take(torch.linalg.solve_triangular(self.lower.mT, half, upper=True), self.order.argsort(1)).mT
 
 
-def factorize(hessians: Tensor, tokens: Tensor) -> Factor:
-    """Factorize `XᵀX`, damped more where it comes from few `tokens` `[B]`, and more again until that succeeds."""
+def factorize(hessians: Tensor, tokens: Tensor, ridge: float = 1) -> Factor:
+    """Factorize `XᵀX`, damped more where it comes from few `tokens` `[B]`, and more again until that succeeds.
+
+    `ridge` multiplies the damping.
+    """
     diagonal, order = hessians.diagonal(dim1=1, dim2=2).sort(dim=1, stable=True)
     # In proportion to each input's own size: a share of the mean would let one huge input drown all the others.
     typical = diagonal[:, diagonal.shape[1] // 2, None].maximum(diagonal[:, -1:] * 1e-8)
     damping = (diagonal + typical.where(typical > 0, 1)) / 2
-    damping *= (_BASE + _SCARCE * diagonal.shape[1] / tokens).unsqueeze(1)
+    damping *= ridge * (_BASE + _SCARCE * diagonal.shape[1] / tokens).unsqueeze(1)
     damped = _take(_take(hessians, order).mT, order)
     for _ in range(_ATTEMPTS):
         damped.diagonal(dim1=1, dim2=2).copy_(diagonal + damping)

@@ -33,6 +33,14 @@ class Moments:
             self.hessian.addmm_(inputs.T, inputs)
         return self
 
+    def merge(self, other: Moments) -> Moments:
+        self.tokens += other.tokens
+        self.magnitudes += other.magnitudes
+        self.energies += other.energies
+        if self.hessian is not None and other.hessian is not None:
+            self.hessian += other.hessian
+        return self
+
     def divide(self, scales: Tensor) -> None:
         """As if each input had been divided by its scale."""
         self.magnitudes /= scales
@@ -54,12 +62,18 @@ def choose_scales(method: str, rows: Tensor, scheme: Scheme, channels: Tensor, s
 
 
 def round_stack(
-    method: str, matrices: Tensor, scheme: Scheme, seen: list[Moments], shortfall: Tensor | None = None
+    method: str,
+    matrices: Tensor,
+    scheme: Scheme,
+    seen: list[Moments],
+    shortfall: Tensor | None = None,
+    ridge: float = 1,
 ) -> Weight:
     """Quantize `[B, N, K]` matrices, each for its own inputs `X`.
 
     `shortfall` is `DᵀX`, where `D` is what the matrices' outputs lack of the float model's. The matrices then move
     to the least-squares fit of those before they are rounded, so errors of earlier layers are taken out again.
+    That fit is damped `ridge` times as much as the rounding.
     """
     for each in seen:
         each.check()
@@ -68,9 +82,10 @@ def round_stack(
     if method == "awq":
         clipped = grid.clipped_for_outputs(matrices, scheme, hessians)
         return clipped.weight(clipped.nearest(matrices))
-    factor = gptq.factorize(hessians, matrices.new_tensor([each.tokens for each in seen]))
+    tokens = matrices.new_tensor([each.tokens for each in seen])
+    factor = gptq.factorize(hessians, tokens)
     if shortfall is not None:
-        matrices = matrices + factor.divide(shortfall)
+        matrices = matrices + (factor if ridge == 1 else gptq.factorize(hessians, tokens, ridge)).divide(shortfall)
     points = (
         grid.clipped_for_columns(matrices, scheme, factor.costs) if method == "best" else grid.plain(matrices, scheme)
     )
