@@ -118,7 +118,7 @@ def measure(name, contender, cases, compile):
     model = random_model(config, OURS[contender][1] if contender in OURS else None, DEVICE, torch.bfloat16)
     if contender in PEERS:
         PEERS[contender][1](model)
-    engine, bandwidth = Engine(model.eval(), longest, compile), timing.memory_bandwidth(DEVICE)
+    engine, bandwidth = Engine(model.eval(), longest, compile, fuse=contender in OURS), timing.memory_bandwidth(DEVICE)
     for case, (batch, length, count) in cases.items():
         speed, agreement = run_case(engine, batch, length, count)
         read = timing.bytes_per_step(model, batch) * speed / batch

@@ -12,3 +12,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def marlin_device(request, monkeypatch):
+    """A device on which the CUDA kernels run: the CPU with an emulator of them, and a GPU if there is one."""
+    if request.param == "cuda":
+        return torch.device("cuda", 0)
+    from tests.kernels.marlin.emulator import emulate
+
+    emulate(monkeypatch)
+    return torch.device("cpu")

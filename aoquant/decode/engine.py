@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from aoquant.decode import graphs
+from aoquant.decode.fused.model import why_not as why_not_fused
+from aoquant.decode.fused.step import FusedStep
 from aoquant.decode.prompts import Prompts
 from aoquant.decode.sampler import NOT_FINITE, Sampler
 from aoquant.decode.settings import Settings
@@ -24,8 +26,9 @@ Result = TypeVar("Result")
 class Engine:
     """One model's steps and samplers. A batch is `with running():`, one `start` and any number of `advance`."""
 
-    def __init__(self, model: Any, max_length: int, compile: bool | None) -> None:
+    def __init__(self, model: Any, max_length: int, compile: bool | None, *, fuse: bool = True) -> None:
         self.model, self.max_length, self._compile = model, max_length, compile
+        self._fuse = fuse and not compile
         self._footprint: object = None
         self._plan()
 
@@ -88,7 +91,9 @@ class Engine:
         capture = graphs.can_capture(model.device)
         compile = capture if self._compile is None else self._compile
         obstacle = causal.why_not_static(model) if compile or capture else None
-        footprint = obstacle, model.device, _addresses(model) if compile or capture else None
+        fuse = self._fuse and capture and not obstacle
+        unfused = why_not_fused(model) if fuse else None
+        footprint = obstacle, unfused, model.device, _addresses(model) if compile or capture else None
         if footprint == self._footprint:
             return
         self._footprint = footprint
@@ -99,6 +104,11 @@ class Engine:
         self._steps.append(PlainStep(model))
         compiling = "asked for" if self._compile else "not asked for" if not compile else "the default there"
         self.reason = obstacle or f"the model is on {model.device}, and compiling is {compiling}"
+        if unfused:
+            self.reason = f"the fused step cannot run ({unfused}); {self.reason}"
+        elif fuse:
+            self._steps.insert(0, FusedStep(model, self.max_length))
+            self.reason = f"the model is a {model.config.model_type} on {model.device}"
 
 
 def check_finite(tokens: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from aoquant.decode.prompts import Prompts
 from aoquant.decode.settings import Sampling, Settings
+from aoquant.kernels.marlin.pick import Sequences
 
 NOT_FINITE = -1  # recorded in place of a token whose logits were NaN or infinite
 _FEW = 128  # a top-k up to this needs no sort of the whole vocabulary
@@ -77,6 +78,10 @@ class Sampler:
             places = enumerate(zip(rows, self.starts.tolist(), strict=True))
             self._seeded = [(at, row.seed, start) for at, (row, start) in places if row.seed is not None]
             self._generator = None
+
+    def sequences(self) -> Sequences:
+        """What a greedy `pick` reads and writes, for a launch that does the same."""
+        return Sequences(self._seen, self._numbers[0], self._ends_from, self.tokens, self.last, self.column)
 
     def so_far(self) -> Prompts:
         return Prompts(self.tokens[:, : self.length].clamp(min=0), self.starts)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant
-from aoquant.decode import graphs, timing
+from aoquant.decode import engine, graphs, timing
 from tests.decode.batches import assert_as_transformers, lively, padded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:the .* step failed")]
@@ -32,7 +32,8 @@ def test_replays_give_transformers_tokens_across_spans_and_seeds():
 
 
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_quantized_moe_model_is_captured(compile):
+def test_a_quantized_moe_model_is_captured(compile, monkeypatch):
+    monkeypatch.setattr(engine, "why_not_fused", lambda model: "the general path is under test")
     model = apply_quant(lively("qwen2_moe", torch.bfloat16).cuda(), "int4wo-128")
     decoder = Decoder(model, compile=compile)
     assert_greedy(decoder, model)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from aoquant.kernels.marlin import packing, plan, programs
 from aoquant.kernels.marlin.launch import Gpu, Launcher
 from aoquant.kernels.marlin.multiply import Multiply, Routing, Swiglu
 from aoquant.kernels.marlin.packing import Layout
-from aoquant.kernels.marlin.programs import Product
+from aoquant.kernels.marlin.programs import Gemv, Product
 from aoquant.weight import Weight
 
 
@@ -25,9 +27,10 @@ class Marlin(Kernel):
     def __init__(
         self, describe: Callable[[int], Gpu] = Gpu.of, choose: Callable[[Product], plan.Tiling] = plan.choose
     ) -> None:
-        self._describe, self._choose = describe, choose
+        self.describe, self._choose = describe, choose
         self._dense = lru_cache(4096)(self._prepare_dense)
         self._indexed = lru_cache(4096)(self._prepare_indexed)
+        self.fused = lru_cache(4096)(self._prepare_fused)
         self.swiglu = lru_cache(4096)(self._prepare_swiglu)
 
     def why_not(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -89,15 +92,21 @@ class Marlin(Kernel):
         block = self.swiglu(*keys, len(down[0].codes), ids.shape, float_shares, x.dtype, x.get_device())
         return block(x, ids, block.gate_up.route(ids), shares, gate_up[0], down[0])
 
-    def _product(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: int) -> Product:
+    def _product(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: Any) -> Product:
         layout = Layout.of(Spec.from_key(key))
-        return Product(layout, self._describe(device), dtype == torch.bfloat16, rows, **more)  # type: ignore[arg-type]
+        return Product(layout, self.describe(device), dtype == torch.bfloat16, rows, **more)
 
     def _prepare_dense(self, key: str, shape: torch.Size, dtype: torch.dtype, device: int) -> Multiply | None:
         product = self._product(key, dtype, device, math.prod(shape[:-1]))
         if not product.rows:
             return None
         return Multiply(product, self._choose(product), device, (*shape[:-1], product.out_features))
+
+    def _prepare_fused(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: Any) -> Multiply | None:
+        """A dense product with `more` of `Product`'s fields, or None if the launch for these rows cannot do them."""
+        product = self._product(key, dtype, device, rows, **more)
+        tiling = self._choose(product)
+        return Multiply(product, tiling, device, (rows, product.out_features)) if plan.fuses(product, tiling) else None
 
     def _prepare_indexed(
         self, key: str, experts: int, ids: torch.Size, x_axes: int, dtype: torch.dtype, device: int
@@ -114,11 +123,16 @@ class Marlin(Kernel):
         float_shares: bool,
         dtype: torch.dtype,
         device: int,
+        residual: bool = False,
+        ids_known: bool = False,
     ) -> Swiglu:
+        """The last two are wishes, which only the GEMV meets."""
         slots, top_k = ids.numel(), ids[1]
         first = self._product(gate_up, dtype, device, slots, experts=experts, fan=top_k, gated=True)
         second = self._product(down, dtype, device, slots, experts=experts, summed=top_k, float_shares=float_shares)
         tilings = plan.choose_pair(first, second, self._choose)
+        if isinstance(tilings[0], Gemv):
+            first, second = replace(first, ids_known=ids_known), replace(second, residual=residual)
         return Swiglu(
             Multiply(first, tilings[0], device, (slots, first.out_features)),
             Multiply(second, tilings[1], device, (ids[0], second.out_features)),

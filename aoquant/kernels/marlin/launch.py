@@ -15,11 +15,12 @@ import torch
 
 from aoquant.kernels.marlin.compiler import Program, machine_code
 
-_POINTERS = struct.Struct("12q")  # the first half of `Args` in cuda/args.cuh
+_POINTERS = struct.Struct("12q")  # the first part of `Args` in cuda/args.cuh
+_FUSED_AT = 128  # where its third part starts
 
 
 class Sizes(NamedTuple):
-    """The second half of `Args`."""
+    """The second part of `Args`."""
 
     rows: int = 0
     n: int = 0
@@ -61,7 +62,7 @@ class Launch:
     program: Program
     grid: tuple[int, int]
     threads: int
-    sizes: Sizes
+    sizes: Sizes = Sizes()  # noqa: RUF009
     shared_bytes: int = 0
     cluster: int = 1
 
@@ -90,7 +91,7 @@ class Launcher:
         config.sharedMemBytes = launch.shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)
 
-        self._args = ctypes.create_string_buffer(_POINTERS.size + 4 * len(launch.sizes))
+        self._args = ctypes.create_string_buffer(256)  # the driver takes as much as the kernel declares
         struct.pack_into(f"{len(launch.sizes)}i", self._args, _POINTERS.size, *launch.sizes)
         self._arg_list = ctypes.c_void_p(ctypes.addressof(self._args))
         self._arg_list_address = ctypes.addressof(self._arg_list)
@@ -111,18 +112,31 @@ class Launcher:
         routes: int = 0,
         shares: int = 0,
         largest: int = 0,
+        *,
+        fused: tuple[int, ...] = (),
     ) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
         with self._lock:
             _POINTERS.pack_into(
                 self._args, 0, x, x_stride, y, codes, row_scales, order, bias, x_scales, ids, routes, shares, largest
             )
-            if stream != self._stream:
-                self._config.hStream = self._stream = stream
-            # The plain launch fails in a thread that has not used CUDA yet, and so has no context.
-            if torch._C._cuda_getDevice() != self._device or self._start()[0]:
-                with _context(self._device):
-                    _checked(self._start())
+            if fused:
+                struct.pack_into(f"{len(fused)}q", self._args, _FUSED_AT, *fused)
+            self._send()
+
+    def with_words(self, *words: int) -> None:
+        """Launch a kernel whose argument is not `Args`, but these 64-bit fields."""
+        with self._lock:
+            struct.pack_into(f"{len(words)}q", self._args, 0, *words)
+            self._send()
+
+    def _send(self) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        # The plain launch fails in a thread that has not used CUDA yet, and so has no context.
+        if torch._C._cuda_getDevice() != self._device or self._start()[0]:
+            with _context(self._device):
+                _checked(self._start())
 
     def _start(self) -> tuple[Any, ...]:
         return self._launch(self._config, self._function, self._arg_list_address, 0)

@@ -48,7 +48,7 @@ def launches(product: Product, tiling: Tiling) -> dict[str, Launch]:
     return steps
 
 
-def _address(tensor: Tensor | None) -> int:
+def address_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
@@ -72,7 +72,10 @@ class Multiply:
         self._steps["route"](ids=ids.data_ptr(), routes=routes.data_ptr())
         return routes
 
-    def __call__(self, x: Tensor, packed: Packed, bias: Tensor | None, routing: Routing = _DENSE) -> Tensor:
+    def __call__(
+        self, x: Tensor, packed: Packed, bias: Tensor | None, routing: Routing = _DENSE, fused: tuple[int, ...] = ()
+    ) -> Tensor:
+        """`fused` is the third part of `Args`, for a product that reads it."""
         address, stride = x.data_ptr(), 2 * self._width
         if (address | stride) & 15 or not x.is_contiguous():
             x = self._aligned(x)
@@ -80,7 +83,7 @@ class Multiply:
         if bias is not None:
             bias = bias.contiguous()
         if self._alone is None:
-            return self._in_steps(x, stride, packed, bias, routing)
+            return self._in_steps(x, stride, packed, bias, routing, fused)
         y = x.new_empty(self.shape)
         codes, scales, _, order = packed
         self._alone(
@@ -93,6 +96,7 @@ class Multiply:
             0 if bias is None else bias.data_ptr(),
             0,
             *routing,
+            fused=fused,
         )
         return y
 
@@ -105,23 +109,25 @@ class Multiply:
             return x.clone(memory_format=torch.contiguous_format)
         return x
 
-    def _in_steps(self, x: Tensor, stride: int, packed: Packed, bias: Tensor | None, routing: Routing) -> Tensor:
+    def _in_steps(
+        self, x: Tensor, stride: int, packed: Packed, bias: Tensor | None, routing: Routing, fused: tuple[int, ...]
+    ) -> Tensor:
         product, steps, layout = self.product, self._steps, self.product.layout
         width, given, given_stride, x_scales = layout.depth * COLUMNS, x, stride, None
         if reorder := steps.get("reorder"):
             x = given.new_empty(product.rows, width)
-            reorder(given.data_ptr(), stride, x.data_ptr(), order=_address(packed.order), ids=routing.ids)
+            reorder(given.data_ptr(), stride, x.data_ptr(), order=address_of(packed.order), ids=routing.ids)
             stride = 2 * width
         elif quantize := steps.get("quantize"):
             x = given.new_empty(product.rows // product.fan, width, dtype=torch.uint8)
             x_scales = given.new_empty(len(x), 1, dtype=torch.float32)
             largest = torch.linalg.vector_norm(given, torch.inf) if layout.spec.scheme.per_tensor else None
-            quantize(given.data_ptr(), stride, x.data_ptr(), x_scales=x_scales.data_ptr(), largest=_address(largest))
+            quantize(given.data_ptr(), stride, x.data_ptr(), x_scales=x_scales.data_ptr(), largest=address_of(largest))
             stride = width
 
         if unpack := steps.get("unpack"):
             matrix = given.new_empty(layout.tiles * TILE, width)
-            unpack(y=matrix.data_ptr(), codes=packed.codes.data_ptr(), row_scales=_address(packed.scales))
+            unpack(y=matrix.data_ptr(), codes=packed.codes.data_ptr(), row_scales=address_of(packed.scales))
             x = x.reshape(product.rows, -1)
             return torch.nn.functional.linear(x, matrix[: product.out_features, : x.shape[1]], bias).view(self.shape)
         if isinstance(self.tiling, Cublas):
@@ -135,17 +141,17 @@ class Multiply:
                 if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
                     raise
             own = self._own = self._own or Multiply(product, best_gemm(product, True), given.get_device(), self.shape)
-            return own._in_steps(given, given_stride, packed, bias, routing)
+            return own._in_steps(given, given_stride, packed, bias, routing, fused)
 
         assert isinstance(self.tiling, Gemm)
         parts = y = given.new_empty(self.shape)
         if combine := steps.get("combine"):
             dtype = given.dtype if product.summed else torch.float32
             parts = given.new_empty(product.rows, self.tiling.split, product.out_features, dtype=dtype)
-        weight = packed.codes.data_ptr(), _address(packed.scales), 0, _address(bias)
-        steps["product"](x.data_ptr(), stride, parts.data_ptr(), *weight, _address(x_scales), *routing)
+        weight = packed.codes.data_ptr(), address_of(packed.scales), 0, address_of(bias)
+        steps["product"](x.data_ptr(), stride, parts.data_ptr(), *weight, address_of(x_scales), *routing, fused=fused)
         if combine:
-            combine(parts.data_ptr(), y=y.data_ptr(), bias=_address(bias))
+            combine(parts.data_ptr(), y=y.data_ptr())
         return y
 
 
@@ -156,7 +162,15 @@ class Swiglu(NamedTuple):
     down: Multiply
 
     def __call__(
-        self, x: Tensor, ids: Tensor, routes: Tensor | None, shares: Tensor, gate_up: Packed, down: Packed
+        self,
+        x: Tensor,
+        ids: Tensor,
+        routes: Tensor | None,
+        shares: Tensor,
+        gate_up: Packed,
+        down: Packed,
+        residual: Tensor | None = None,
     ) -> Tensor:
-        routing = Routing(ids.data_ptr(), _address(routes), shares.data_ptr())
-        return self.down(self.gate_up(x, gate_up, None, routing), down, None, routing)
+        routing = Routing(ids.data_ptr(), address_of(routes), shares.data_ptr())
+        fused = () if residual is None else (0, residual.data_ptr())
+        return self.down(self.gate_up(x, gate_up, None, routing), down, None, routing, fused)

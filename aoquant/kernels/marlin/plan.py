@@ -58,6 +58,15 @@ def choose(product: Product) -> Tiling:
     return best_gemm(product, quantized)
 
 
+def fuses(product: Product, tiling: Tiling) -> bool:
+    """Whether this tiling does all that a dense product asks for."""
+    normed, layout = product.epsilon is not None, product.layout
+    if isinstance(tiling, Gemv):
+        # A norm needs all of x in registers, 32 values a thread.
+        return not normed or (product.rows * layout.depth <= 8 * tiling.warps and not layout.spec.reordered)
+    return isinstance(tiling, Gemm) and not (normed or product.gated or product.weighted or product.residual)
+
+
 def best_gemm(product: Product, quantized: bool) -> Gemm:
     return min(dense_tilings(product, quantized), key=lambda tiling: microseconds(product, tiling))
 

@@ -22,6 +22,12 @@ class Product:
     gated: bool = False  # give silu(gate) * up
     summed: int = 0  # give the weighted sum of each token's slots, of which there are this many
     float_shares: bool = False
+    merged: bool = False  # the tiles belong to several dense matrices
+    # Only the GEMV does these:
+    epsilon: float | None = None  # put x through an RMS norm first
+    weighted: bool = False  # multiply each row of a dense result by its share
+    residual: bool = False  # add a residual last
+    ids_known: bool = False  # a gated launch has run since the ids were written, so they can be read early
 
     @property
     def out_features(self) -> int:
@@ -66,6 +72,10 @@ def program(source: str, gpu: Gpu, bf16: bool, **defines: int | str) -> Program:
     return Program(source, gpu.arch, tuple(sorted({"BF16": bf16, "HOPPER": gpu.hopper, **defines}.items())))
 
 
+def literal(value: float) -> str:
+    return f"{value:.9e}f"
+
+
 def gemv(product: Product, tiling: Gemv) -> Launch:
     layout, inputs = product.layout, product.summed or 1
     rows = 1 if product.experts else product.rows
@@ -73,7 +83,8 @@ def gemv(product: Product, tiling: Gemv) -> Launch:
     ring = tiling.warps * tiling.depth * layout.record_bytes
     integer = rows == 1 and layout.spec.scheme.element == "int4" and layout.group == COLUMNS
     staged = rows * inputs * ((400 if integer else 256) * layout.depth + 64)
-    sums = (segments * tiling.team + tiling.warps) * rows * 64
+    normed = product.epsilon is not None
+    sums = (segments * tiling.team + tiling.warps) * rows * 64 + normed * 32 * tiling.warps
     code = program(
         "gemv",
         product.gpu,
@@ -90,6 +101,12 @@ def gemv(product: Product, tiling: Gemv) -> Launch:
         GATED=product.gated,
         SUMMED=product.summed,
         FLOAT_SHARES=product.float_shares,
+        MERGED=product.merged,
+        NORMED=normed,
+        EPSILON=literal(product.epsilon or 0),
+        WEIGHTED=product.weighted,
+        RESIDUAL=product.residual,
+        IDS_KNOWN=product.ids_known,
     )
     grid = tiling.blocks, product.rows // inputs if product.experts else 1
     return Launch(code, grid, 32 * tiling.warps, product.sizes._replace(rows=rows), ring + staged + sums)
@@ -150,6 +167,7 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
         WEIGHTED=product.summed > 0,
         FLOAT_SHARES=product.float_shares,
         ODD_WIDTH=product.out_features % 2,
+        MERGED=product.merged,
     )
     sizes = product.sizes._replace(
         batches=batches(product, tiling.rows), fan=1 if layout.spec.reordered else product.fan
@@ -196,7 +214,7 @@ def reorder(product: Product) -> Launch:
 
 def unpack(product: Product) -> Launch:
     layout = product.layout
-    code = program("unpack", product.gpu, product.bf16, **layout.defines)
+    code = program("unpack", product.gpu, product.bf16, **layout.defines, MERGED=False)
     return Launch(code, (layout.tiles, -(-layout.depth // 4)), 128, product.sizes)
 
 

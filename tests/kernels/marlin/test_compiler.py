@@ -6,15 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from aoquant.kernels.marlin import compiler, plan, programs
+from aoquant.kernels.marlin import attention, compiler, pick, plan, programs, stream
 from aoquant.kernels.marlin.multiply import launches
 from tests.kernels.marlin.cases import ACT_ORDER, GPUS, KINDS, own, product
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings, which the test extra installs on Linux")
 
 
-def compile_all(pairs):
+def compile_all(pairs, others=()):
     found = {launch.program for pair in pairs for launch in launches(*pair).values()}
+    found |= {launch.program for launch in others}
     for program in found:
         code, log = compiler.build(program, "--ptxas-options=-v")
         assert code.startswith(b"\x7fELF")
@@ -30,11 +31,17 @@ def test_every_source_compiles(gpu):
     int4 = own("int4wo-128")
     dense = [product(int4, gpu, rows) for rows in (1, 4, 16, 64, 2048)]
     dense += [product(kind, gpu, 256) for kind in (ACT_ORDER, own("int8dq"), own("fp8dq"), own("fp8dq-per_tensor"))]
-    pairs = [(each, plan.choose(each)) for each in dense] + [(dense[-1], plan.Cublas(quantized=False))]
+    dense += [product(int4, gpu, 16, merged=True), product(int4, gpu, 1, merged=True, gated=True, epsilon=1e-5)]
+    dense += [product(int4, gpu, 2, residual=True, weighted=True, float_shares=True)]
+    pairs = [(each, plan.choose(each)) for each in dense] + [(dense[0], plan.Cublas(quantized=False))]
     for slots in 4, 64, 8192:
         layer = [product(int4, gpu, slots, experts=60, **role) for role in ({"fan": 4, "gated": True}, {"summed": 4})]
         pairs += zip(layer, plan.choose_pair(*layer, plan.choose), strict=True)
-    assert compile_all(pairs) == {path.stem for path in Path(compiler.__file__).with_name("cuda").glob("*.cu")}
+    heads = attention.Heads(32, 4, 128, 0.1, window=4096, epsilon=1e-6)
+    others = [make(GPUS[gpu], True, heads, 1) for make in (attention.attend_launch, attention.rotary_launch)]
+    others += [stream.norm_launch(GPUS[gpu], True, (1, 2048), 1e-6, 2, True, *more) for more in ([], [(60, 4, 0, 1)])]
+    others += [stream.gate_launch(GPUS[gpu], True, (1, 2048)), pick.pick_launch(GPUS[gpu], True, 1, 128256)]
+    assert compile_all(pairs, others) == {path.stem for path in Path(compiler.__file__).with_name("cuda").glob("*.cu")}
 
 
 @pytest.mark.parametrize("gpu", GPUS)

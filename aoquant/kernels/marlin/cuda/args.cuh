@@ -1,6 +1,14 @@
-// The one argument that every kernel takes. launch.py writes it, field for field.
+// The one argument of a product's kernels. launch.py writes it, field for field.
 #pragma once
 #include "ptx.cuh"
+
+// One of up to three matrices that are multiplied as if they were stacked, wherever each lies.
+struct Matrix {
+  const u8* codes;
+  const float* row_scales;
+  const u16* bias;
+  i64 first_tile;
+};
 
 struct Args {
   const u8* x;
@@ -23,6 +31,10 @@ struct Args {
   int experts;
   int fan;      // slots that read one row of x
   int batches;  // room in `routes` for batches of slots
+
+  const u16* norm;      // the weight of an RMS norm of x
+  const u16* residual;  // added to y
+  Matrix later[2];      // those after the first
 };
 
 #ifdef FLOAT_SHARES

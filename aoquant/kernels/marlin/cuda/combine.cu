@@ -1,4 +1,4 @@
-// y[row] is the sum of x[row, 0 .. fan), plus the bias: a token's experts, or the parts of a product split along K.
+// y[row] is the sum of x[row, 0 .. fan): a token's experts, or the parts of a product split along K.
 // FLOAT_INPUT: x is float32.  WIDTH: columns a thread, which divides n.
 #include "args.cuh"
 
@@ -21,8 +21,6 @@ extern "C" __global__ void __launch_bounds__(256) run(const __grid_constant__ Ar
     }
   }
   Run<u16> out;
-  UNROLL for (int i = 0; i < WIDTH; i++) {
-    out.values[i] = pair_of(sums[i] + (args.bias ? low(args.bias[column * WIDTH + i]) : 0), 0);
-  }
+  UNROLL for (int i = 0; i < WIDTH; i++) out.values[i] = pair_of(sums[i], 0);
   ((Run<u16>*)args.y)[(i64)blockIdx.x * across + column] = out;
 }

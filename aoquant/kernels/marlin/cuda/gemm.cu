@@ -18,16 +18,17 @@ struct Output {
 
   INLINE Output(const Args& args, const Work& work, int warp, int lane) {
     const bool real = !GROUPED || work.expert < args.experts;
-    const bool biased = !GATED && !WEIGHTED && real && args.bias;
+    const bool biased = !GATED && !WEIGHTED && real && (CLUSTERED || blockIdx.x % SPLIT == 0);
     UNROLL for (int tile = 0; tile < TILES; tile++) {
-      const i64 stored = work.stored_tile(args, warp * TILES + tile);
-      scale[tile] = !GROUP && real ? ((const float2*)args.row_scales)[stored * 8 + lane / 4] : float2{1, 1};
+      const int stored = work.stored_tile(args, warp * TILES + tile);
+      scale[tile] = !GROUP && real ? ((const float2*)row_scales_at(args, stored))[lane / 4] : float2{1, 1};
     }
     UNROLL for (int i = 0; i < RESULTS; i++) {
       column[i] = work.out_tile(warp * TILES + i) * 16 + lane / 4 * 2;
-      const u16* from = args.bias + (i64)work.expert * args.n + column[i];
-      bias[i].x = biased && column[i] < args.n ? low(from[0]) : 0;
-      bias[i].y = biased && column[i] + 1 < args.n ? low(from[1]) : 0;
+      const Matrix matrix = matrix_of(args, column[i] / 16);
+      const u16* from = matrix.bias + (i64)work.expert * args.n + column[i] - matrix.first_tile * 16;
+      bias[i].x = biased && matrix.bias && column[i] < args.n ? low(from[0]) : 0;
+      bias[i].y = biased && matrix.bias && column[i] + 1 < args.n ? low(from[1]) : 0;
     }
   }
 
@@ -43,8 +44,8 @@ struct Output {
       const int left = args.n - column[i];
       if (SPLIT > 1 && !CLUSTERED) {
         float* to = (float*)args.y + ((i64)slot * SPLIT + blockIdx.x % SPLIT) * args.n + column[i];
-        if (left > 0) to[0] = values[i].x;
-        if (left > 1) to[1] = values[i].y;
+        if (left > 0) to[0] = values[i].x + bias[i].x;
+        if (left > 1) to[1] = values[i].y + bias[i].y;
       } else {
         u16* to = (u16*)args.y + (i64)slot * args.n + column[i];
         // Left to itself, the compiler fuses this sum for some rows only, and an expert's rows come in any order.

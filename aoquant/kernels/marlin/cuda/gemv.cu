@@ -13,62 +13,18 @@
 // INTEGER: see gemv_input.cuh.  INDEXED: blockIdx.y is a slot, whose id picks the expert.
 // GATED: an output tile is silu(gate) * up, of two segments.
 // SUMMED: if not 0, blockIdx.y is a token, and an output tile is the weighted sum of that many experts' segments.
-#include "gemv_input.cuh"
+// NORMED: x goes through an RMS norm first.  WEIGHTED: each row of y is multiplied by its share.
+// RESIDUAL: that is added last.  IDS_KNOWN: a gated launch has run since the ids were written.
+#include "gemv_stage.cuh"
 
-constexpr int THREADS = WARPS * 32, TEAMS = WARPS / TEAM;
+constexpr int TEAMS = WARPS / TEAM;
 constexpr int PARTS = GATED ? 2 : SUMMED ? SUMMED : 1;
-constexpr int INPUTS = SUMMED ? SUMMED : 1;  // experts that a block reads, each with its own row of x
-// A summed launch follows a gated one, which lets it start only once the ids are there.
-constexpr bool KNOWS_WEIGHTS = !INDEXED || SUMMED;
-
-// Waits for x and brings `rows` rows of it into shared memory, each in the column order of its `expert`.
-template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int row_bytes, int rows, Expert expert) {
-  const int steps = args.depth * 8, all_steps = rows * steps, lane = threadIdx.x % 32;
-  auto row_of = [&](int at) { return ROWS * INPUTS == 1 ? 0 : at / steps; };
-  for (int base = threadIdx.x - lane; base < all_steps; base += 2 * THREADS) {
-    uint4 values[2][2], columns[2][4];
-    UNROLL for (int i = 0; ORDER && i < 2; i++) {
-      const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
-      if (at >= all_steps) break;
-      const uint4* from = (const uint4*)args.order + ((i64)(2 * expert(row) + 1) * steps + step) * 4;
-      UNROLL for (int j = 0; j < 4; j++) columns[i][j] = from[j];
-    }
-    wait_for_inputs();
-    UNROLL for (int i = 0; i < 2; i++) {
-      const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
-      const u8* from = args.x + (INDEXED ? (blockIdx.y * INPUTS + row) / args.fan : row) * args.x_stride;
-      UNROLL for (int h = 0; h < 2; h++) {
-        const bool inside = at < all_steps && step * 16 + h * 8 < args.k;
-        values[i][h] = inside ? __ldcg((const uint4*)from + 2 * step + h) : uint4{};
-      }
-    }
-    UNROLL for (int i = 0; i < 2; i++) {
-      if (base + i * THREADS >= all_steps) break;
-      const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
-      u8* const to = staged + row * row_bytes;
-      if (!ORDER) Input::stage(to + step / 8 * Input::BYTES, step % 8, values[i][0], values[i][1], at < all_steps);
-      UNROLL for (int e = 0; ORDER && e < 16; e++) {
-        const u16 value = word_of(values[i][e / 8], e / 2 % 4) >> e % 2 * 16;
-        if (at < all_steps) ((u16*)to)[Input::place(word_of(columns[i][e / 4], e % 4))] = value;
-      }
-    }
-  }
-  wait_for_inputs();  // for the warps that had nothing to bring
-  if (ORDER && INTEGER) {
-    __syncthreads();
-    for (int at = threadIdx.x; at - lane < all_steps; at += THREADS) {
-      const int row = row_of(at), step = at - row * steps;
-      uint4* const record = (uint4*)(staged + row * row_bytes + step / 8 * Input::BYTES);
-      const bool wanted = at < all_steps;
-      const uint4 near = wanted ? record[step % 8 * 2] : uint4{}, far = wanted ? record[step % 8 * 2 + 1] : uint4{};
-      Input::stage((u8*)record, step % 8, near, far, wanted);
-    }
-  }
-}
+// A gated launch lets the next one start only once all before it have ended. A summed launch always follows one.
+constexpr bool KNOWS_WEIGHTS = !INDEXED || SUMMED || IDS_KNOWN;
 
 // What turns the sums of one output into its value.
 struct Finish {
-  float scale[PARTS], bias;
+  float scale[PARTS], bias, residual;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid_constant__ Args args) {
@@ -87,12 +43,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
   u8* const ring = (u8*)memory + warp * DEPTH * RECORD;
   u8* const staged = (u8*)memory + WARPS * DEPTH * RECORD;
   const int row_bytes = depth * Input::BYTES + 64;  // the padding puts neighbouring rows in different banks
-  float* const sums = (float*)(staged + rows * INPUTS * row_bytes);  // [segment + team][member][row][16]
+  float* const squares = (float*)(staged + rows * INPUTS * row_bytes);
+  float* const sums = squares + NORMED * THREADS / 4;  // [segment + team][member][row][16]
   for (int i = threadIdx.x; i < (tiles * PARTS + TEAMS) * TEAM * rows * 4; i += THREADS) ((uint4*)sums)[i] = {};
 
   auto id_of = [&](int slot) { return (int)min((u64)args.ids[slot], (u64)args.experts); };
   if (!KNOWS_WEIGHTS) wait_for_inputs();
-  const int own_id = KNOWS_WEIGHTS ? 0 : id_of(blockIdx.y);
+  const int own_id = INDEXED && !SUMMED ? id_of(blockIdx.y) : 0;
   if (SUMMED) {
     for (int i = threadIdx.x; i < INPUTS; i += THREADS) experts[i] = id_of(blockIdx.y * INPUTS + i);
     __syncthreads();
@@ -121,25 +78,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
     if (more) {
       copy_record(args, shared_address(ring) + slot * RECORD, source, lane);
       source += TEAM * RECORD_STRIDE;
-      if ((PARTS > 1 || ROW_MAJOR) && advance(asked)) source = address(asked);
+      if ((PARTS > 1 || ROW_MAJOR || MERGED) && advance(asked)) source = address(asked);
     }
     commit_copies();
   };
   UNROLL for (int i = 0; i < DEPTH; i++) ask(i, i < count);
 
+  if (NORMED) stage_normed_x(args, staged, row_bytes, rows, squares);
+  else if (KNOWS_WEIGHTS) stage_x(args, staged, row_bytes, rows * INPUTS, expert);
   if (GATED) let_next_start();
-  if (KNOWS_WEIGHTS) stage_x(args, staged, row_bytes, rows * INPUTS, expert);
 
   const int width = tiles * 16, outputs = rows * width;
   auto finish_of = [&](int output) {
     Finish finish = {};
-    const int column = ROWS == 1 ? output : output % width;
+    const int row = ROWS == 1 ? 0 : output / width, column = output - row * width;
     if (output >= outputs || first_tile * 16 + column >= args.n) return finish;
     UNROLL for (int part = 0; part < PARTS; part++) {
-      finish.scale[part] = GROUP ? 1 : args.row_scales[(i64)tile_of(column / 16, part) * 16 + column % 16];
-      if (SUMMED) finish.scale[part] *= share_of(args, blockIdx.y * INPUTS + part);
+      finish.scale[part] = GROUP ? 1 : row_scales_at(args, tile_of(column / 16, part))[column % 16];
+      if (SUMMED || WEIGHTED) finish.scale[part] *= share_of(args, (blockIdx.y + row) * INPUTS + part);
     }
-    if (args.bias) finish.bias = low(args.bias[(i64)expert(0) * args.n + first_tile * 16 + column]);
+    const Matrix matrix = matrix_of(args, first_tile + column / 16);
+    const i64 in_matrix = (first_tile - matrix.first_tile) * 16 + column;
+    if (matrix.bias) finish.bias = low(matrix.bias[(i64)expert(0) * args.n + in_matrix]);
+    if (RESIDUAL) finish.residual = low(__ldcg(args.residual + (blockIdx.y + row) * args.n + first_tile * 16 + column));
     return finish;
   };
   __syncthreads();
@@ -181,6 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
       value += parts[part];
     }
     if (GATED) value = silu(parts[0]) * parts[PARTS - 1];
+    if (RESIDUAL) value += finish.residual;
     if (first_tile * 16 + column < args.n) {
       ((u16*)args.y)[(i64)(blockIdx.y + row) * args.n + first_tile * 16 + column] = pair_of(value, 0);
     }

@@ -106,19 +106,14 @@ struct IntegerInput {
     unit = ((const float*)record)[96];
   }
 
-  static INLINE void mma(int* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-  }
-
   INLINE void multiply(const Codes* codes, const Group* groups) {
     constexpr u32 LOW = 0x0f0f0f0f, ONE = 0x01010101;  // the second row's codes stay where they are, 16 times too large
     int dot[4] = {}, sum[4] = {};
     UNROLL for (int step = 0; step < 8; step += 2) {
       const u32 u = codes[step / 4].word(step, 0), v = codes[step / 4].word(step + 1, 0);
       const u32 b0 = word_of(b[step / 4], step % 4), b1 = word_of(b[step / 4], step % 4 + 1);
-      mma(dot, u & LOW, u & ~LOW, v & LOW, v & ~LOW, b0, b1);
-      mma(sum, ONE, ONE << 4, ONE, ONE << 4, b0, b1);
+      mma_bytes(dot, u & LOW, u & ~LOW, v & LOW, v & ~LOW, b0, b1);
+      mma_bytes(sum, ONE, ONE << 4, ONE, ONE << 4, b0, b1);
     }
     UNROLL for (int row = 0; row < 2; row++) {
       const int zero = groups[0].zeros >> 8 * row & 255;

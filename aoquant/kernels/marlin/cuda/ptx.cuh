@@ -70,6 +70,28 @@ INLINE uint4 transpose_quad(uint4 v) {
   return v;
 }
 
+// ---- between lanes ----
+
+// The sum over the lanes whose numbers differ only in the bits from FIRST up to, but without, END.
+template <int END = 32, int FIRST = 1> INLINE float sum_of_lanes(float value) {
+  UNROLL for (int distance = FIRST; distance < END; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+// Lane 4g + t holds columns 2t and 2t + 1 of row g of an 8 x 8 matrix, and gets those of its transpose.
+INLINE u32 transpose_pairs(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// ---- between blocks ----
+
+// Counts this block, whose writes were fenced, as one of `blocks`. The last sees them all, and resets the count.
+INLINE bool is_last_block(u32* count, u32 blocks) {
+  const bool last = atomicInc(count, blocks - 1) == blocks - 1;
+  __threadfence();
+  return last;
+}
+
 // ---- overlapping launches ----
 
 // Until this returns, the launch before may still be running: only weights may be read, and nothing written.
@@ -94,6 +116,7 @@ INLINE void copy16(u32 to, const void* from) {
 INLINE void copy16_or_zero(u32 to, const void* from, bool inside) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(inside ? 16 : 0) : "memory");
 }
+INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
@@ -159,6 +182,10 @@ INLINE void mma(float* c, const u32* a, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+INLINE void mma_bytes(int* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {  // unsigned by signed
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 INLINE uint4 load_fragments(u32 address) {
   uint4 v;

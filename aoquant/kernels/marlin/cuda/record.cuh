@@ -11,6 +11,7 @@
 //
 // ELEMENT: INT4, INT8, FP8 or FP4.  GROUP: columns that share a scale, or 0 for one scale a row, kept elsewhere.
 // SCALE: the scales' type.  ZEROS: whether zero points are stored.
+// MERGED: the tiles belong to several matrices.
 // ROW_MAJOR: in global memory the lanes' 16 bytes lie in [N, K] order, so that cuBLAS can read them too.
 #pragma once
 #include "args.cuh"
@@ -28,7 +29,18 @@ constexpr int RECORD_STRIDE = ROW_MAJOR ? 128 : RECORD;
 // fp8's scales are so small that float16 would round them coarsely, so they take over the codes' factor of 256.
 constexpr bool SHIFTED = ELEMENT == FP8 && GROUP && !BF16;
 
-INLINE const u8* tile_at(const Args& args, int tile) { return args.codes + (i64)tile * args.depth * RECORD; }
+INLINE Matrix matrix_of(const Args& args, int tile) {
+  if (MERGED && tile >= args.later[0].first_tile) return args.later[tile >= args.later[1].first_tile];
+  return {args.codes, args.row_scales, args.bias, 0};
+}
+INLINE const u8* tile_at(const Args& args, int tile) {
+  const Matrix matrix = matrix_of(args, tile);
+  return matrix.codes + (tile - matrix.first_tile) * args.depth * RECORD;
+}
+INLINE const float* row_scales_at(const Args& args, int tile) {
+  const Matrix matrix = matrix_of(args, tile);
+  return matrix.row_scales + (tile - matrix.first_tile) * 16;
+}
 
 // One warp starts copying one record to shared memory.
 INLINE void copy_record(const Args& args, u32 to, const u8* from, int lane) {

@@ -1,0 +1,168 @@
+"""A Llama-like model as a run of launches. At a few rows a dense block is five of them:
+
+norm + q, k, v  ─▶  rotary + cache + attention  ─▶  o + residual  ─▶  norm + gate, up + SiLU  ─▶  down + residual
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aoquant import kernels
+from aoquant.decode.fused.projection import Projection, on_marlin
+from aoquant.hf import anatomy
+from aoquant.kernels.base import Spec
+from aoquant.kernels.marlin import Marlin, attention
+from aoquant.kernels.marlin.attention import AttentionKernels, Heads, Layer
+from aoquant.kernels.marlin.packing import TILE
+from aoquant.kernels.marlin.stream import ROUTED_ROWS, Norm, Router, Stream, StreamKernels
+from aoquant.scheme import Scheme
+
+_ANY_WEIGHT = Spec(Scheme("int8"), TILE, 128, torch.float32)
+
+
+def why_not(model: Any) -> str | None:
+    """Why `FusedModel` cannot stand in for this model, which is on one device. None if it can."""
+    if reason := anatomy.why_not(model) or kernels.objection(_marlin(), _ANY_WEIGHT, model.device, model.dtype):
+        return reason
+    parts = anatomy.read(model)
+    width, head_width = len(parts.norm[0]), parts.blocks[0].attention.width
+    if width % 8 or head_width % 8 or head_width > attention.WIDEST_HEAD:
+        return (
+            f"it needs widths that 8 divides and heads of at most {attention.WIDEST_HEAD}, not {width} and {head_width}"
+        )
+    moes = [block.mlp for block in parts.blocks if isinstance(block.mlp, anatomy.Moe)]
+    stacks = {id(weight) for moe in moes for weight in moe.experts.parameters()}
+    routers = {id(module.weight) for moe in moes for module in (moe.router, moe.shared_gate) if module}
+    for name, weight in model.named_parameters():
+        if weight.dtype != model.dtype:
+            return f"{name} is in {weight.dtype}, unlike the rest"
+        if on_marlin(weight):
+            if id(weight) in routers:
+                return f"{name} is a router, and is quantized"
+        elif type(weight) is not nn.Parameter or id(weight) in stacks:
+            return f"{name} is not on the marlin kernel"
+        elif not weight.is_contiguous() or weight.data_ptr() % 16:
+            return f"{name} is not contiguous and aligned in memory"
+    if any(moe.router.top_k > 32 or moe.experts.gate_up_proj.shape[1] % (2 * TILE) for moe in moes):
+        return f"it needs at most 32 experts a token, of a width that {TILE} divides"
+    return None
+
+
+def _marlin() -> Marlin:
+    marlin = kernels.named("marlin")
+    assert isinstance(marlin, Marlin)
+    return marlin
+
+
+class FusedModel:
+    """Reads the model's own weights where they lie, and so is valid until one of them is replaced or moved."""
+
+    def __init__(self, model: Any, max_length: int) -> None:
+        self._parts = parts = anatomy.read(model)
+        self._like, self._columns = parts.norm[0], max_length
+        self.gpu = gpu = _marlin().describe(self._like.get_device())
+        self._kernels = StreamKernels(gpu, self._like)
+        self._attention = AttentionKernels(gpu, parts.turns(max_length))
+        self._projections: list[Projection] = []
+        self._blocks = [_Block(block, self._kernels, self._projection) for block in parts.blocks]
+        self._layers: list[Layer] = []
+
+    def _projection(self, *layers: nn.Linear) -> Projection:
+        self._projections.append(Projection(layers, self._kernels))
+        return self._projections[-1]
+
+    def has_room(self, rows: int) -> bool:
+        return bool(self._layers) and len(self._layers[0].cache) >= rows
+
+    def make_room(self, rows: int) -> None:
+        """Replace the cache by an empty one."""
+        self._layers = []  # frees the old one first
+        self._layers = [
+            Layer(b.heads, b.head_norms, self._like.new_empty(rows, 2, b.heads.keys, self._columns, b.heads.width))
+            for b in self._blocks
+        ]
+
+    def prefill(self, ids: Tensor, starts: Tensor) -> Tensor:
+        """Fill the cache from `[B, L]` ids that are padded on the left, and give the `[B, V]` next logits."""
+        if pairs := [pair for each in self._projections for pair in each.same_orders]:
+            firsts, others = (torch.cat(orders, 1) for orders in zip(*pairs, strict=True))
+            if not firsts.equal(others):
+                raise RuntimeError("the weights were overwritten with other column orders; make a new Decoder")
+        rows, length = ids.shape
+        masks = {size: attention.prompt_mask(starts, length, size) for size in {b.heads.window for b in self._blocks}}
+        stream = self._run(ids, lambda at, inputs: self._attention.prefill(at, inputs, starts, masks[at.heads.window]))
+
+        def last(tensor: Tensor) -> Tensor:
+            return tensor.unflatten(0, (rows, length))[:, -1].clone(memory_format=torch.contiguous_format)
+
+        shares = None if stream.shares is None else last(stream.shares)
+        return self._logits(Stream(last(stream.base), tuple(map(last, stream.terms)), shares))
+
+    def __call__(self, tokens: Tensor, column: Tensor, starts: Tensor) -> Tensor:
+        """Write `[B, 1]` tokens at `column`, and give the next logits. Calling it twice does no harm."""
+        return self._logits(self._run(tokens, lambda at, inputs: self._attention.attend(at, inputs, starts, column)))
+
+    def _run(self, ids: Tensor, attend: Callable[[Layer, Sequence[Tensor]], Tensor]) -> Stream:
+        stream = Stream(self._parts.embed(ids).flatten(0, 1).contiguous())
+        for block, layer in zip(self._blocks, self._layers, strict=True):
+            stream, inputs = block.inputs.after_norm(stream, block.attention_norm)
+            stream = block.mlp(block.output.onto(stream, attend(layer, inputs)), block.mlp_norm)
+        return stream
+
+    def _logits(self, stream: Stream) -> Tensor:
+        return self._parts.head(self._kernels.norm(stream, Norm(*self._parts.norm))[1])
+
+
+class _Block:
+    def __init__(self, parts: anatomy.Block, kernels: StreamKernels, projection: Callable[..., Projection]) -> None:
+        own = parts.attention
+        counts = (layer.weight.shape[0] // own.width for layer in own.inputs[:2])
+        self.heads = Heads(
+            next(counts), next(counts), own.width, own.scale, own.window, own.norms[0][1] if own.norms else None
+        )
+        self.head_norms = [weight for weight, _ in own.norms]
+        self.attention_norm, self.mlp_norm = Norm(*parts.attention_norm), Norm(*parts.mlp_norm)
+        self.inputs, self.output = projection(*own.inputs), projection(own.output)
+        self.mlp = (
+            _Mlp(parts.mlp, projection) if isinstance(parts.mlp, anatomy.Mlp) else _Moe(parts.mlp, kernels, projection)
+        )
+
+
+class _Mlp:
+    def __init__(self, parts: anatomy.Mlp, projection: Callable[..., Projection]) -> None:
+        self.gate_up, self.down = projection(parts.gate, parts.up), projection(parts.down)
+
+    def __call__(self, stream: Stream, norm: Norm) -> Stream:
+        return self.down.onto(*self.gate_up.gated_after_norm(stream, norm))
+
+
+class _Moe:
+    def __init__(self, parts: anatomy.Moe, kernels: StreamKernels, projection: Callable[..., Projection]) -> None:
+        self._parts, self._kernels = parts, kernels
+        self._shared = _Mlp(parts.shared, projection) if parts.shared else None
+        gate = parts.shared_gate.weight if parts.shared_gate else None
+        self._router = Router(parts.router.weight, parts.router.top_k, parts.normalize, gate)
+        gate_up, down = parts.experts.gate_up_proj, parts.experts.down_proj
+        self._stacks, self._packed = (gate_up.key, down.key, down.experts), (gate_up.packed, down.packed)
+        self._marlin = _marlin()
+
+    def __call__(self, stream: Stream, norm: Norm) -> Stream:
+        parts, shared = self._parts, self._shared
+        if len(stream.base) <= ROUTED_ROWS:
+            stream, x, (ids, shares, gate_shares) = self._kernels.route(stream, norm, self._router)
+        else:
+            stream, x = self._kernels.norm(stream, norm)
+            _, shares, ids = parts.router(x)
+            ids, shares = ids.contiguous(), shares.float().contiguous()
+            gate_shares = parts.shared_gate(x).float().sigmoid().flatten() if parts.shared_gate else None
+        # The shared expert goes first, so that the chosen ones' weights can be asked for while it runs.
+        if shared:
+            stream = shared.down.onto(stream, shared.gate_up.gated(x), gate_shares)
+        block = self._marlin.swiglu(*self._stacks, ids.shape, True, x.dtype, x.get_device(), True, bool(shared))
+        residual = stream.base if block.down.product.residual else None
+        y = block(x, ids, block.gate_up.route(ids), shares, *self._packed, residual)
+        return stream.plus(y) if residual is None else stream._replace(base=y)

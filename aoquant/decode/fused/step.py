@@ -1,0 +1,69 @@
+"""The `Step` that replays a `FusedModel`, once that has been seen to agree with the model's own forward pass."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aoquant.decode import graphs
+from aoquant.decode.fused.model import FusedModel
+from aoquant.decode.prompts import Prompts
+from aoquant.decode.sampler import Sampler
+from aoquant.hf import causal
+from aoquant.kernels.marlin.pick import Greedy
+
+_TRIAL_TOKENS = 6
+# Of the logits' spread. Rounding costs a few hundredths, and more where it tips a router; a fault costs about 1.
+_TRIAL_ERROR = 0.3
+
+
+class FusedStep:
+    """There is a graph for each batch size and kind of sampling, made on first use, which serves every length."""
+
+    path, runs_ahead = "fused", True
+
+    def __init__(self, model: Any, max_length: int) -> None:
+        self._model, self._max_length = model, max(max_length, _TRIAL_TOKENS)
+        self._fused: FusedModel | None = None
+        self._graphs: dict[tuple[Sampler, int], graphs.Graph] = {}
+        self._greedy: dict[Sampler, Greedy] = {}
+
+    def prefill(self, prompts: Prompts) -> Tensor:
+        fused = self._fused or FusedModel(self._model, self._max_length)
+        if not fused.has_room(len(prompts.ids)):
+            self._graphs = {}
+            fused.make_room(len(prompts.ids))
+        if self._fused is None:
+            self._try(fused, len(prompts.ids))
+            self._fused = fused
+        return fused.prefill(*prompts)
+
+    def advance(self, sampler: Sampler) -> None:
+        assert self._fused is not None
+        key = sampler, sampler.kind
+        if key not in self._graphs:
+            forward = partial(self._fused, sampler.last, sampler.column, sampler.starts)
+            sibling = next(iter(self._graphs.values()), None)
+            if not sampler.kind:
+                self._greedy[sampler] = Greedy(self._fused.gpu, self._model.dtype, sampler.sequences())
+            pick = sampler.pick if sampler.kind else self._greedy[sampler]
+            self._graphs[key] = graphs.capture(forward, pick, sampler.last.device, sibling)
+        self._graphs[key].replay()
+
+    def finish(self) -> None:
+        """The cache stays, since the graphs hold its addresses."""
+
+    def _try(self, fused: FusedModel, rows: int) -> None:
+        """The model's classes are known, but their code can be patched, or change with transformers' version."""
+        model, generator = self._model, torch.Generator().manual_seed(0)
+        ids = torch.randint(causal.vocabulary(model), (1, _TRIAL_TOKENS), generator=generator).to(model.device)
+        expected = model(input_ids=ids, use_cache=False, return_dict=True).logits[0].float()
+        starts = ids.new_zeros(rows)
+        columns = [ids.new_full([1], column) for column in range(_TRIAL_TOKENS)]
+        found = torch.stack([fused(ids[:, column].repeat(rows, 1), column, starts)[-1].float() for column in columns])
+        error = ((found - expected).std(1) / expected.std(1).clamp(min=1e-30)).median().item()
+        if expected.isfinite().all() and not error <= _TRIAL_ERROR:
+            raise RuntimeError(f"its logits differ from the model's own by {error:.0%} of their spread")

@@ -1,0 +1,126 @@
+"""Causal attention with rotary positions over a cache that never moves: for a prompt, and for one new token a row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aoquant.kernels.marlin import programs
+from aoquant.kernels.marlin.compiler import Program
+from aoquant.kernels.marlin.launch import Gpu, Launch, Launcher
+
+WIDEST_HEAD = 128
+_MOST_BLOCKS = 32  # that share one head's tokens
+
+
+class Heads(NamedTuple):
+    """The shape of one attention layer: how many heads of each kind, and of what width."""
+
+    queries: int
+    keys: int
+    width: int
+    scale: float
+    window: int = 0  # how many tokens each one sees, or 0 for all before it
+    epsilon: float | None = None  # of the norms of queries and keys, if it has them
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.keys
+
+
+def _program(source: str, gpu: Gpu, bf16: bool, heads: Heads, **more: int | str) -> Program:
+    shape = {"HEADS": heads.queries, "KV_HEADS": heads.keys, "WIDTH": heads.width}
+    epsilon = programs.literal(heads.epsilon or 0)
+    return programs.program(source, gpu, bf16, **shape, NORMED=heads.epsilon is not None, EPSILON=epsilon, **more)
+
+
+def rotary_launch(gpu: Gpu, bf16: bool, heads: Heads, tokens: int) -> Launch:
+    return Launch(_program("rotary", gpu, bf16, heads), (tokens, -(-(heads.queries + 2 * heads.keys) // 8)), 256)
+
+
+def attend_launch(gpu: Gpu, bf16: bool, heads: Heads, rows: int) -> Launch:
+    scale = programs.literal(heads.scale * math.log2(math.e))
+    pieces = rows * heads.keys * -(-heads.group // 8)
+    blocks = max(1, min(gpu.processors // pieces, _MOST_BLOCKS))
+    return Launch(_program("attend", gpu, bf16, heads, SCALE=scale, WINDOW=heads.window), (blocks, pieces), 256)
+
+
+class Layer(NamedTuple):
+    heads: Heads
+    norms: Sequence[Tensor]  # the weights for queries and for keys, or none
+    cache: Tensor  # [rows, 2, heads.keys, columns, width]; what was not written yet may hold anything
+
+
+class AttentionKernels:
+    """For one device and dtype. Its launches must not run on two CUDA streams at once.
+
+    `turns` is `[positions, width / 2, 2]`, the cosines and sines. `inputs` are the queries, keys and values, each
+    `[tokens, heads * width]` with any stride between tokens. `starts` holds the column of each row's first token.
+    """
+
+    def __init__(self, gpu: Gpu, turns: Tensor) -> None:
+        bf16, device = turns.dtype == torch.bfloat16, turns.get_device()
+
+        def prepare_attend(heads: Heads, rows: int) -> tuple[Launcher, int]:
+            launch = attend_launch(gpu, bf16, heads, rows)
+            return Launcher(launch, device), math.prod(launch.grid) * 8 * (heads.width + 2)
+
+        self._turns, self._attend = turns, lru_cache(256)(prepare_attend)
+        self._rotary = lru_cache(256)(lambda heads, tokens: Launcher(rotary_launch(gpu, bf16, heads, tokens), device))
+        # Blocks share a head, and so are counted, only if there are fewer heads than processors.
+        self._finished = torch.zeros(gpu.processors, dtype=torch.int32, device=turns.device)
+
+    def attend(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, column: Tensor) -> Tensor:
+        """Write one token a row at `column`, and give its attention. Calling it twice does no harm."""
+        launcher, size = self._attend(layer.heads, len(starts))
+        y, parts = inputs[0].new_empty(inputs[0].shape), starts.new_empty(size, dtype=torch.float32)
+        more = 0, column.data_ptr(), parts.data_ptr(), self._finished.data_ptr()
+        launcher.with_words(*self._words(layer, inputs, starts, y), *more)
+        return y
+
+    def prefill(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, mask: Tensor | None) -> Tensor:
+        """Write each row's tokens from column 0, and give their attention. `mask` is from `prompt_mask`."""
+        heads, rows, tokens = layer.heads, len(starts), len(inputs[0])
+        queries = inputs[0].new_empty(rows, length := tokens // rows, heads.queries, heads.width)
+        self._rotary(heads, tokens).with_words(*self._words(layer, inputs, starts, queries), length)
+        states = layer.cache[:rows, :, :, :length]
+        if mask is not None:  # of torch's fast kernels, the one that takes a mask does not share keys
+            states = states.repeat_interleave(heads.group, 2)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            queries.transpose(1, 2),
+            states[:, 0],
+            states[:, 1],
+            attn_mask=mask,
+            is_causal=mask is None,
+            scale=heads.scale,
+            enable_gqa=mask is None and heads.group > 1,
+        )
+        return out.transpose(1, 2).reshape(tokens, -1)
+
+    def _words(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, y: Tensor) -> tuple[int, ...]:
+        """The fields that both kernels read, of `Args` in cuda/heads.cuh."""
+        return (
+            *(each.data_ptr() for each in inputs),
+            *(each.stride(0) for each in inputs),
+            *([each.data_ptr() for each in layer.norms] or (0, 0)),
+            self._turns.data_ptr(),
+            layer.cache.data_ptr(),
+            layer.cache.shape[3],
+            starts.data_ptr(),
+            y.data_ptr(),
+        )
+
+
+def prompt_mask(starts: Tensor, length: int, window: int) -> Tensor | None:
+    """Which tokens each one sees, or None if all before it. It waits for the device."""
+    if not 0 < window < length and not starts.any():
+        return None
+    columns = torch.arange(length, device=starts.device)
+    back = columns[:, None] - columns
+    # Padding sees itself, since a token that saw nothing could become NaN.
+    return (back >= 0) & (back < (window or length)) & (columns >= starts[:, None, None, None]) | (back == 0)

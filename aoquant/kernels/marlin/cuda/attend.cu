@@ -1,0 +1,176 @@
+// All of attention for one new token a row: norms, rotary, the cache write, and the weighted sum of the values.
+//
+// blockIdx.y is a row and up to eight query heads that share their keys. The cached tokens are dealt out by their
+// number, which is read on the device, so one graph serves every length and the blocks that get none leave at once:
+//
+//   | blockIdx.x = 0, which also takes the new token | 1 | ... | idle |      in a block, warps take 16 tokens in turn
+//
+// Keys and values go from global memory straight into tensor-core operands, the first of them before the launch waits
+// for its input. The heads are the products' eight columns. Each warp keeps a running softmax; the warps' parts are
+// merged in shared memory, and the blocks' parts by the last block to finish, in a fixed order.
+//
+// SCALE: of the scores, times log2(e).  WINDOW: how many tokens are seen, or 0 for all.
+#include "heads.cuh"
+
+constexpr int WARPS = 8, THREADS = WARPS * 32, ROUND = WARPS * 16;
+constexpr int LEAST_SHARE = 2 * ROUND;  // merging blocks costs more than a second round
+constexpr int GROUP = HEADS / KV_HEADS, CHUNKS = (GROUP + 7) / 8, OWN = GROUP < 8 ? GROUP : 8;
+constexpr int PADDED = (WIDTH + 63) / 64 * 64;
+constexpr float NOTHING = -1e30f;
+// A part is one head's sums of values, in pairs, and then the largest score and the sum of weights that they go with.
+constexpr int TOTALS = WIDTH / 2, PART = TOTALS + 1;
+
+struct Merged {
+  float2 sums = {0, 0}, totals = {NOTHING, 0};
+
+  INLINE void add(float2 its_sums, float2 its_totals) {
+    const float top = fmaxf(totals.x, its_totals.x), mine = exp2f(totals.x - top), its = exp2f(its_totals.x - top);
+    sums = {sums.x * mine + its_sums.x * its, sums.y * mine + its_sums.y * its};
+    totals = {top, totals.y * mine + its_totals.y * its};
+  }
+  INLINE u32 result() const { return pair_of(sums.x / totals.y, sums.y / totals.y); }
+};
+
+// One warp's tokens, 16 at a time. Lane 4g + t keeps heads 2t and 2t + 1.
+struct Softmax {
+  const u16 *keys, *values;
+  int end, g, t;
+  uint4 k[2][PADDED / 32], v[4][PADDED / 64];
+  float sums[PADDED / 16][4] = {}, top[2] = {NOTHING, NOTHING}, weights[2] = {};
+
+  // Past the end the last token is read again, since the cache may hold NaN there, which no weight would hide.
+  INLINE uint4 piece(const u16* from, int token, int at) const {
+    return at < WIDTH ? __ldcg((const uint4*)(from + (i64)min(token, end - 1) * WIDTH + at)) : uint4{};
+  }
+  INLINE void load_keys(int first) {
+    UNROLL for (int i = 0; i < PADDED / 16; i++) {
+      k[i % 2][i / 2] = piece(keys, first + g + i % 2 * 8, i / 2 * 32 + t * 8);
+    }
+  }
+  INLINE void load_values(int first) {
+    UNROLL for (int i = 0; i < PADDED / 16; i++) {
+      v[i % 4][i / 4] = piece(values, first + 2 * t + i % 2 + i % 4 / 2 * 8, i / 4 * 64 + g * 8);
+    }
+  }
+
+  INLINE void round(int first, const u16* query) {
+    float scores[4] = {};  // tokens g and g + 8, by the lane's two heads
+    UNROLL for (int j = 0; j < PADDED / 32; j++) {
+      const uint4 q = j * 32 + t * 8 < WIDTH ? ((const uint4*)query)[j * 4 + t] : uint4{};
+      const u32 near[4] = {k[0][j].x, k[1][j].x, k[0][j].y, k[1][j].y};
+      const u32 far[4] = {k[0][j].z, k[1][j].z, k[0][j].w, k[1][j].w};
+      mma(scores, near, q.x, q.y), mma(scores, far, q.z, q.w);
+    }
+    if (first + ROUND < end) load_keys(first + ROUND);
+
+    UNROLL for (int i = 0; i < 4; i++) scores[i] = first + g + i / 2 * 8 < end ? scores[i] * SCALE : NOTHING;
+    UNROLL for (int e = 0; e < 2; e++) {
+      float best = fmaxf(top[e], fmaxf(scores[e], scores[e + 2]));
+      UNROLL for (int distance = 4; distance < 32; distance *= 2) {
+        best = fmaxf(best, __shfl_xor_sync(~0u, best, distance));
+      }
+      const float fade = exp2f(top[e] - best);
+      top[e] = best, scores[e] = exp2f(scores[e] - best), scores[e + 2] = exp2f(scores[e + 2] - best);
+      weights[e] = weights[e] * fade + scores[e] + scores[e + 2];
+      UNROLL for (int i = 0; i < PADDED / 16; i++) sums[i][e] *= fade, sums[i][e + 2] *= fade;
+    }
+
+    // Word w of a piece of values gives rows g and g + 8 of one product.
+    const u32 b0 = transpose_pairs(pair_of(scores[0], scores[1])), b1 = transpose_pairs(pair_of(scores[2], scores[3]));
+    UNROLL for (int i = 0; i < PADDED / 16; i++) {
+      u32 a[4];
+      UNROLL for (int j = 0; j < 4; j++) {
+        const u32 even = word_of(v[j / 2 * 2][i / 4], i % 4), odd = word_of(v[j / 2 * 2 + 1][i / 4], i % 4);
+        a[j] = pick_bytes(even, odd, j % 2 ? 0x7632 : 0x5410);
+      }
+      mma(sums[i], a, b0, b1);
+    }
+    if (first + ROUND < end) load_values(first + ROUND);
+  }
+
+  INLINE void flush(float2 (&to)[OWN][PART]) const {
+    UNROLL for (int e = 0; e < 2; e++) {
+      const float total = sum_of_lanes<32, 4>(weights[e]);
+      const int head = 2 * t + e;
+      if (head < OWN && g == 0) to[head][TOTALS] = {top[e], total};
+      UNROLL for (int i = 0; i < PADDED / 16; i++) {
+        const int pair = i / 4 * 32 + g * 4 + i % 4;
+        if (head < OWN && pair < TOTALS) to[head][pair] = {sums[i][e], sums[i][e + 2]};
+      }
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) run(const __grid_constant__ Args args) {
+  __shared__ uint4 ready[OWN + 2][WIDTH / 8];     // the new token's key, value and queries
+  __shared__ float2 parts[WARPS + 1][OWN][PART];  // each warp's, and the new token's
+  __shared__ bool last;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int row = blockIdx.y / (KV_HEADS * CHUNKS), kv_head = blockIdx.y / CHUNKS % KV_HEADS;
+  const int chunk = blockIdx.y % CHUNKS, first_head = kv_head * GROUP + chunk * 8, heads = min(OWN, GROUP - chunk * 8);
+
+  // These and the cache were written before the step's first launch, which overlaps none.
+  const int column = *args.column, start = args.starts[row];
+  const int oldest = WINDOW ? max(start, column - WINDOW + 1) : start, count = column - oldest;
+  const int share = max(LEAST_SHARE, (int)((count + gridDim.x * 16 - 1) / (gridDim.x * 16)) * 16);
+  const int blocks = max(1, (count + share - 1) / share), begin = oldest + blockIdx.x * share;
+  if (blockIdx.x >= blocks) return;
+  u16 *const keys = cached(args, row, KEY, kv_head), *const values = cached(args, row, VALUE, kv_head);
+  Softmax softmax = {keys, values, min(column, begin + share), lane / 4, lane % 4};
+  const int first = begin + warp * 16;
+  if (first < softmax.end) softmax.load_keys(first), softmax.load_values(first);
+  UNROLL for (int at = 0; at < WIDTH; at += 64) {
+    const int token = first + ROUND + lane / 2;
+    if (token < softmax.end) prefetch((lane % 2 ? values : keys) + (i64)token * WIDTH + at);
+  }
+  const Rotary rotary(args, column - start, lane);
+
+  wait_for_inputs();
+  let_next_start();
+  for (int i = warp; i < heads + 2; i += WARPS) {
+    u16* const kept = i < 2 && blockIdx.x == 0 && chunk == 0 ? (i ? values : keys) + (i64)column * WIDTH : nullptr;
+    rotary.apply(args, row, i < 2 ? KEY + i : QUERY, i < 2 ? kv_head : first_head + i - 2, (u16*)ready[i], kept);
+  }
+  __syncthreads();
+
+  const u16* const query = (const u16*)ready[2 + min(lane / 4, heads - 1)];
+  for (int at = first; at < softmax.end; at += ROUND) softmax.round(at, query);
+  softmax.flush(parts[warp]);
+  if (warp < heads) {
+    float score = 0;
+    for (int pair = lane; pair < TOTALS; pair += 32) {
+      score += dot(((const u32*)ready[0])[pair], ((const u32*)ready[2 + warp])[pair]);
+      const u32 value = blockIdx.x == 0 ? ((const u32*)ready[1])[pair] : 0;
+      parts[WARPS][warp][pair] = {low(value), high(value)};
+    }
+    score = sum_of_lanes(score) * SCALE;
+    if (lane == 0) parts[WARPS][warp][TOTALS] = blockIdx.x == 0 ? float2{score, 1} : float2{NOTHING, 0};
+  }
+  __syncthreads();
+
+  u32* const y = (u32*)args.y + (row * HEADS + first_head) * TOTALS;
+  auto part_of = [&](int block, int head) {
+    return args.parts + ((blockIdx.y * gridDim.x + block) * OWN + head) * PART;
+  };
+  for (int output = threadIdx.x; output < heads * TOTALS; output += THREADS) {
+    const int head = output / TOTALS, pair = output % TOTALS;
+    Merged merged;
+    UNROLL for (int w = 0; w <= WARPS; w++) merged.add(parts[w][head][pair], parts[w][head][TOTALS]);
+    if (blocks == 1) y[output] = merged.result();
+    else part_of(blockIdx.x, head)[pair] = merged.sums;
+    if (blocks > 1 && pair == 0) part_of(blockIdx.x, head)[TOTALS] = merged.totals;
+  }
+  if (blocks == 1) return;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) last = is_last_block(args.finished + blockIdx.y, blocks);
+  __syncthreads();
+  for (int output = threadIdx.x; last && output < heads * TOTALS; output += THREADS) {
+    Merged merged;
+    _Pragma("unroll 8") for (int block = 0; block < blocks; block++) {
+      const float2* const part = part_of(block, output / TOTALS);
+      merged.add(__ldcg(part + output % TOTALS), __ldcg(part + TOTALS));
+    }
+    y[output] = merged.result();
+  }
+}

@@ -1,0 +1,90 @@
+// The functions of cuda/ptx.cuh that are written in PTX, as the PTX manual describes their instructions.
+#pragma once
+#include "cuda.h"
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+static float from_f16(u16 bits) { return bits_as<_Float16>(bits); }
+static float from_half(u32 bits) { return BF16 ? __uint_as_float(bits << 16) : from_f16(bits); }
+static u32 to_half(double value) {
+  if (!BF16) return bits_as<u16>((_Float16)(float)value);
+  const u32 bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+static u32 pair_of(float first, float second) { return to_half(first) | to_half(second) << 16; }
+static u32 fma2(u32 a, u32 b, u32 c) {
+  auto one = [&](int at) { return to_half((double)from_half(a >> at) * from_half(b >> at) + from_half(c >> at)); };
+  return one(0) | one(16) << 16;
+}
+static u32 mask_xor(u32 word, u32 mask, u32 flip) { return (word & mask) ^ flip; }
+static u32 pick_bytes(u32 a, u32 b, u32 which) {
+  u32 out = 0;
+  for (int i = 0; i < 4; i++, which >>= 4) {
+    const u8 byte = ((u64)b << 32 | a) >> 8 * (which & 7);
+    out |= (which & 8 ? (byte >> 7) * 255u : byte) << 8 * i;
+  }
+  return out;
+}
+
+static void wait_for_inputs() {}
+static void let_next_start() {}
+static void prefetch(const void*) {}
+static u64 cache_policy(bool) { return 0; }
+
+static void copy16_or_zero(u32 to, const void* from, bool inside) {
+  // Static shared arrays may lie before the dynamic memory.
+  *(uint4*)(shared_memory + (int)to) = inside ? __ldcg((const uint4*)from) : uint4{};
+}
+static void copy16(u32 to, const void* from) { copy16_or_zero(to, from, true); }
+static void commit_copies() {}
+template <int> void wait_for_copies() {}
+
+struct Barrier { u16 expected, arrived, phase; };
+static void init_barrier(u32 at, int arrivals) { *(Barrier*)(shared_memory + at) = {(u16)arrivals}; }
+static void arrive_if(u32 at, bool wanted) {
+  Barrier& barrier = *(Barrier*)(shared_memory + at);
+  if (wanted && ++barrier.arrived == barrier.expected) barrier.arrived = 0, barrier.phase ^= 1, events++;
+}
+static void arrive_after_copies(u32 at) { arrive_if(at, true); }
+static void wait_for_phase(u32 at, u32 parity) {
+  while (((volatile Barrier*)(shared_memory + at))->phase == parity) yield();
+  events++;
+}
+
+// Result i of lane 4g + t is row g + 8 * (i / 2) and column 2t + i % 2. `product` multiplies a word of A by one of B.
+template <typename Sum, typename Product> void multiply_fragments(Sum* c, const Offer& own, Product product) {
+  const Offer* const all = exchange(own);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++) {
+    for (int k = 0; k < 8; k++) {
+      c[i] += product(all[4 * g + k % 4].words[i / 2 + k / 4 * 2], all[4 * (2 * t + i % 2) + k % 4].words[4 + k / 4]);
+    }
+  }
+}
+static void mma(float* c, const u32* a, u32 b0, u32 b1) {
+  multiply_fragments(c, {a[0], a[1], a[2], a[3], b0, b1}, [](u32 x, u32 y) {
+    return from_half(x) * from_half(y) + from_half(x >> 16) * from_half(y >> 16);
+  });
+}
+static void mma_bytes(int* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  multiply_fragments(c, {a0, a1, a2, a3, b0, b1}, [](u32 x, u32 y) {
+    int sum = 0;
+    for (int at = 0; at < 32; at += 8) sum += (u8)(x >> at) * (signed char)(y >> at);
+    return sum;
+  });
+}
+static uint4 load_fragments(u32 address) {
+  const Offer* const all = exchange({address});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto word = [&](int i) { return ((u32*)(shared_memory + all[8 * i + g].words[0]))[t]; };
+  return {word(0), word(1), word(2), word(3)};
+}
+static u32 transpose_pairs(u32 pair) {
+  const Offer* const all = exchange({pair});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto value = [&](int row) { return all[4 * row + g / 2].words[0] >> g % 2 * 16 & 0xffff; };
+  return value(2 * t) | value(2 * t + 1) << 16;
+}
