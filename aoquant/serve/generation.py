@@ -18,6 +18,7 @@ from aoquant.decode.decoder import RowDecoder
 from aoquant.decode.sampler import NOT_FINITE
 from aoquant.decode.settings import Sampling, Settings
 from aoquant.hf import causal
+from aoquant.hf.batching import why_not_batched
 from aoquant.hf.generate import chat_text, end_tokens
 from aoquant.serve import bodies
 from aoquant.serve.errors import ApiError, not_finite, too_long
@@ -67,6 +68,9 @@ class Generation(Worker[Answer]):
         self, model: Any, tokenizer: Any, *, max_length: int, max_batch_size: int, max_requests: int, compile: bool
     ) -> None:
         self.decoder = RowDecoder(model, max_length, compile=compile)
+        if max_batch_size > 1 and (obstacle := why_not_batched(model, self.decoder.max_length)):
+            warnings.warn(f"{obstacle}, so the server runs one sequence at a time.", stacklevel=2)
+            max_batch_size = 1
         super().__init__(self.decoder.max_length, max_batch_size, max_requests)
         self._tokenizer, self._vocabulary = tokenizer, causal.vocabulary(model)
         self._ends = frozenset(end_tokens(model, tokenizer))

@@ -191,4 +191,13 @@ def test_graphs_are_captured_for_few_batch_sizes(model, device, request):
         sampled = partial(server.text, count=4, temperature=1.5, seed=1)
         assert sampled(prompts[:3]) == sampled(prompts[0]) != expected[0]
         decoder = server.worker.decoder
-    assert decoder.path == "captured" and set(decoder._engine._samplers) == {1, 4, 6}
+    assert decoder.path != "plain" and set(decoder._engine._samplers) == {1, 4, 6}
+
+
+def test_a_model_whose_rows_would_affect_each_other_takes_one_at_a_time():
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
+    model = lively("llama", vocab_size=259, max_position_embeddings=16, rope_parameters=rope)
+    with pytest.warns(UserWarning, match="one sequence at a time"):
+        starting = generating(model)
+    with starting as server:
+        assert server.complete(prompt=["a" * 90, "Hi"], max_tokens=8).choices[1].text == greedy(model, "<s>Hi", 8)

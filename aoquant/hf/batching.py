@@ -1,0 +1,27 @@
+"""Whether a causal model gives each row of a padded batch what it gives that row alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from aoquant.hf import causal
+
+_ROUNDING = 0.05  # of the logits' spread: above what bfloat16 does to them
+
+
+@torch.no_grad()
+def why_not_batched(model: Any, max_length: int) -> str | None:
+    text = model.config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("dynamic", "longrope"):
+        steady = rope.get("original_max_position_embeddings") or text.max_position_embeddings
+        if max_length > steady:
+            return f"past {steady} tokens, the model's rotary frequencies follow the longest row of a batch"
+    # Some families take a mask and ignore it, or count positions from the padding. Only a trial can tell.
+    forward, length = causal.OwnCacheForward(model), min(16, max_length)
+    ids = torch.linspace(0, causal.vocabulary(model) // 2, length, device=model.device).long()[None]
+    start = torch.tensor([length - 2], device=model.device)
+    padded, alone = forward(ids, start, None)[0].float(), forward(ids[:, -2:], start * 0, None)[0].float()
+    return "padding changes the model's answers" if (padded - alone).std() > _ROUNDING * alone.std() else None
