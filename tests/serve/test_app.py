@@ -1,5 +1,7 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import openai
 import pytest
@@ -16,10 +18,12 @@ def test_the_model_is_listed_and_no_other_is_served(server):
         assert caught.value.code == "model_not_found"
 
 
-def test_curl_needs_no_content_type_and_no_model(server, model):
-    form = {"Content-Type": "application/x-www-form-urlencoded"}
-    status, reply = server.raw("/v1/completions", {"prompt": "Hi", "max_tokens": 4}, **form)
-    assert (status, reply["choices"][0]["text"]) == (200, greedy(model, "<s>Hi", 4))
+def test_the_manuals_request_as_curl_sends_it(server, model):
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text("utf-8")
+    path, body = re.search(r"curl http://[^/]+(\S+) -d '(.*)'", page).groups()
+    status, reply = server.raw(path, body, **{"Content-Type": "application/x-www-form-urlencoded"})
+    expected = greedy(model, "user: Why is the sky blue?</s>assistant: ", 64)
+    assert (status, reply["choices"][0]["message"]["content"]) == (200, expected)
 
 
 @pytest.mark.parametrize(
