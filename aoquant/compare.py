@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torchao.core.config import AOBaseConfig
 
-from aoquant import checks, running, speed, windows
+from aoquant import checks, running, windows
 from aoquant.apply import apply_quant, check_method, parse_recipes
 from aoquant.budget import parse_budget
 from aoquant.calibration import data, parse_method
@@ -22,6 +22,7 @@ from aoquant.hf.load import load
 from aoquant.progress import progress
 from aoquant.report import report
 from aoquant.select import Patterns, listed
+from aoquant.speed import Speed, measure
 from aoquant.structure import require_whole, sites
 
 
@@ -59,7 +60,7 @@ def compare(
     readings = _readings(texts, len(candidates))
     reference = _twin(_float_model(model, load_options))
 
-    def attempt(label: str, config: Any) -> tuple[Trial, str]:
+    def attempt(label: str, config: Any) -> tuple[Trial, Speed]:
         """The quantized weights go when this returns, so there is only ever one set of them."""
         if isinstance(config, nn.Module):
             quantized = _twin(config)
@@ -80,15 +81,7 @@ def compare(
             bar.update()
         quality = reference_quality(results[0][0].quality)
         results.insert(0, _trial(_precision(reference), reference, quality, tokenizer, compile))
-
-    notes = [f"Quality: against the float model, on {quality.tokens:,} tokens; ± is one standard error."]
-    if method != "rtn":
-        notes.append(f"Method: {method}.")
-    ways = dict.fromkeys(how for _, how in results)
-    for way in ways:
-        which = f" of {', '.join(row.config for row, how in results if how == way)}" if len(ways) > 1 else ""
-        notes.append(f"Speed{which}: {way}.")
-    return Comparison([row for row, _ in results], notes)
+    return Comparison([row for row, _ in results], list(_notes(results, method)))
 
 
 def _labelled(configs: Any) -> dict[str, Any]:
@@ -187,9 +180,19 @@ def _precision(model: nn.Module) -> str:
     return str(max(model.parameters(), key=torch.numel).dtype).removeprefix("torch.")
 
 
-def _trial(label: str, model: Any, quality: Evaluation, tokenizer: Any, compile: bool | None) -> tuple[Trial, str]:
-    """A row, and how its speed was measured."""
-    found, rates = report(model), speed.measure(model, tokenizer, compile)
+def _trial(label: str, model: Any, quality: Evaluation, tokenizer: Any, compile: bool | None) -> tuple[Trial, Speed]:
+    found, rates = report(model), measure(model, tokenizer, compile)
     kernels = list(dict.fromkeys(weight.kernel for weight in found.weights if weight.kernel))
-    row = Trial(label, kernels, found.bytes_after, rates.input, rates.output, quality)
-    return row, f"{rates.how}, on {speed.hardware(model)}"
+    return Trial(label, kernels, found.bytes_after, rates.input, rates.output, quality), rates
+
+
+def _notes(results: list[tuple[Trial, Speed]], method: str) -> Iterator[str]:
+    yield f"Quality: against the float model, on {results[0][0].quality.tokens:,} tokens; ± is one standard error."
+    if method != "rtn":
+        yield f"Method: {method}."
+    ways = dict.fromkeys(speed.how for _, speed in results)
+    for way in ways:
+        which = ", ".join(row.config for row, speed in results if speed.how == way)
+        yield f"Speed of {which}: {way}." if len(ways) > 1 else f"Speed: {way}."
+    if any(speed.disturbed for _, speed in results):
+        yield "Other work was using the CPU, so the speeds are low and uneven. Measure again when it is idle."

@@ -20,15 +20,18 @@ _EXPERTS = 4  # among which they are shared out
 
 
 def rounding_error(tensor: QuantTensor) -> float | None:
-    """About `|quantized - float| / |float|` in the Frobenius norm. None if there are no values, or broken ones."""
+    """About the mean over rows of `|quantized - float| / |float|`. None if there are no values, or broken ones.
+
+    The norm of the whole matrix would hang on a few large rows, which a sample misses.
+    """
     if tensor.is_meta:
         return None
     packed, spec = tensor.packed, tensor.spec
     matrices = [packed] if tensor.experts is None else [*map(packed.expert, _spread(tensor.experts, _EXPERTS))]
     ids = torch.tensor(_spread(spec.out_features, _ROWS // len(matrices)), device=tensor.device)
     rows = Weight.join([replace(tensor.plan.kernel.rows(matrix, spec, ids), order=None) for matrix in matrices])
-    steps, values = _norms(rows).tolist()
-    error = steps / math.sqrt(12) / values if values else 0.0
+    steps, values = _norms(rows).cpu()
+    error = (steps / values)[values != 0].mean().item() / math.sqrt(12) if values.any() else 0.0
     return float(f"{error:.3g}") if math.isfinite(error) else None
 
 
@@ -38,11 +41,11 @@ def _spread(total: int, most: int) -> list[int]:
 
 
 def _norms(rows: Weight) -> Tensor:
-    """Of the step at each value, and of the values."""
+    """Each row's norm, of the step at each value and of the values, as `[2, rows]`."""
     values = rows.dequantize()
     # In every element type a code's last bit leads to a neighbour. That of fp8's largest number is NaN.
     steps = replace(rows, codes=rows.codes ^ 1).dequantize().sub_(values).nan_to_num_(0)
     both = torch.nn.functional.pad(torch.stack([steps, values]), (0, -rows.in_features % rows.group_size))
-    groups = torch.linalg.vector_norm(both.view(2, -1, rows.group_size), dim=2)
+    groups = torch.linalg.vector_norm(both.unflatten(2, (-1, rows.group_size)), dim=3)
     # A group of zeros lost nothing, whatever scale its checkpoint gave it.
-    return torch.linalg.vector_norm(groups * (groups[1] != 0), dim=1)
+    return torch.linalg.vector_norm(groups * (groups[1] != 0), dim=2)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +20,8 @@ Result = TypeVar("Result")
 
 _PROMPT, _ANSWER = 128, 16  # tokens
 _TEXTS, _TEXT = 16, 64  # an embedding model's batch, and the tokens in each of its texts
-_SECONDS, _FEWEST_RUNS = 1.0, 3
+_SECONDS = 1.0
+_BUSY = 0.8  # a process that got less than this of one core's time was kept waiting
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,21 @@ class Speed:
     input: float
     output: float | None  # None for a model that `Decoder` does not take
     how: str
+    disturbed: bool = False  # by other work on the CPU
 
 
-@torch.no_grad()
 def measure(model: Any, tokenizer: Any, compile: bool | None) -> Speed:
-    """The median of several runs on random tokens, after one to warm up. The model must be in eval mode."""
+    """The median of a second's runs on random tokens, after one to warm up. The model must be in eval mode."""
+    devices, start, used = _devices(model), time.perf_counter(), time.process_time()
+    with torch.no_grad():
+        found = _measure(model, tokenizer, compile)
+    waited = time.process_time() - used < _BUSY * (time.perf_counter() - start)
+    # Compiling and GPUs have waits of their own.
+    disturbed = waited and not compile and devices == [torch.device("cpu")]
+    return replace(found, how=f"{found.how}, on {' and '.join(map(timing.device_name, devices))}", disturbed=disturbed)
+
+
+def _measure(model: Any, tokenizer: Any, compile: bool | None) -> Speed:
     room = running.positions(model) or _PROMPT + _ANSWER
     if not running.predicts_tokens(model):
         embedder = Embedder(model, tokenizer=tokenizer)
@@ -56,10 +67,6 @@ def measure(model: Any, tokenizer: Any, compile: bool | None) -> Speed:
         1 / statistics.median(step for run in runs for step in run.steps),
         f"one prompt of {prompt} tokens and {answer} new ones, on Decoder's {engine.step.path} path",
     )
-
-
-def hardware(model: Any) -> str:
-    return " and ".join(map(timing.device_name, _devices(model)))
 
 
 def _devices(model: Any) -> list[torch.device]:
@@ -86,6 +93,6 @@ def _rate(model: Any, run: Callable[[], object], tokens: int) -> float:
 def _repeat(run: Callable[[], Result]) -> list[Result]:
     run()
     found, end = list[Result](), time.perf_counter() + _SECONDS
-    while len(found) < _FEWEST_RUNS or time.perf_counter() < end:
+    while not found or time.perf_counter() < end:
         found.append(run())
     return found

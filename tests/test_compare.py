@@ -19,7 +19,7 @@ LINES = [f"{word} number {number}" for word in ("Line", "A longer text") for num
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    for name, value in {"_SECONDS": 0, "_FEWEST_RUNS": 1, "_PROMPT": 8, "_ANSWER": 3, "_TEXT": 8}.items():
+    for name, value in {"_SECONDS": 0, "_PROMPT": 8, "_ANSWER": 3, "_TEXT": 8}.items():
         monkeypatch.setattr(f"aoquant.speed.{name}", value)
 
 
@@ -55,15 +55,19 @@ def test_each_row_is_that_of_the_model_quantized_on_its_own(device):
         assert row.quality.kl == pytest.approx(kl, rel=0.01, abs=1e-7 if device == "cpu" else 1e-5)
         assert row.bytes == report(alone).bytes_after
     assert found.rows[1].kernels == ["cpu" if device == "cpu" else "marlin"]
-    assert ("plain" if device == "cpu" else "captured") in found.notes[-1] and len(found.notes) == 2
+    assert ("plain" if device == "cpu" else "captured") in found.notes[1] and found.notes[1].startswith("Speed: ")
     assert json.loads(json.dumps(found.to_dict())) == found.to_dict()
 
 
-def test_speeds_are_tokens_over_seconds(monkeypatch):
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_speeds_are_tokens_over_seconds_and_a_busy_cpu_is_noted(share, monkeypatch):
     passes, model = [], tiny("llama")
     model.register_forward_hook(lambda *_: passes.append(None))
     monkeypatch.setattr(time, "perf_counter", lambda: len(passes) / 4)
-    row = compare(model, "int8wo", IDS).rows[1]
+    monkeypatch.setattr(time, "process_time", lambda: share * len(passes) / 4)
+    found = compare(model, "int8wo", IDS)
+    assert ("Other work was using the CPU" in str(found)) == (share < 1)
+    row = found.rows[1]
     assert (row.input_tokens_per_second, row.output_tokens_per_second) == (8 * 4, 4)
 
 

@@ -12,8 +12,8 @@ from tests.spy import DEVICES
 
 
 def true_error(floats, tensor):
-    exact = tensor.unpack().dequantize(torch.float64)
-    return (((exact.mT if tensor.transposed else exact) - floats.double()).norm() / floats.double().norm()).item()
+    rows = (floats.mT if tensor.transposed else floats).double()
+    return ((tensor.unpack().dequantize(torch.float64) - rows).norm(dim=-1) / rows.norm(dim=-1)).mean().item()
 
 
 @pytest.mark.parametrize("device", DEVICES)

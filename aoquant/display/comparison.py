@@ -47,10 +47,12 @@ def trade_off(comparison: Comparison) -> Chart:
             drawn = axes.errorbar(getattr(row, field) / scale, loss(row), error, linestyle="", **style(number))
             marks[row.config] = drawn.lines[0]
         axes.set_xlim(0, 1.1 * max(getattr(row, field) for row in comparison.rows) / scale)
-    if (least := min(map(loss, trials))) > 0 and max(map(loss, trials)) > 10 * least:
-        left.set_yscale("log")
+    least, most = min(map(loss, trials)), max(map(loss, trials))
+    if 0 < 10 * least < most:
+        left.set(yscale="log", ylim=(least / 3, most * 3))
+        left.yaxis.set_major_formatter("{x:g}")
     else:
-        left.set_ylim(bottom=0)
+        left.set_ylim(0, 1.25 * most or None)
     chart.key(marks)
     return chart
 

@@ -35,7 +35,7 @@ class Table:
     def _row(self, row: Sequence[str], tag: str) -> str:
         cells = zip(row, map(_SIDES.get, self.alignment), strict=True)
         inner = "".join(f'<{tag} style="text-align: {side}">{escaped(cell)}</{tag}>' for cell, side in cells)
-        return f"<tr>{inner}</tr>"
+        return f'<tr style="white-space: {"nowrap" if tag == "td" else "normal"}">{inner}</tr>'
 
 
 def paragraph(*lines: str) -> str:
