@@ -145,6 +145,8 @@ class GptqWriter(HalfScaleWriter):
         width = weight.scheme.bits
         if self.name == "gptq":
             weight = self._without_zero(weight)
+        if not weight.scheme.symmetric and weight.order is None:
+            self._note("vLLM refuses GPTQ files with zero points, as these have: for it, use format compressed-tensors")
         zeros = weight.zero_points() - (1 if self.name == "gptq" else 0)
         codes, g_idx = groups.split_g_idx(weight)
         return {

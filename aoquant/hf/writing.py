@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from aoquant import formats
+from aoquant import families, formats
 from aoquant.hf import files, specs
 from aoquant.hf.activation import ScaledActivation
 from aoquant.hf.names import Outgoing
@@ -84,6 +85,11 @@ class Export:
                 self.warnings.append(
                     f"load this checkpoint with aoquant.load. transformers' own loader cannot read {lost[0].name} and "
                     "its like from a quantized checkpoint, and may leave them random."
+                )
+            if clashes := _unfusable(planned, floats, by_scheme=self.writer.name == "compressed-tensors"):
+                self.warnings.append(
+                    "vLLM joins q, k and v, and gate and up, and refuses or misreads them if they are not quantized "
+                    f"alike, as in {some(clashes)}. aoquant.load reads them rightly."
                 )
         elif format is not None:
             raise ValueError(
@@ -172,6 +178,17 @@ class Export:
                 f"{some(self._swollen)} came out larger than in 16-bit floats, because the format's groups must divide "
                 "the width. Use a per-row scheme for them, or exclude them."
             )
+
+
+def _unfusable(planned: dict[str, Spec], floats: list[str], by_scheme: bool) -> list[str]:
+    """The blocks in which projections that engines join differ. AWQ and GPTQ give them all one group size."""
+    kinds: defaultdict[tuple[str, tuple[str, ...]], set[object]] = defaultdict(set)
+    for module in (*planned, *floats):
+        block, _, name = module.rpartition(".")
+        scheme = planned[module].scheme if module in planned else None
+        for siblings in (each for each in families.MERGED if name in each):
+            kinds[block, siblings].add(scheme if by_scheme else scheme and scheme.bits)
+    return [block for (block, _), found in kinds.items() if len(found) > 1]
 
 
 def parse_size(size: int | str) -> int:

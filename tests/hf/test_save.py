@@ -359,3 +359,18 @@ def test_a_quantized_sentence_transformer_saves_itself(tmp_path):
     expected = model.encode(["The sky is blue."], prompt_name="mine")
     found = aoquant.embed(tmp_path, ["The sky is blue."], prompt_name="mine", kernel="reference")
     assert abs(found - expected).max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("config", "format", "clash"),
+    [
+        ({"*": "int8dq", "layers.1.self_attn.k_proj": "fp8dq"}, None, r"layers\.1\.self_attn"),
+        ({"*": "int4wo-128", "layers.0.mlp.up_proj": None}, "awq", r"layers\.0\.mlp"),
+        ({"*": "int4wo-128", "up_proj": "int4wo-32"}, "awq", None),
+        ({"*": "int4wo-128", "down_proj": "int8wo", "layers.0": None}, None, None),
+    ],
+)
+def test_projections_that_vllm_joins_get_a_warning_if_they_differ(tmp_path, recwarn, config, format, clash):
+    aoquant.save(aoquant.apply_quant(tiny("llama"), config), tmp_path, format=format)
+    said = [str(warning.message) for warning in recwarn if "vLLM" in str(warning.message)]
+    assert len(said) == bool(clash) and all(re.search(clash, each) for each in said)
