@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import count, tee
 from typing import Any
 
@@ -53,6 +53,8 @@ def compare(
         method: For every config, as in `apply_quant`. So are `calibration`, `exclude`, `include` and `kernel`.
         compile: As in `Decoder`.
     """
+    if not isinstance(compile, bool | None):
+        raise TypeError(f"compile must be True, False or None, not {compile!r:.60}")
     candidates, method = _labelled(configs), parse_method(method)
     calibration = _calibration(candidates, method, calibration)
     choices: dict[str, Any] = {"method": method, "kernel": kernel}
@@ -80,7 +82,8 @@ def compare(
                 raise
             bar.update()
         quality = reference_quality(results[0][0].quality)
-        results.insert(0, _trial(_precision(reference), reference, quality, tokenizer, compile))
+        label = _unused(_precision(reference), candidates)
+        results.insert(0, _trial(label, reference, quality, tokenizer, compile))
     return Comparison([row for row, _ in results], list(_notes(results, method)))
 
 
@@ -94,11 +97,15 @@ def _labelled(configs: Any) -> dict[str, Any]:
             continue
         label = _label(config) if label is None else str(label)
         if found.get(label) != config:
-            numbered = (f"{label} ({number})" if number > 1 else label for number in count(1))
-            found[next(name for name in numbered if name not in found)] = config
+            found[_unused(label, found)] = config
     if not found:
         raise ValueError("there is nothing to compare the float model with. Give strings, as in ['int8wo', 'int4wo'].")
     return found
+
+
+def _unused(label: str, taken: Container[str]) -> str:
+    numbered = (f"{label} ({number})" if number > 1 else label for number in count(1))
+    return next(name for name in numbered if name not in taken)
 
 
 def _label(config: Any) -> str:
@@ -139,7 +146,8 @@ def _float_model(model: Any, options: dict[str, Any]) -> nn.Module:
     if isinstance(model, str | os.PathLike):
         for name in options.keys() & {"torchao_config", "tp_size"}:
             raise TypeError(f"compare does not take {name}=. It starts from the whole float model.")
-        model = load(model, **{"device_map": "auto" if torch.cuda.is_available() else None} | options)
+        options.setdefault("device_map", "auto" if torch.cuda.is_available() else None)
+        model = load(model, **options)
     elif not isinstance(model, nn.Module):
         raise TypeError(f"compare takes a model or its name, not a {type(model).__name__}. For a pipeline, its .model.")
     elif options:

@@ -55,7 +55,7 @@ def test_each_row_is_that_of_the_model_quantized_on_its_own(device):
         assert row.quality.kl == pytest.approx(kl, rel=0.01, abs=1e-7 if device == "cpu" else 1e-5)
         assert row.bytes == report(alone).bytes_after
     assert found.rows[1].kernels == ["cpu" if device == "cpu" else "marlin"]
-    assert ("plain" if device == "cpu" else "captured") in found.notes[1] and found.notes[1].startswith("Speed: ")
+    assert ("plain" if device == "cpu" else "fused") in found.notes[1] and found.notes[1].startswith("Speed: ")
     assert json.loads(json.dumps(found.to_dict())) == found.to_dict()
 
 
@@ -120,8 +120,8 @@ def test_by_name_with_a_file_and_a_model_that_is_quantized_already(tmp_path):
     (tmp_path / "text.txt").write_text("\r\n".join(LINES), "utf-8-sig")
     ready = load(folder, torchao_config="int8wo", device_map="cpu")
     options = {"window": 16, "limit": 2, "device_map": "cpu"}
-    found = compare(folder, ["int8wo", ready, ("mine", ready)], tmp_path / "text.txt", **options)
-    assert [row.config for row in found.rows] == ["float32", "int8wo", "int8wo (2)", "mine"]
+    found = compare(folder, ["int8wo", ready, ("float32", ready)], tmp_path / "text.txt", **options)
+    assert [row.config for row in found.rows] == ["float32 (2)", "int8wo", "int8wo (2)", "float32"]
     assert found.rows[1].quality == found.rows[3].quality and found.rows[1].quality.tokens == 30
 
 
@@ -143,6 +143,7 @@ def test_a_plain_module():
     ("configs", "texts", "options", "message"),
     [
         (["int8wo", "int4wo-100"], LINES, {}, "Did you mean"),
+        (["int8wo"], LINES, {"compile": "no"}, "True, False or None"),
         (["none"], LINES, {}, "nothing to compare"),
         (["int8wo"], "wiki.txt", {}, "no text file 'wiki.txt'"),
         (["int8wo"], None, {}, "strings, token ids or a file's path"),

@@ -23,8 +23,8 @@ _MARKERS = "osD^v"
 class Chart(Figure):
     """A matplotlib figure that a notebook shows, whether or not pyplot has been imported."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**{"figsize": (8.5, 3.4), "dpi": 100, "layout": "constrained"} | options)
+    def __init__(self) -> None:
+        super().__init__(figsize=(8.5, 3.4), dpi=100, layout="constrained")
 
     def panel(self, *position: Any, **options: Any) -> Axes:
         axes = self.add_subplot(*position, **options)
