@@ -1,17 +1,57 @@
 """How long calibration takes on a few blocks of Llama-3-8B's shapes, with random weights and 128 x 512 tokens.
 
 python -m benchmarks.calibration [--layers 4] [--methods best gptq awq] [--on-cpu]
+
+Each block's line gives the time that a whole model would take, so the run can be stopped early.
 """
 
 import argparse
+import statistics
 import time
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from aoquant import apply_quant
+from aoquant.calibration import driver
 
 BLOCKS = 32
+ON_GPU = torch.cuda.is_available()
+
+
+class Clock:
+    """Stands in for the progress bar, which opens before the first block and is told as each one ends."""
+
+    def __init__(self, method):
+        if ON_GPU:
+            torch.cuda.reset_peak_memory_stats()
+            self.held = torch.cuda.memory_allocated()
+        self.method, self.blocks, self.last = method, [], 0
+        self.lap()
+
+    def lap(self):
+        if ON_GPU:
+            torch.cuda.synchronize()
+        before, self.last = self.last, time.perf_counter()
+        return self.last - before
+
+    def __enter__(self):
+        self.setup = self.lap()
+        print(f"{self.method}: {self.setup:.1f} s before the first block", flush=True)
+        return self
+
+    def __exit__(self, *error):
+        pass
+
+    def update(self):
+        self.blocks.append(self.lap())
+        first, *later = self.blocks  # the first also loads libraries and builds kernels
+        minutes = (self.setup + first + (BLOCKS - 1) * statistics.fmean(later or [first])) / 60
+        line = f"block {len(self.blocks)} took {self.blocks[-1]:.1f} s, so {minutes:.1f} minutes for {BLOCKS} blocks"
+        if ON_GPU:
+            line += f", peak {(torch.cuda.max_memory_allocated() - self.held) / 1e9:.1f} GB above the model"
+        print(f"{self.method}: {line}", flush=True)
 
 
 def measure(method, args, device):
@@ -20,18 +60,9 @@ def measure(method, args, device):
         config = LlamaConfig(**sizes, num_hidden_layers=args.layers)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     ids = torch.randint(3, config.vocab_size, (args.windows, 512))
-    on_gpu = torch.cuda.is_available()
-    if on_gpu:
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-    start = time.perf_counter()
-    apply_quant(model, "int4wo-128", method=method, calibration=ids)
-    if on_gpu:
-        torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
-    extra = f", peak {(torch.cuda.max_memory_allocated() - held) / 1e9:.1f} GB above the model" if on_gpu else ""
-    print(f"{method}: {seconds:.1f} s, so {seconds / args.layers * BLOCKS / 60:.1f} minutes for {BLOCKS} blocks{extra}")
+    clock = Clock(method)
+    with mock.patch.object(driver, "progress", lambda *_: clock):
+        apply_quant(model, "int4wo-128", method=method, calibration=ids)
 
 
 if __name__ == "__main__":
@@ -42,6 +73,6 @@ if __name__ == "__main__":
     parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--on-cpu", action="store_true", help="keep the model on the CPU, as if it did not fit the GPU")
     args = parser.parse_args()
-    print(f"{args.layers} blocks on {torch.cuda.get_device_name() if torch.cuda.is_available() else 'the CPU'}")
+    print(f"{args.layers} blocks on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}", flush=True)
     for method in args.methods:
-        measure(method, args, "cuda" if torch.cuda.is_available() and not args.on_cpu else "cpu")
+        measure(method, args, "cuda" if ON_GPU and not args.on_cpu else "cpu")

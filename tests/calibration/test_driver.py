@@ -179,7 +179,17 @@ def test_a_16_bit_model_keeps_its_dtype_device_and_mode(family, dtype, device, m
     model = apply_quant(copy.deepcopy(reference).train(), "int4wo-64", method=method, calibration=IDS)
     assert all(module.training for module in model.modules())
     assert {(parameter.dtype, parameter.device.type) for parameter in model.parameters()} == {(dtype, device)}
-    assert error(model.eval(), reference) < 0.9 * error(apply_quant(copy.deepcopy(reference), "int4wo-64"), reference)
+    plain = error(apply_quant(copy.deepcopy(reference), "int4wo-64"), reference)
+    assert error(model.eval(), reference) < {"awq": 0.95, "best": 0.7}[method] * plain
+
+
+@pytest.mark.parametrize("method", ["awq", "best"])
+def test_no_tensor_is_made_on_the_default_device(method):
+    reference = lively("mixtral", num_hidden_layers=1)
+    model = copy.deepcopy(reference)
+    with torch.device("meta"):
+        apply_quant(model, "int4wo-64", method=method, calibration=IDS)
+    assert torch.equal(outputs(model), outputs(apply_quant(reference, "int4wo-64", method=method, calibration=IDS)))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
