@@ -1,5 +1,7 @@
 """Other libraries' int4 quantizers, each of which leaves a float model that holds its rounded weights."""
 
+from unittest import mock
+
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -37,8 +39,12 @@ def llm_compressor_awq(model, group_size, ids, tokenizer):
 
     mappings = None
     if model.config.model_type == "gpt2":  # which the library has no row for
+        # It cannot scale part of c_attn's bias, and no scale passes through the GELU, so neither c_proj gets one.
         mappings = [AWQMapping("re:.*ln_1$", ["re:.*c_attn$"]), AWQMapping("re:.*ln_2$", ["re:.*c_fc$"])]
-    _oneshot(model, [AWQModifier(mappings=mappings), QuantizationModifier(**_scheme(group_size))], ids, tokenizer)
+    recipe = [AWQModifier(mappings=mappings), QuantizationModifier(**_scheme(group_size))]
+    # It pins its cached inputs, which only speeds copies to a GPU, and fails where there is none.
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor):
+        _oneshot(model, recipe, ids, tokenizer)
 
 
 def _scheme(group_size):
