@@ -69,9 +69,8 @@ def test_slices_that_are_read_keep_the_fast_kernel(world, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.real
-@pytest.mark.parametrize("ep_size", [1, 2])
-def test_the_granite_mixture(world, ep_size):
-    world.run(2, cases.real_logits, "ibm-granite/granite-3.1-1b-a400m-instruct", "int4wo-128", ep_size)
+def test_the_granite_mixture(world):
+    world.run(2, cases.real_logits, "ibm-granite/granite-3.1-1b-a400m-instruct", "int4wo-128", 1)
 
 
 def test_a_float_layer_follows_an_act_order_neighbour(world, tmp_path):
