@@ -2,9 +2,10 @@
 
     python -m benchmarks.decode --output benchmarks/results/decode.json
 
-Every contender is compiled, captured and replayed by the same loop, so the host costs none of them anything; one that
-does not compile is captured as it is, and each row names its path. Compiling takes minutes for each contender, which
---models, --contenders and --no-compile cut down. The output head stays in bfloat16.
+Every contender is captured and replayed by the same loop, so the host costs none of them anything. Ours take the fused
+step, and the peers are compiled; one that does not compile is captured as it is, and each row names its path. Compiling
+takes minutes for each, which --models, --contenders and --no-compile cut down. The output head stays in bfloat16.
+A contender's first row gives the seconds to its first two tokens, which is a cold start if AOQUANT_CACHE is empty.
 """
 
 import argparse
@@ -114,17 +115,19 @@ def run_case(engine, batch, length, count):
 
 def measure(name, contender, cases, compile):
     config = find_config(name, dummy=True)
-    config.max_position_embeddings = longest = max(length + count for _, length, count in cases.values())
+    config.max_position_embeddings = longest = max(130, *(length + count for _, length, count in cases.values()))
     model = random_model(config, OURS[contender][1] if contender in OURS else None, DEVICE, torch.bfloat16)
     if contender in PEERS:
         PEERS[contender][1](model)
     engine, bandwidth = Engine(model.eval(), longest, compile, fuse=contender in OURS), timing.memory_bandwidth(DEVICE)
+    start_up = {"start_up_seconds": timing.time_batch(engine, 1, 128, 2).to_dict()["total_latency"]}
     for case, (batch, length, count) in cases.items():
         speed, agreement = run_case(engine, batch, length, count)
         read = timing.bytes_per_step(model, batch) * speed / batch
         row = {"model": name, "case": case, "contender": contender, "tokens_per_second": speed, "agreement": agreement}
         row["bandwidth_share"] = read / bandwidth if bandwidth and count > 1 else None
-        yield row | {"path": engine.step.path, "reason": engine.reason}
+        yield row | {"path": engine.step.path, "reason": engine.reason} | start_up
+        start_up = {}
 
 
 def verdicts(rows):

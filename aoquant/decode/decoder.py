@@ -22,7 +22,8 @@ class Decoder:
     Args:
         model: A transformers model, on the device where it will run.
         max_length: The most tokens in a prompt and its answer together. The model's own limit applies if it is lower.
-        compile: Whether to use `torch.compile`. The default is to do so on a CUDA GPU only.
+        compile: True always uses `torch.compile`, and False never. The default is to use it on a CUDA GPU, for the
+            models that the fused step cannot run.
     """
 
     def __init__(self, model: Any, max_length: int = 4096, *, compile: bool | None = None) -> None:
@@ -39,7 +40,7 @@ class Decoder:
 
     @property
     def path(self) -> str:
-        """How a token is made: `"compiled+captured"`, `"captured"`, `"compiled"` or `"plain"`."""
+        """How a token is made: `"fused"`, `"compiled+captured"`, `"captured"`, `"compiled"` or `"plain"`."""
         return self._engine.step.path
 
     @property

@@ -23,6 +23,7 @@ _WINDOW_IN_CONFIG = {
 _PLAIN = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
 _PLAIN_HOMES = ("torch.nn.modules.", "transformers.activations")
 _IDLE_HOOKS = "transformers.utils.output_capturing"  # they act only when outputs are asked for
+_SHARD_HOOKS = "aoquant.parallel."
 
 
 class Attention(NamedTuple):
@@ -43,6 +44,7 @@ class Mlp(NamedTuple):
 
 
 class Moe(NamedTuple):
+    whole: nn.Module
     router: Any  # has `weight` and `top_k`, and gives logits, shares and ids
     normalize: bool
     experts: Any
@@ -81,12 +83,23 @@ def why_not(model: Any) -> str | None:
         plain = cls.__name__ in _PLAIN and cls.__module__.startswith(_PLAIN_HOMES)
         if not plain and cls.__module__ != f"transformers.models.{family}.modeling_{family}":
             return f"{where} is a {cls.__name__}, which it does not know"
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if "forward" in vars(module) or any(getattr(hook, "__module__", "") != _IDLE_HOOKS for hook in hooks):
+        may_be_split = isinstance(module, nn.Linear) or hasattr(module, "experts") or experts.follows_convention(cls)
+        known = (_IDLE_HOOKS, _SHARD_HOOKS) if may_be_split else _IDLE_HOOKS
+        if "forward" in vars(module) or not all(home.startswith(known) for home in _hook_homes(module)):
             return f"{where} has a hook"
         if experts.follows_convention(cls) and not experts.is_swiglu(module):
             return f"{where} is not gated by SiLU"
     return None if getattr(model.config, "is_causal", True) else "the model's attention is not causal"
+
+
+def is_split(module: nn.Module) -> bool:
+    """Whether it exchanges values with other ranks, so that its weights do not tell all that it does."""
+    return any(home.startswith(_SHARD_HOOKS) for part in module.modules() for home in _hook_homes(part))
+
+
+def _hook_homes(module: nn.Module) -> list[str]:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return [str(getattr(hook, "__module__", "")) for hook in hooks]
 
 
 def read(model: Any) -> Anatomy:
@@ -122,4 +135,4 @@ def _mlp(module: Any) -> Mlp:
 def _moe(module: Any) -> Moe:
     shared = _mlp(module.shared_expert) if hasattr(module, "shared_expert") else None
     normalize = getattr(module.gate, "norm_topk_prob", True)
-    return Moe(module.gate, normalize, module.experts, shared, getattr(module, "shared_expert_gate", None))
+    return Moe(module, module.gate, normalize, module.experts, shared, getattr(module, "shared_expert_gate", None))

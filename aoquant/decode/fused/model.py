@@ -12,20 +12,25 @@ import torch
 from torch import Tensor, nn
 
 from aoquant import kernels
-from aoquant.decode.fused.projection import Projection, on_marlin
+from aoquant.decode.fused.block import Block
+from aoquant.decode.fused.projection import Projection
 from aoquant.hf import anatomy
 from aoquant.kernels.base import Spec
 from aoquant.kernels.marlin import Marlin, attention
-from aoquant.kernels.marlin.attention import AttentionKernels, Heads, Layer
+from aoquant.kernels.marlin.attention import AttentionKernels, Layer
 from aoquant.kernels.marlin.packing import TILE
-from aoquant.kernels.marlin.stream import ROUTED_ROWS, Norm, Router, Stream, StreamKernels
+from aoquant.kernels.marlin.stream import Norm, Stream, StreamKernels
 from aoquant.scheme import Scheme
+from aoquant.tensor import QuantTensor
 
 _ANY_WEIGHT = Spec(Scheme("int8"), TILE, 128, torch.float32)
 
 
 def why_not(model: Any) -> str | None:
-    """Why `FusedModel` cannot stand in for this model, which is on one device. None if it can."""
+    """Why `FusedModel` cannot stand in for this model, which is on one device. None if it can.
+
+    All ranks of a split model must get the same answer, so nothing here depends on the size of a slice.
+    """
     if reason := anatomy.why_not(model) or kernels.objection(_marlin(), _ANY_WEIGHT, model.device, model.dtype):
         return reason
     parts = anatomy.read(model)
@@ -36,19 +41,15 @@ def why_not(model: Any) -> str | None:
         )
     moes = [block.mlp for block in parts.blocks if isinstance(block.mlp, anatomy.Moe)]
     stacks = {id(weight) for moe in moes for weight in moe.experts.parameters()}
-    routers = {id(module.weight) for moe in moes for module in (moe.router, moe.shared_gate) if module}
     for name, weight in model.named_parameters():
         if weight.dtype != model.dtype:
             return f"{name} is in {weight.dtype}, unlike the rest"
-        if on_marlin(weight):
-            if id(weight) in routers:
-                return f"{name} is a router, and is quantized"
-        elif type(weight) is not nn.Parameter or id(weight) in stacks:
-            return f"{name} is not on the marlin kernel"
-        elif not weight.is_contiguous() or weight.data_ptr() % 16:
+        if type(weight) is QuantTensor:
+            continue
+        if type(weight) is not nn.Parameter or id(weight) in stacks:
+            return f"{name} is not quantized by aoquant, and runs faster compiled"
+        if not weight.is_contiguous() or weight.data_ptr() % 16:
             return f"{name} is not contiguous and aligned in memory"
-    if any(moe.router.top_k > 32 or moe.experts.gate_up_proj.shape[1] % (2 * TILE) for moe in moes):
-        return f"it needs at most 32 experts a token, of a width that {TILE} divides"
     return None
 
 
@@ -68,7 +69,7 @@ class FusedModel:
         self._kernels = StreamKernels(gpu, self._like)
         self._attention = AttentionKernels(gpu, parts.turns(max_length))
         self._projections: list[Projection] = []
-        self._blocks = [_Block(block, self._kernels, self._projection) for block in parts.blocks]
+        self._blocks = [Block(block, self._kernels, self._projection) for block in parts.blocks]
         self._layers: list[Layer] = []
 
     def _projection(self, *layers: nn.Linear) -> Projection:
@@ -115,54 +116,3 @@ class FusedModel:
 
     def _logits(self, stream: Stream) -> Tensor:
         return self._parts.head(self._kernels.norm(stream, Norm(*self._parts.norm))[1])
-
-
-class _Block:
-    def __init__(self, parts: anatomy.Block, kernels: StreamKernels, projection: Callable[..., Projection]) -> None:
-        own = parts.attention
-        counts = (layer.weight.shape[0] // own.width for layer in own.inputs[:2])
-        self.heads = Heads(
-            next(counts), next(counts), own.width, own.scale, own.window, own.norms[0][1] if own.norms else None
-        )
-        self.head_norms = [weight for weight, _ in own.norms]
-        self.attention_norm, self.mlp_norm = Norm(*parts.attention_norm), Norm(*parts.mlp_norm)
-        self.inputs, self.output = projection(*own.inputs), projection(own.output)
-        self.mlp = (
-            _Mlp(parts.mlp, projection) if isinstance(parts.mlp, anatomy.Mlp) else _Moe(parts.mlp, kernels, projection)
-        )
-
-
-class _Mlp:
-    def __init__(self, parts: anatomy.Mlp, projection: Callable[..., Projection]) -> None:
-        self.gate_up, self.down = projection(parts.gate, parts.up), projection(parts.down)
-
-    def __call__(self, stream: Stream, norm: Norm) -> Stream:
-        return self.down.onto(*self.gate_up.gated_after_norm(stream, norm))
-
-
-class _Moe:
-    def __init__(self, parts: anatomy.Moe, kernels: StreamKernels, projection: Callable[..., Projection]) -> None:
-        self._parts, self._kernels = parts, kernels
-        self._shared = _Mlp(parts.shared, projection) if parts.shared else None
-        gate = parts.shared_gate.weight if parts.shared_gate else None
-        self._router = Router(parts.router.weight, parts.router.top_k, parts.normalize, gate)
-        gate_up, down = parts.experts.gate_up_proj, parts.experts.down_proj
-        self._stacks, self._packed = (gate_up.key, down.key, down.experts), (gate_up.packed, down.packed)
-        self._marlin = _marlin()
-
-    def __call__(self, stream: Stream, norm: Norm) -> Stream:
-        parts, shared = self._parts, self._shared
-        if len(stream.base) <= ROUTED_ROWS:
-            stream, x, (ids, shares, gate_shares) = self._kernels.route(stream, norm, self._router)
-        else:
-            stream, x = self._kernels.norm(stream, norm)
-            _, shares, ids = parts.router(x)
-            ids, shares = ids.contiguous(), shares.float().contiguous()
-            gate_shares = parts.shared_gate(x).float().sigmoid().flatten() if parts.shared_gate else None
-        # The shared expert goes first, so that the chosen ones' weights can be asked for while it runs.
-        if shared:
-            stream = shared.down.onto(stream, shared.gate_up.gated(x), gate_shares)
-        block = self._marlin.swiglu(*self._stacks, ids.shape, True, x.dtype, x.get_device(), True, bool(shared))
-        residual = stream.base if block.down.product.residual else None
-        y = block(x, ids, block.gate_up.route(ids), shares, *self._packed, residual)
-        return stream.plus(y) if residual is None else stream._replace(base=y)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from aoquant.hf import anatomy
 from aoquant.kernels.base import Spec
 from aoquant.kernels.marlin import Marlin
 from aoquant.kernels.marlin.multiply import Routing, address_of
@@ -21,7 +22,7 @@ _NO_MATRIX = 0, 0, 0, 2**31
 class Projection:
     """One to three layers that read the same input. Their weights stay where they are, and one launch reads them all.
 
-    Where that cannot be (float weights, mixed schemes), the layers are called as they are.
+    Where that cannot be (float weights, mixed schemes, a sum across ranks), the layers are called as they are.
     """
 
     def __init__(self, layers: Sequence[nn.Linear], kernels: StreamKernels) -> None:
@@ -30,7 +31,8 @@ class Projection:
         self._widths = [weight.shape[0] for weight in weights]
         self._biases = [layer.bias for layer in layers]
         self._unbiased = all(bias is None for bias in self._biases)
-        self._key = spec.key if (spec := _stacked(weights)) else None
+        spec = None if any(map(anatomy.is_split, layers)) else _stacked(weights)
+        self._key = spec.key if spec else None
         # A launch reads the first matrix's column order alone, so these pairs must stay equal.
         self.same_orders = [(weights[0].order, each.order) for each in weights[1:] if spec and spec.reordered]
         if self._key:

@@ -5,63 +5,14 @@ import types
 import pytest
 import torch
 
-from aoquant import Decoder, apply_quant
+from aoquant import Decoder
 from aoquant.decode import graphs
-from aoquant.decode.fused.model import FusedModel, why_not
+from aoquant.decode.fused.model import why_not
 from tests.decode.batches import padded
-from tests.models import VOCABULARY, tiny
+from tests.decode.fused.models import CONFIGS, build, errors
+from tests.models import VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
-
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
-CONFIGS = {
-    "llama": {"attention_bias": True, "rope_parameters": LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
-    "mistral": {"sliding_window": 9},
-    "qwen2": {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
-    "qwen3": {"head_dim": 64, "tie_word_embeddings": True},
-    "mixtral": {},
-    "qwen2_moe": {"num_experts": 8},
-    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": [0]},
-}
-
-
-@torch.no_grad()
-def build(family, device, string="int4wo-128", dtype=torch.float16, **config):
-    """A model whose attention is sharp enough to show a wrong position, and whose routing no rounding can tip.
-
-    The routers read only the stream's first columns, which hold well-spaced values and which no layer writes.
-    """
-    model = tiny(family, dtype, initializer_range=0.1, **CONFIGS.get(family, {}) | config)
-    model.generation_config.eos_token_id = None
-    for name, weight in model.named_parameters():
-        if "norm" in name:
-            weight.uniform_(0.7, 1.3)[:8] = 1
-        elif name.endswith(("o_proj.weight", "down_proj.weight", "o_proj.bias")):
-            weight[:8] = 0
-        elif name.endswith("experts.down_proj"):
-            weight[:, :8] = 0
-        elif name.endswith("mlp.gate.weight"):
-            weight.copy_(torch.eye(*weight.shape))
-    model.get_input_embeddings().weight[:, :8] = 0.05 * torch.rand(VOCABULARY, 8).argsort()
-    return apply_quant(model.to(device), string)
-
-
-@torch.no_grad()
-def errors(model, inputs, steps, shift=0):
-    """After the prompt and after each further token, how far each row's logits are from the model's own."""
-    ids, mask = inputs["input_ids"], torch.nn.functional.pad(inputs["attention_mask"], (0, steps), value=1)
-    rows, length = ids.shape
-    ids = torch.cat([ids, torch.randint(3, VOCABULARY, (rows, steps)).to(ids.device)], 1)
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    positions[:, length:] += shift
-    wanted = model(ids, attention_mask=mask, position_ids=positions).logits[:, length - 1 :].float()
-
-    fused, starts = FusedModel(model, length + steps), (1 - mask).sum(1)
-    fused.make_room(rows)
-    found = [fused.prefill(ids[:, :length], starts)]
-    found += [fused(ids[:, [column]], starts.new_tensor([column]), starts) for column in range(length, length + steps)]
-    return (torch.stack(found, 1) - wanted).norm(dim=2) / wanted.norm(dim=2)
 
 
 @pytest.mark.slow
@@ -94,6 +45,12 @@ def test_other_schemes_and_batches(marlin_device, family, string, rows, length):
     ids = torch.randint(3, VOCABULARY, (rows, length)).to(marlin_device)
     model = build(family, marlin_device, string)
     assert errors(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, 3).max() < 0.01
+
+
+@pytest.mark.slow
+def test_experts_of_an_odd_width_run_through_their_own_forward(marlin_device):
+    model = build("mixtral", marlin_device, intermediate_size=40)
+    assert errors(model, padded(device=marlin_device), 2).max() < 0.01
 
 
 @pytest.fixture
@@ -137,7 +94,7 @@ def test_a_patched_class_is_noticed_and_left_to_the_general_path(device, monkeyp
         ({"family": "gemma"}, "not gemma"),
         ({"family": "llama", "hidden_act": "gelu"}, "act_fn is a GELU"),
         ({"family": "llama", "head_dim": 256}, "heads of at most 128"),
-        ({"family": "mixtral", "string": None}, "experts.gate_up_proj is not on the marlin kernel"),
+        ({"family": "mixtral", "string": None}, "experts.gate_up_proj is not quantized"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

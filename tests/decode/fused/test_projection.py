@@ -59,7 +59,7 @@ def assert_near(found, wanted):
 
 @KINDS
 @pytest.mark.parametrize("rows", [1, 3, 20])
-def test_small_products_with_all_that_can_be_fused(bench, kind, rows):
+def test_all_that_can_be_fused(bench, kind, rows):
     x, norm = 3 * bench.randn(rows, WIDTH), Norm(bench.randn(WIDTH), 0.5)
     normed = (x.double() * (x.double().square().mean(1, True) + 0.5).rsqrt()).bfloat16() * norm.weight
 

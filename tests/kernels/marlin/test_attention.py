@@ -33,7 +33,7 @@ def assert_near(found, wanted):
 
 @pytest.mark.parametrize(("starts", "length"), [([0], 1), ([0, 130, 37], 131), ([0], 700), ([0], 520)])
 @pytest.mark.parametrize("name", HEADS)
-def test_small_products_of_a_prompt_and_then_single_tokens(marlin_device, name, starts, length):
+def test_a_prompt_and_then_single_tokens(marlin_device, name, starts, length):
     (heads, dtype), rows, total = HEADS[name], len(starts), length + 3
     like = {"dtype": dtype, "device": marlin_device}
     angles = torch.arange(total)[:, None] * torch.rand(heads.width // 2)

@@ -11,7 +11,7 @@ from aoquant.kernels.marlin.pick import Greedy
 
 
 @pytest.mark.parametrize("vocabulary", [7, 5003])
-def test_small_products_end_in_the_samplers_tokens(marlin_device, vocabulary):
+def test_the_tokens_are_the_samplers(marlin_device, vocabulary):
     ids = torch.randint(vocabulary, (4, 3), device=marlin_device)
     sampling = tuple(Sampling(repetition_penalty=penalty) for penalty in (1, 1.7, 0.5, 1.1))
     ours, theirs = (Sampler(4, vocabulary, 12, marlin_device) for _ in range(2))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,7 +133,9 @@ def test_the_sanitizer_finds_nothing(tool):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     sanitizer = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kne=run", "--error-exitcode", "1"]
     sanitizer += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for functions that it may not have
-    tests = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "small_products"]
+    small = "small_products or test_attention or test_stream or test_pick or test_projection"
+    folders = Path(__file__).parent, Path(__file__).parents[2] / "decode" / "fused"
+    tests = [sys.executable, "-m", "pytest", "-q", *folders, "-m", "gpu", "-k", small]
     # Without torch's allocator, each tensor is an allocation of its own, whose ends the sanitizer knows.
     subprocess.run(sanitizer + tests, env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, check=True)
 

@@ -20,7 +20,7 @@ def assert_rounded(found, wanted, times=1):
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(72, torch.float16), (4104, torch.bfloat16)])
-def test_small_products_are_added_and_normed(marlin_device, width, dtype):
+def test_terms_are_added_and_normed(marlin_device, width, dtype):
     own, randn = setup(marlin_device, dtype)
     base, first, second, shares, weight = *(300 * randn(3, 3, width)), randn(3).float(), randn(width)
     stream, y = own.norm(Stream(base).plus(second).plus(first, shares), Norm(weight, 1e4))
@@ -35,7 +35,7 @@ def test_small_products_are_added_and_normed(marlin_device, width, dtype):
     ("experts", "top_k", "width", "normalize", "shared"),
     [(8, 2, 4096, True, False), (60, 4, 2048, False, True), (128, 8, 6144, True, False), (32, 32, 8, False, True)],
 )
-def test_small_products_of_a_router(marlin_device, experts, top_k, width, normalize, shared):
+def test_routing(marlin_device, experts, top_k, width, normalize, shared):
     own, randn = setup(marlin_device, torch.bfloat16)
     router = Router(
         randn(experts, width) / width**0.5, top_k, normalize, randn(1, width) / width**0.5 if shared else None
@@ -61,7 +61,7 @@ def test_a_row_of_nan_still_names_experts(marlin_device):
 
 
 @pytest.mark.parametrize("width", [2056, 12])
-def test_small_products_of_the_gate(marlin_device, width):
+def test_the_gate(marlin_device, width):
     own, randn = setup(marlin_device, torch.bfloat16)
     gate, up = (5 * randn(3, 2 * width)).chunk(2, 1)
     assert_rounded(own.gate(gate, up), gate.double() * gate.double().sigmoid() * up, 2)

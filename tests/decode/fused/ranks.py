@@ -1,0 +1,19 @@
+"""What each rank runs."""
+
+import pytest
+import torch
+
+from aoquant import shard
+from aoquant.decode.fused.model import why_not
+from tests.decode.batches import padded
+from tests.decode.fused.models import build, errors
+from tests.kernels.marlin.emulator import emulate
+
+
+def split_models_match(group, device):
+    if device == "cpu":
+        emulate(pytest.MonkeyPatch())
+    for family, ep_size in ("llama", 1), ("qwen2_moe", 2):
+        model = shard(build(family, torch.device(device)), group, ep_size=ep_size)
+        assert why_not(model) is None
+        assert errors(model, padded(device=device), 3).max() < 0.01
