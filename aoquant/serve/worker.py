@@ -11,9 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from aoquant.hf.heap import Heap
 from aoquant.serve.errors import ApiError
 
 _BATCH_TOKENS = 32768  # with padding; no row joins a batch that would then hold more
+_TOKEN_ELEMENTS = 4096  # about what one token leaves in temporaries
 _NAP = 0.2  # seconds; a signal that another thread took does not end a wait
 _STOPPING = "the server is shutting down."
 _log = logging.getLogger("aoquant.serve")
@@ -113,13 +115,16 @@ class Worker(ABC, Generic[R]):
             return {"requests": len(self._jobs), "running": len(live(self._batch)), "waiting": len(self._waiting)}
 
     def run(self) -> None:
+        heap, tokens = Heap(), 0
         while not self._stopped:
             with self._changed:
                 self._batch = live(self._batch)
                 while self._can_grow(self._batch):
                     self._batch.append(self._waiting.popleft())
-                if not self._batch:
-                    self._changed.wait(_NAP)
+                idle = not self._batch and not self._changed.wait(_NAP)
+            if idle:
+                heap.worked_on(tokens * _TOKEN_ELEMENTS)
+            tokens = 0 if idle else tokens + sum(len(row.tokens) for row in self._batch)
             self._attempt(live(self._batch), may_grow=True)
 
     def _can_grow(self, batch: list[R]) -> bool:

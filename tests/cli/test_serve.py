@@ -112,8 +112,10 @@ def test_smollm2_answers_and_a_stream_is_told_of_sigterm():
     with process("HuggingFaceTB/SmolLM2-135M-Instruct", "--torchao-config", "int8wo") as (child, client):
         (choice,) = client.chat(messages=[{"role": "user", "content": "What is the capital of France?"}]).choices
         assert "Paris" in choice.message.content and choice.finish_reason == "stop"
-        pieces = [chunk.choices[0].text for chunk in client.complete(prompt="🦊語 " * 6, max_tokens=30, stream=True)]
-        assert "🦊語 🦊語" in "".join(pieces) and "\ufffd" not in "".join(pieces[:-1])
+        pieces = [
+            chunk.choices[0].text for chunk in client.complete(prompt="語🦊" * 12 + "語", max_tokens=16, stream=True)
+        ]
+        assert "".join(pieces).startswith("🦊語🦊語") and "\ufffd" not in "".join(pieces[:-1])
         stream = client.complete(prompt="Once", max_tokens=4000, stream=True, extra_body={"ignore_eos": True})
         until(lambda: client.load("running"))
         child.terminate()
