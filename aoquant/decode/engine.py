@@ -74,6 +74,10 @@ class Engine:
         """The result in a list, or an empty list after the step that failed was dropped for the next."""
         try:
             return [method(argument)]
+        except torch.OutOfMemoryError as error:
+            # This batch is at fault, and later ones should not lose the step for it.
+            error.add_note(f"Pass fewer or shorter prompts, or lower max_length from {self.max_length}.")
+            raise
         except Exception as error:
             if len(self._steps) == 1:
                 raise

@@ -21,6 +21,19 @@ def test_a_failed_compilation_leaves_the_captured_step(recordings, monkeypatch):
     assert (decoder.path, decoder.reason) == ("captured", "the compiled+captured step failed (RuntimeError: no luck)")
 
 
+def test_a_batch_that_is_too_large_does_not_cost_the_step(recordings, monkeypatch):
+    def overflow(*args):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model = lively("llama")
+    decoder = Decoder(model, compile=False)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="lower max_length from 512"):
+        patch.setattr(StaticCacheForward, "prefill", overflow)
+        decoder.generate(**padded(), max_new_tokens=2)
+    assert_as_transformers(decoder, model)
+    assert decoder.path == "captured"
+
+
 def test_a_capture_that_fails_midway_does_not_change_the_answer(recordings, monkeypatch):
     model, capture, options = lively("llama"), graphs.capture, {"max_new_tokens": 9, "temperature": 1.5, "seed": 3}
     expected = Decoder(model, compile=False).generate(**padded(), **options)
