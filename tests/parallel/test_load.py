@@ -30,11 +30,11 @@ def test_quantized_checkpoints_give_their_float_twins_logits(world, tmp_path, la
     [
         ("compressed-int4-asym", "qwen2_moe", 3, 1),
         ("compressed-int4-act_order", "phi3", 2, 1),
-        ("compressed-int8", "mixtral", 4, 2),
+        pytest.param("compressed-int8", "mixtral", 4, 2, marks=pytest.mark.slow),
         ("compressed-fp8-block", "qwen2", 3, 1),
-        ("compressed-mxfp4", "llama", 4, 1),
+        pytest.param("compressed-mxfp4", "llama", 4, 1, marks=pytest.mark.slow),
         ("fp8-block", "qwen3_moe", 3, 1),
-        ("fp8-static", "mixtral", 2, 1),
+        pytest.param("fp8-static", "mixtral", 2, 1, marks=pytest.mark.slow),
     ],
 )
 def test_compressed_tensors_and_fp8_checkpoints(world, tmp_path, layout, family, size, ep_size):

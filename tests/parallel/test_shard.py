@@ -33,7 +33,7 @@ def test_head_norms_sinks_interleaved_experts_and_latent_attention(world, family
         ("qwen3_moe", 4, 4, {"mlp_only_layers": [0]}),
     ],
 )
-@pytest.mark.parametrize("string", ["int4wo-128", None])
+@pytest.mark.parametrize("string", ["int4wo-128", pytest.param(None, marks=pytest.mark.slow)])
 def test_uneven_sizes_biases_and_experts_across_ranks(world, family, size, ep_size, config, string):
     world.run(size, cases.same_logits, family, string, ep_size, config)
 
