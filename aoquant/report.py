@@ -115,6 +115,11 @@ def record_notes(model: nn.Module, notes: Iterable[str]) -> None:
         vars(model)[_NOTES] = notes
 
 
+def drop_note(model: nn.Module, note: str) -> None:
+    if note in (notes := vars(model).get(_NOTES, [])):
+        notes.remove(note)
+
+
 def forget(model: nn.Module) -> None:
     """Drop all that was recorded, for a model that is float again."""
     for module in model.modules():

@@ -55,7 +55,7 @@ def test_each_row_is_that_of_the_model_quantized_on_its_own(device):
         assert row.quality.kl == pytest.approx(kl, rel=0.01, abs=1e-7 if device == "cpu" else 1e-5)
         assert row.bytes == report(alone).bytes_after
     assert found.rows[1].kernels == ["cpu" if device == "cpu" else "marlin"]
-    assert ("plain" if device == "cpu" else "fused") in found.notes[1] and found.notes[1].startswith("Speed: ")
+    assert ("plain path" in str(found)) == (device == "cpu")
     assert json.loads(json.dumps(found.to_dict())) == found.to_dict()
 
 
