@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from aoquant import checks, families, kernels, running
 from aoquant.budget import Budget
 from aoquant.calibration import sensitivity
 from aoquant.calibration.rounding import round_to_nearest
 from aoquant.kernels.base import Spec
+from aoquant.progress import progress
 from aoquant.report import report
 from aoquant.scheme import STRINGS, Scheme
 from aoquant.select import Patterns, listed, require_some, select
@@ -40,7 +40,7 @@ class Group:
 def plan(
     model: nn.Module,
     budget: Budget,
-    samples: Callable[[int, int], Iterable[Tensor]],
+    samples: Callable[[int, int], Sequence[Tensor]],
     *,
     exclude: Patterns = None,
     include: Patterns = None,
@@ -103,11 +103,11 @@ def find_groups(
     return groups
 
 
-def costs(model: nn.Module, groups: Sequence[Group], rows: Iterable[Tensor]) -> list[dict[Scheme | None, float]]:
+def costs(model: nn.Module, groups: Sequence[Group], rows: Sequence[Tensor]) -> list[dict[Scheme | None, float]]:
     """For each group, the KL divergence that each scheme is expected to add."""
-    with tqdm(rows, desc="Measuring", unit="window", delay=2, leave=False, disable=None) as bar:
+    with progress("Measuring", len(rows), "window", rows) as bar:
         measured = sensitivity.measure(model, (site for group in groups for site in group.sites), bar)
-    with tqdm(groups, desc="Trying schemes", unit="layer", delay=2, leave=False, disable=None) as bar:
+    with progress("Trying schemes", len(groups), "layer", groups) as bar:
         return [
             {s: sum(measured[site.name].cost(s).item() for site in group.sites) if s else 0.0 for s in group.sizes}
             for group in bar

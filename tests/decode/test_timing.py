@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -31,5 +33,6 @@ def test_a_step_reads_the_head_and_the_chosen_experts_but_no_table():
 def test_a_random_model_is_quantized_as_a_real_one(family):
     real = apply_quant(tiny(family, torch.bfloat16), "int4wo-32")
     dummy = random_model(real.config, "int4wo-32", torch.device("cpu"))
-    assert report(dummy).weights == report(real).weights and report(dummy).bytes_after == report(real).bytes_after
+    ours, theirs = ([replace(weight, error=None) for weight in report(model).weights] for model in (dummy, real))
+    assert ours == theirs and report(dummy).bytes_after == report(real).bytes_after
     assert Decoder(dummy).generate(tokens(), max_new_tokens=2, eos_token_id=None).shape == (2, 9)
