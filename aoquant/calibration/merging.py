@@ -93,5 +93,5 @@ def _grid(weight: Weight, values: Tensor, levels: Tensor) -> tuple[Tensor, Tenso
         wide = round_scales_up(wide, torch.ones((), device=wide.device))
     wide = wide.to(weight.scales.dtype)
     if not weight.scheme.symmetric:
-        zeros = torch.where(fits, zeros, (-low / wide).round().clamp(0, levels[-1]))
+        zeros = torch.where(fits, zeros, (-low / wide).round().clamp(0, len(levels) - 1))
     return torch.where(fits, weight.scales, wide), zeros
