@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from aoquant import safe_loading
+from aoquant import imports
 
 if TYPE_CHECKING:
     from aoquant.apply import apply_quant, dequantize
@@ -81,4 +81,5 @@ class _Package(ModuleType):
 
 
 sys.modules[__name__].__class__ = _Package
-safe_loading.register()
+# By default `torch.load` calls only functions that were registered beforehand, which `stored` does for its own.
+imports.after_import("torch", lambda: importlib.import_module(f"{__name__}.stored"))

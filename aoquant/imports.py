@@ -26,7 +26,8 @@ class _Waiting:
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self.name or self not in sys.meta_path:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        # Python 3.11 still allows finders of the older kind, such as old releases of six install.
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path) for finder in later)), None)
         if spec is None or spec.loader is None:
             return None

@@ -1,6 +1,8 @@
 import importlib
 import importlib.util
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,7 +33,29 @@ def test_an_action_runs_at_once_after_the_import(package):
     assert not seen
 
 
+@pytest.mark.filterwarnings("ignore::ImportWarning")
 def test_a_missing_package_is_still_missing(package):
+    sys.meta_path.append(SimpleNamespace(find_module=lambda name, path: None))
     after_import("no_such_package", pytest.fail)
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("no_such_package")
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import torch, aoquant",
+        "import aoquant, importlib.util; importlib.util.find_spec('torch'); import torch.nn",
+        "import aoquant.stored, torch",
+    ],
+)
+def test_torch_load_knows_our_tensors_in_any_order_of_imports(imports):
+    script = f"""
+import sys
+{imports}
+assert aoquant.stored.rebuild_tensor in torch.serialization.get_safe_globals()
+assert not any(isinstance(finder, aoquant.imports._Waiting) for finder in sys.meta_path)
+assert "exec_module" not in vars(torch.__loader__)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
