@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from aoquant import running, windows
+from aoquant.progress import progress
 from aoquant.texts import read_texts
 
 _WINDOW = 2048
@@ -98,13 +98,14 @@ def evaluate(
         if running.predicts_tokens(model):
             length = _window_length(models, window)
             rows = windows.windows(texts, lambda: tokenizer or running.own_tokenizer(models[0]), length)
-            for row in stack.enter_context(_progress(islice(rows, limit), limit, "window")):
+            for row in stack.enter_context(progress("Evaluating", limit, "window", islice(rows, limit))):
                 _score_window(row, models, tally)
         else:
             file = windows.as_file(texts)
             lines = read_texts(file.path, **file.options) if file else windows.items(texts)
             filled = islice((line for line in windows.checked(lines) if line.strip()), limit)
-            _score_vectors(stack.enter_context(_progress(filled, limit, "text")), models, tokenizer, window, tally)
+            bar = stack.enter_context(progress("Evaluating", limit, "text", filled))
+            _score_vectors(bar, models, tokenizer, window, tally)
     return tally.result()
 
 
@@ -129,10 +130,6 @@ def _window_length(models: list[nn.Module], asked: int | None) -> int:
     if asked and most and asked > most:
         raise ValueError(f"the window is {asked} tokens, and the model holds {most}.")
     return asked or min(_WINDOW, most or _WINDOW)
-
-
-def _progress(items: Iterable[Any], total: int | None, unit: str) -> tqdm:
-    return tqdm(items, total=total, desc="Evaluating", unit=unit, delay=2, disable=None, leave=False)
 
 
 class _Tally:

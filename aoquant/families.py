@@ -43,10 +43,3 @@ MERGED = [
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
 ]
-
-# Model types that are tested split across ranks.
-SHARDED = ("gemma", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-# Their MLPs that a `tp_plan` leaves out.
-SHARDED_MLPS = re.compile(r"shared_expert")
-# All that their attention, MLPs and experts hold. The norms are over one head.
-SHARDED_TENSORS = re.compile(r"([qkvo]|qkv|gate|up|gate_up|down)_proj(\.weight|\.bias)?|[qk]_norm\.weight")

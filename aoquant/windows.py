@@ -33,9 +33,16 @@ def as_file(texts: Any) -> TextFile | None:
     return texts if isinstance(texts, TextFile) else None
 
 
+def is_ordered(texts: Any) -> bool:
+    """Whether iterating gives its members in order. A mapping or a data frame would give its keys."""
+    return (
+        isinstance(texts, Iterable) and not isinstance(texts, Mapping | Set | bytes) and not hasattr(texts, "columns")
+    )
+
+
 def items(texts: Any) -> Iterator[Any]:
     """One string, or the members of a collection that has an order."""
-    if isinstance(texts, Mapping | Set | bytes) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
+    if not is_ordered(texts):
         raise TypeError(f"strings, token ids or a file's path are needed, not a {type(texts).__name__}.")
     return iter([texts] if isinstance(texts, str) else texts)
 
@@ -54,12 +61,15 @@ def windows(texts: Any, tokenizer: Callable[[], Any], length: int) -> Iterator[l
     return (window for row in rest for window in _cut(map(_token_id, items(row)), length))
 
 
-def checked(texts: Iterable[Any]) -> Iterator[str]:
+def checked(texts: Iterable[Any], noun: str = "text") -> Iterator[str]:
     for number, text in enumerate(texts, 1):
         if not isinstance(text, str):
-            raise TypeError(f"text {number} (counting from 1) is {text!r:.60}, not a string.")
+            raise TypeError(f"{noun} {number} (counting from 1) is {text!r:.60}, not a string.")
         if broken := re.search("[\ud800-\udfff]", text):
-            raise ValueError(f"text {number} (counting from 1) holds {broken[0]!a}, which is not a whole character.")
+            raise ValueError(
+                f"{noun} {number} (counting from 1) holds {broken[0]!a}, which is not a whole character. "
+                "It was cut inside a character or read in the wrong encoding."
+            )
         yield text
 
 

@@ -23,9 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("files").add_argument
     add("--input", required=True, metavar="FILE", help="one text a line, JSON Lines or a JSON list; - is stdin")
     add("--output", required=True, metavar="FILE", help="the .npy file to write, with a float32 row for each text")
-    add("--input-format", type=str.lower, choices=texts.FORMATS, default="auto", help="default: auto")
-    add("--field", metavar="NAME", help="the field of a JSON record that holds its text (default: text)")
-    add("--encoding", metavar="NAME", help="for an input that is neither UTF-8 nor UTF-16, such as cp1252")
+    for flag, keywords in options.READING.items():
+        add(flag, **keywords)
 
     group = parser.add_argument_group("embedding", "The model's own files give the defaults.")
     prompt = group.add_mutually_exclusive_group()

@@ -26,9 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_method_arguments(parser)
     add = parser.add_argument_group("text").add_argument
     add("--text", required=True, metavar="FILE", help="plain text, JSON Lines or a JSON list; - is stdin")
-    add("--input-format", type=str.lower, choices=texts.FORMATS, default="auto", help="default: auto")
-    add("--field", metavar="NAME", help="the field of a JSON record that holds its text (default: text)")
-    add("--encoding", metavar="NAME", help="for a text that is neither UTF-8 nor UTF-16, such as cp1252")
+    for flag, keywords in options.READING.items():
+        add(flag, **keywords)
     add = parser.add_argument_group("measuring").add_argument
     add("--reference", type=options.model_name, metavar="NAME", help="the float model, if --model is quantized")
     add("--window", type=options.number(int, 2), metavar="N", help="tokens at once (default: 2048, if the model can)")

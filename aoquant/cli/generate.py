@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = group.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system message")
     form.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    group.add_argument("--encoding", metavar="NAME", help="for a file that is neither UTF-8 nor UTF-16, such as cp1252")
+    group.add_argument("--encoding", **options.READING["--encoding"])
 
     add = parser.add_argument_group("sampling", "The model's generation config gives the defaults.").add_argument
     add("--max-new-tokens", type=number(int, 1), default=256, metavar="N", help="stop after N tokens (default: 256)")

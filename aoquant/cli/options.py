@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from aoquant import scheme
+from aoquant import scheme, texts
 from aoquant.budget import parse_budget
 from aoquant.calibration import METHODS
 
@@ -106,6 +106,12 @@ QUANTIZING: dict[str, dict[str, Any]] = {
     "exclude": {**_SEVERAL, "metavar": "PATTERN", "help": "more layers to leave float"},
     "include": {**_SEVERAL, "metavar": "PATTERN", "help": "layers to quantize after all, like lm_head"},
     "kernel": {"metavar": "NAME", "help": "force one kernel; aoquant doctor lists them"},
+}
+# The flags that say how to read a file of texts.
+READING: dict[str, dict[str, Any]] = {
+    "--input-format": {"type": str.lower, "choices": texts.FORMATS, "default": "auto", "help": "default: auto"},
+    "--field": {"metavar": "NAME", "help": "the field of a JSON record that holds its text (default: text)"},
+    "--encoding": {"metavar": "NAME", "help": "for a file that is neither UTF-8 nor UTF-16, such as cp1252"},
 }
 
 

@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 from aoquant import experts
 from aoquant.calibration import merging
-from aoquant.report import _NOTES, method_of, record_notes
+from aoquant.report import drop_note, method_of, record_notes
+from aoquant.structure import float_class
 from aoquant.tensor import QuantTensor
 
 _BEFORE = "_aoquant_unmerged"  # on a merged LoRA layer: the weight as it was, in a tuple so that it is no parameter
@@ -89,7 +90,7 @@ def _activate(original: Any, self: Any, active: list[str]) -> Any:
     names = [each for each in active if each in self.lora_A]
     if weight is None or not names:
         return original(self, active)
-    if not experts.follows_convention(getattr(base, "float_class", type(base))):
+    if not experts.follows_convention(float_class(base)):
         raise NotImplementedError(
             f"target_parameters cannot adapt the quantized {type(base).__name__}.{name}. Name a linear layer in "
             "target_modules instead, or leave this one in float with exclude=."
@@ -170,7 +171,5 @@ def _unmerge(original: Any, self: Any) -> None:
     with _in_float(base, name, weight):
         original(self)  # for its biases and its records
     setattr(base, name, nn.Parameter(before.to(weight.device, weight.dtype), requires_grad=False))
-    note = _MERGED.format(weight.spec.scheme)
-    if note in (notes := vars(base).get(_NOTES, [])):
-        notes.remove(note)
+    drop_note(base, _MERGED.format(weight.spec.scheme))
     return None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from aoquant import formats, layer, shapes
 from aoquant.apply import warn_of_gaps
 from aoquant.config import quantize
-from aoquant.hf.hub import locate
+from aoquant.hf.hub import locate, require_config
 from aoquant.hf.load import read_config
 from aoquant.parallel.share import Share
 from aoquant.scheme import parse
@@ -30,8 +30,7 @@ def find_config(name: str, *, dummy: bool, revision: str | None = None, trust_re
         raise OSError(
             f"{error} With --load-format dummy these need no download: {', '.join(shapes.SHAPES)}."
         ) from error
-    if not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"{name} has no config.json, so it is not a transformers checkpoint.")
+    require_config(name, folder)
     if dummy and formats.detect(folder):
         raise ValueError(
             f"{name} is a quantized checkpoint. For random weights, name a float model and a config string."

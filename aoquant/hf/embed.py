@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from aoquant.hf import hub
@@ -21,6 +20,7 @@ from aoquant.hf.load import load
 from aoquant.hf.quantizer import SOURCE
 from aoquant.hf.recipe import Recipe, read_recipe
 from aoquant.hf.tokenizer import check_texts, load_tokenizer
+from aoquant.progress import progress
 from aoquant.running import evaluating
 from aoquant.texts import numbered
 
@@ -120,7 +120,7 @@ class Embedder:
         # Longest first, so that a batch that does not fit in memory fails at once.
         order = sorted(set(range(len(texts))) - set(empty), key=lambda row: -lengths[row])
         vectors = None
-        with tqdm(total=len(order), desc="Embedding", unit="text", delay=2, disable=None, leave=False) as bar:
+        with progress("Embedding", len(order), "text") as bar:
             for start in range(0, len(order), batch_size):
                 batch = order[start : start + batch_size]
                 found = self.forward(self.tokenize([texts[row] for row in batch], self.limit))

@@ -125,6 +125,11 @@ def module_folders(folder: Path) -> list[str]:
     return found
 
 
+def require_config(name: str | os.PathLike[str], folder: Path) -> None:
+    if not (folder / "config.json").is_file():
+        raise CheckpointError(f"{os.fspath(name)} has no config.json, so it is not a transformers checkpoint.")
+
+
 def companions(folder: Path, stages: bool = True) -> Iterator[str]:
     """The tokenizer, processor and sentence-transformers files that a folder has, as relative paths."""
     patterns = [*TOKENIZER_FILES, *PROCESSOR_FILES, *EMBEDDING_FILES]

@@ -19,7 +19,7 @@ from torchao.core.config import AOBaseConfig
 from aoquant import formats
 from aoquant.apply import parse_recipes
 from aoquant.hf import calibrated, files, hub, plain
-from aoquant.hf.files import CheckpointError, Files
+from aoquant.hf.files import Files
 from aoquant.hf.quantizer import Request
 from aoquant.parallel import world
 from aoquant.parallel.share import Share
@@ -132,8 +132,7 @@ def run(
     fetching = {option: options.pop(option, None) for option in hub.OPTIONS}
 
     folder = hub.locate(name, code=trusted, **fetching)
-    if not (folder / "config.json").is_file():
-        raise CheckpointError(f"{os.fspath(name)} has no config.json, so it is not a transformers checkpoint.")
+    hub.require_config(name, folder)
     formats.detect(folder, quantization)  # a layout that is not read is refused before its weights are fetched
     config, options = read_config(folder, trusted, options)
     model_class = model_class or _model_class(config, folder, trusted)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
+from aoquant import windows
 from aoquant.formats import read_json
 from aoquant.hf import hub, plain
 from aoquant.hf.load import read_config
@@ -15,8 +16,7 @@ from aoquant.hf.load import read_config
 
 def load_tokenizer(name: str, folder: Path, trust_remote_code: bool = False) -> Any:
     """The tokenizer of the model `name`, whose files `hub.locate` found in `folder`."""
-    if not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"{name} has no config.json, so it is not a transformers checkpoint.")
+    hub.require_config(name, folder)
     config, _ = read_config(folder, trust_remote_code, {})
     config.name_or_path = name  # transformers corrects some models' tokenizers by their hub name
     advice = "Copy its files there from the model that this one was made from."
@@ -39,17 +39,6 @@ def load_tokenizer(name: str, folder: Path, trust_remote_code: bool = False) -> 
 
 def check_texts(texts: Iterable[str], noun: str = "text") -> list[str]:
     """The texts as a list. A tokenizer's own complaint would not say which one is at fault."""
-    if isinstance(texts, Mapping | Set | bytes) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
+    if not windows.is_ordered(texts):
         raise TypeError(f"a list of strings is needed, not a {type(texts).__name__}.")
-    rows = list(texts)
-    for number, text in enumerate(rows, 1):
-        if not isinstance(text, str):
-            raise TypeError(f"{noun} {number} (counting from 1) is {text!r:.60}, not a string.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(
-                f"{noun} {number} (counting from 1) holds {text[error.start]!a}, which is not a whole character. "
-                "It was cut inside a character or read in the wrong encoding."
-            ) from None
-    return rows
+    return list(windows.checked(texts, noun))

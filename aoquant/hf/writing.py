@@ -14,7 +14,6 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from aoquant import families, formats
@@ -23,6 +22,7 @@ from aoquant.hf.activation import ScaledActivation
 from aoquant.hf.names import Outgoing
 from aoquant.hf.survey import consumers, some
 from aoquant.kernels.base import Spec
+from aoquant.progress import progress
 from aoquant.structure import CONVOLUTION, Site, is_table, sites
 from aoquant.weight import Weight
 
@@ -130,7 +130,7 @@ class Export:
         contents, folded = self.contents, {key for key, _ in self.folds.values()}
         floats = [name for name in contents.names if name not in contents.specs and name not in folded]
         groups = {group[0]: group for group in self.names.groups(floats)}
-        for name in tqdm(contents.names, desc="Writing", unit=" weights", delay=2, leave=False, disable=None):
+        for name in progress("Writing", len(contents.names), items=contents.names):
             if name in groups:
                 tensors = self.names.floats({member: self._floats(member) for member in groups[name]})
                 yield from (({key: tensors.pop(key)}, {}) for key in list(tensors))
