@@ -18,9 +18,8 @@ from aoquant.tensor import QuantTensor
 from tests.kernels import fake_cuda
 from tests.kernels.test_contract import FROM_CHECKPOINTS, OWN, REFUSES
 from tests.models import outputs, tiny, tokens
+from tests.spy import DEVICES
 from tests.weights import exact, random_weight
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Largest(TorchDispatchMode):
