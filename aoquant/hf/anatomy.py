@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -115,6 +116,16 @@ def read(model: Any) -> Anatomy:
         for layer in body.layers[: config.num_hidden_layers]
     ]
     return Anatomy(body.embed_tokens, body.rotary_emb, blocks, _norm(body.norm), model.lm_head)
+
+
+def shallow(model: Any) -> Any:
+    """A model that shares this one's modules, but ends after two blocks, or after the first of each kind."""
+    kinds = [type(layer.mlp) for layer in model.model.layers]
+    depth = max(2, *(kinds.index(kind) + 1 for kind in kinds))
+    whole, body = copy.copy(model), copy.copy(model.model)
+    body._modules = body._modules | {"layers": body.layers[:depth]}
+    whole._modules = whole._modules | {"model": body}
+    return whole
 
 
 def _norm(module: Any) -> tuple[Tensor, float]:

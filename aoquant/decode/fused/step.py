@@ -12,12 +12,12 @@ from aoquant.decode import graphs
 from aoquant.decode.fused.model import FusedModel
 from aoquant.decode.prompts import Prompts
 from aoquant.decode.sampler import Sampler
-from aoquant.hf import causal
+from aoquant.hf import anatomy, causal
 from aoquant.kernels.marlin.pick import Greedy
+from aoquant.kernels.marlin.plan import WEIGHT_ONLY_ROWS
 
 _TRIAL_TOKENS = 6
-# Of the logits' spread. Rounding costs a few hundredths, and more where it tips a router; a fault costs about 1.
-_TRIAL_ERROR = 0.3
+_TRIAL_ERROR = 0.15  # of the logits' spread, for the median token; rounding costs about a hundredth
 
 
 class FusedStep:
@@ -26,20 +26,20 @@ class FusedStep:
     path, runs_ahead = "fused", True
 
     def __init__(self, model: Any, max_length: int) -> None:
-        self._model, self._max_length = model, max(max_length, _TRIAL_TOKENS)
+        self._model, self._max_length = model, max_length
         self._fused: FusedModel | None = None
         self._graphs: dict[tuple[Sampler, int], graphs.Graph] = {}
         self._greedy: dict[Sampler, Greedy] = {}
 
     def prefill(self, prompts: Prompts) -> Tensor:
-        fused = self._fused or FusedModel(self._model, self._max_length)
-        if not fused.has_room(len(prompts.ids)):
-            self._graphs = {}
-            fused.make_room(len(prompts.ids))
+        rows = len(prompts.ids)
         if self._fused is None:
-            self._try(fused, len(prompts.ids))
-            self._fused = fused
-        return fused.prefill(*prompts)
+            _try(self._model, min(rows, WEIGHT_ONLY_ROWS))  # where it can, with launches that the batch needs anyway
+            self._fused = FusedModel(self._model, self._max_length)
+        if not self._fused.has_room(rows):
+            self._graphs = {}
+            self._fused.make_room(rows)
+        return self._fused.prefill(*prompts)
 
     def advance(self, sampler: Sampler) -> None:
         assert self._fused is not None
@@ -56,14 +56,19 @@ class FusedStep:
     def finish(self) -> None:
         """The cache stays, since the graphs hold its addresses."""
 
-    def _try(self, fused: FusedModel, rows: int) -> None:
-        """The model's classes are known, but their code can be patched, or change with transformers' version."""
-        model, generator = self._model, torch.Generator().manual_seed(0)
-        ids = torch.randint(causal.vocabulary(model), (1, _TRIAL_TOKENS), generator=generator).to(model.device)
-        expected = model(input_ids=ids, use_cache=False, return_dict=True).logits[0].float()
-        starts = ids.new_zeros(rows)
-        columns = [ids.new_full([1], column) for column in range(_TRIAL_TOKENS)]
-        found = torch.stack([fused(ids[:, column].repeat(rows, 1), column, starts)[-1].float() for column in columns])
-        error = ((found - expected).std(1) / expected.std(1).clamp(min=1e-30)).median().item()
-        if expected.isfinite().all() and not error <= _TRIAL_ERROR:
-            raise RuntimeError(f"its logits differ from the model's own by {error:.0%} of their spread")
+
+def _try(whole: Any, rows: int) -> None:
+    """The model's classes are known, but their code can be patched, or change with transformers' version.
+
+    A few blocks show that. Through many, one tipped router can change everything.
+    """
+    model, generator = anatomy.shallow(whole), torch.Generator().manual_seed(0)
+    ids = torch.randint(causal.vocabulary(model), (1, _TRIAL_TOKENS), generator=generator).to(model.device)
+    expected = model(input_ids=ids, use_cache=False, return_dict=True).logits[0].float()
+    fused, starts = FusedModel(model, _TRIAL_TOKENS), ids.new_zeros(rows)
+    fused.make_room(rows)
+    columns = [ids.new_full([1], column) for column in range(_TRIAL_TOKENS)]
+    found = torch.stack([fused(ids[:, column].repeat(rows, 1), column, starts)[-1].float() for column in columns])
+    error = ((found - expected).std(1) / expected.std(1).clamp(min=1e-30)).median().item()
+    if expected.isfinite().all() and not error <= _TRIAL_ERROR:
+        raise RuntimeError(f"its logits differ from the model's own by {error:.0%} of their spread")
