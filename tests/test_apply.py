@@ -14,6 +14,7 @@ from aoquant.scheme import STRINGS
 from tests.applying import distance, quantized, reasons, with_rounded_weights
 from tests.models import FAMILIES, outputs, tiny
 from tests.spy import DEVICES
+from tests.weights import exact
 
 gaps_expected = pytest.mark.filterwarnings("ignore:.*cannot be quantized")
 
@@ -71,9 +72,12 @@ def test_float16_at_both_ends_of_its_range(string, largest, inputs, device):
     layer.weight.copy_(torch.rand(64, 4096).sub(0.5) * 2 * largest)[:, 0] = largest
     matrix = layer.weight.double()
     apply_quant(layer, string)
+    allowed = {"int4wo-128": 0.08, "int8wo": 0.02, "fp8wo": 0.04}[string]
+    assert distance(exact(layer.weight.unpack()), matrix) < allowed
     for rows in (3, 40):
         x = (torch.randn(rows, 4096, device=device) * inputs).half()
-        assert distance(layer(x), x.double() @ matrix.T) < {"int4wo-128": 0.08, "int8wo": 0.02, "fp8wo": 0.04}[string]
+        # The error of 192 results strays from the weights' by about 7%.
+        assert distance(layer(x), x.double() @ matrix.T) < 1.15 * allowed
 
 
 @pytest.mark.parametrize("config", [None, "", " None ", {"*": None}])
