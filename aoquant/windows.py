@@ -28,7 +28,8 @@ class TextFile:
 def as_file(texts: Any) -> TextFile | None:
     """The file that the argument names, if any. A mistyped name must not be scored as if it were the text."""
     short = isinstance(texts, str) and len(texts) < 4096
-    if isinstance(texts, os.PathLike) or (short and (_FILE_NAME.fullmatch(texts) or os.path.isfile(texts))):
+    named = short and (_FILE_NAME.fullmatch(texts) or os.path.isfile(os.path.expanduser(texts)))
+    if named or isinstance(texts, os.PathLike):
         return TextFile(texts, {})
     return texts if isinstance(texts, TextFile) else None
 

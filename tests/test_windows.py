@@ -6,6 +6,7 @@ import tokenizers
 import transformers
 
 from aoquant import texts, windows
+from tests.pretrained import letter_tokenizer
 
 random.seed(0)
 WORDS = ["the", "then", "cat", "cats", "naïve", "12", "345", "日本語", ",", ".", "'s", "\n", "\n\n", " ", "="]
@@ -36,3 +37,12 @@ def test_a_file_read_in_blocks_is_the_whole_text(encoding, tmp_path, monkeypatch
     for name, (content, expected) in forms.items():
         (tmp_path / name).write_text(content, encoding, newline="\r\n")
         assert "".join(texts.read_running_text(tmp_path / name)) == expected
+
+
+@pytest.mark.parametrize("name", ["corpus", "my notes.txt"])
+def test_a_path_from_the_home_folder_is_read_and_not_taken_for_the_text(name, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    (tmp_path / name).write_text("abcdefgh")
+    tokenizer = letter_tokenizer("$A")
+    assert list(windows.windows(f"~/{name}", lambda: tokenizer, 8)) == [tokenizer("abcdefgh")["input_ids"]]
