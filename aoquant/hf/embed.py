@@ -17,7 +17,6 @@ from transformers import PreTrainedModel
 
 from aoquant.hf import hub
 from aoquant.hf.load import load
-from aoquant.hf.quantizer import SOURCE
 from aoquant.hf.recipe import Recipe, read_recipe
 from aoquant.hf.tokenizer import check_texts, load_tokenizer
 from aoquant.progress import progress
@@ -182,7 +181,7 @@ def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
             f"embed got {', '.join(load_options)} with a model that is already loaded. "
             "Options of aoquant.load need the model's name; to quantize this one, call apply_quant."
         )
-    if (known := getattr(model, SOURCE, None)) and Path(known).is_dir():
+    if (known := getattr(model, hub.SOURCE, None)) and Path(known).is_dir():
         return Path(known)
     revision = getattr(model.config, "_commit_hash", None)
     return hub.locate(model.name_or_path, revision=revision) if model.name_or_path else None
@@ -192,6 +191,8 @@ def _overridden(recipe: Recipe, pooling: str | None, normalize: bool | None) -> 
     modes = recipe.pooling if pooling is None else [str(pooling).strip().lower()]
     if unknown := [mode for mode in modes if mode not in _POOLING]:
         raise ValueError(f"unknown pooling {unknown[0]!r:.60}. The modes are: {', '.join(_POOLING)}.")
+    if normalize and (kept := recipe.dimensions):  # the model's own Normalize comes before the cut, and this after it
+        recipe = replace(recipe, steps=[*recipe.steps, lambda vectors: vectors[:, :kept]])
     return replace(recipe, pooling=modes, normalize=recipe.normalize if normalize is None else normalize)
 
 

@@ -100,6 +100,7 @@ def test_dense_modules_as_sentence_transformers_saves_them_today(st, bert, tmp_p
     theirs = st.SentenceTransformer(modules=steps, device="cpu", truncate_dim=16)
     theirs.save(str(tmp_path), create_model_card=False)
     close(aoquant.embed(tmp_path, TEXTS), theirs.encode(TEXTS))
+    close(aoquant.embed(tmp_path, TEXTS, normalize=True), theirs.encode(TEXTS, normalize_embeddings=True))
 
 
 def test_an_encoder_decoder_model_uses_its_encoder():
