@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file's JSON object, in UTF-8, UTF-16 or UTF-32, with or without a BOM, or in a Windows code page."""
+    """A file's JSON object, in UTF-8, UTF-16, UTF-32 with a BOM, or a Windows code page."""
     try:
         content = json.loads(texts.read_config(path, legacy=True))
     except (ValueError, RecursionError) as error:

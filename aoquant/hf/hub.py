@@ -15,7 +15,7 @@ from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import tqdm
 
 from aoquant import texts
-from aoquant.formats import read_json
+from aoquant.formats import CONFIG_FILES, read_json
 from aoquant.hf import files
 from aoquant.hf.files import CheckpointError
 
@@ -27,7 +27,7 @@ TOKENIZER_FILES = (
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 EMBEDDING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-_CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
+_CONFIG_FILES = (*CONFIG_FILES, "generation_config.json")
 _MODULE_FILES = ("config.json", "model.safetensors")  # in the folder of a pooling or dense module
 SOURCE = "_aoquant_source"  # the attribute in which a loaded model keeps its folder
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")

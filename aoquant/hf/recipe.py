@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from aoquant.formats import read_json
 from aoquant.hf import hub
-from aoquant.hf.files import read_json
 
 # Pooling modes under their old config keys, in the order in which several are joined.
 _OLD_POOLING_KEYS = {
