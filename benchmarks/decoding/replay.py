@@ -18,7 +18,7 @@ class _Cache:
     def __init__(self, keys, values, columns):
         self.keys, self.values, self.columns = keys, values, columns
 
-    def update(self, keys, values, *_):
+    def update(self, keys, values, *args, **kwargs):
         self.keys.index_copy_(2, self.columns, keys)
         self.values.index_copy_(2, self.columns, values)
         return (self.keys, self.values) if len(self.columns) == 1 else (keys, values)
@@ -36,8 +36,8 @@ def _embed(table, norm, rotary, ids, column, span):
 
 def _block(layer, next_norm, hidden, normed, places, keys, values):
     columns, turns, mask = places
-    cache = _Cache(keys, values, columns)
-    hidden = hidden + layer.self_attn(normed, position_embeddings=turns, attention_mask=mask, past_key_values=cache)[0]
+    cache = _Cache(keys, values, columns)  # passed by position, since its keyword changes with transformers' version
+    hidden = hidden + layer.self_attn(normed, turns, mask, cache)[0]
     hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
     return hidden, next_norm(hidden)
 
