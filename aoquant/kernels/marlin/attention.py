@@ -43,11 +43,17 @@ def rotary_launch(gpu: Gpu, bf16: bool, heads: Heads, tokens: int) -> Launch:
     return Launch(_program("rotary", gpu, bf16, heads), (tokens, -(-(heads.queries + 2 * heads.keys) // 8)), 256)
 
 
+def _blocks(gpu: Gpu, heads: Heads, rows: int) -> tuple[int, int]:
+    """The pieces of work of attend.cu, and the blocks of each."""
+    pieces = rows * heads.keys * -(-heads.group // 8)
+    return pieces, max(1, min(gpu.processors // pieces, _MOST_BLOCKS))
+
+
 def attend_launch(gpu: Gpu, bf16: bool, heads: Heads, rows: int) -> Launch:
     scale = programs.literal(heads.scale * math.log2(math.e))
-    pieces = rows * heads.keys * -(-heads.group // 8)
-    blocks = max(1, min(gpu.processors // pieces, _MOST_BLOCKS))
-    return Launch(_program("attend", gpu, bf16, heads, SCALE=scale, WINDOW=heads.window), (blocks, pieces), 256)
+    code = _program("attend", gpu, bf16, heads, SCALE=scale, WINDOW=heads.window)
+    shared_bytes = 9 * 4096 * -(-heads.width // 64)
+    return gpu.half(Launch(code, (math.prod(_blocks(gpu, heads, rows)), 1), 256, shared_bytes=shared_bytes))
 
 
 class Layer(NamedTuple):
@@ -66,9 +72,8 @@ class AttentionKernels:
     def __init__(self, gpu: Gpu, turns: Tensor) -> None:
         bf16, device = turns.dtype == torch.bfloat16, turns.get_device()
 
-        def prepare_attend(heads: Heads, rows: int) -> tuple[Launcher, int]:
-            launch = attend_launch(gpu, bf16, heads, rows)
-            return Launcher(launch, device), math.prod(launch.grid) * 8 * (heads.width + 2)
+        def prepare_attend(heads: Heads, rows: int) -> tuple[Launcher, int, int]:
+            return Launcher(attend_launch(gpu, bf16, heads, rows), device), *_blocks(gpu, heads, rows)
 
         self._turns, self._attend = turns, lru_cache(256)(prepare_attend)
         self._rotary = lru_cache(256)(lambda heads, tokens: Launcher(rotary_launch(gpu, bf16, heads, tokens), device))
@@ -77,9 +82,10 @@ class AttentionKernels:
 
     def attend(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, column: Tensor) -> Tensor:
         """Write one token a row at `column`, and give its attention. Calling it twice does no harm."""
-        launcher, size = self._attend(layer.heads, len(starts))
+        launcher, pieces, blocks = self._attend(layer.heads, len(starts))
+        size = pieces * blocks * 8 * (layer.heads.width + 2)
         y, parts = inputs[0].new_empty(inputs[0].shape), starts.new_empty(size, dtype=torch.float32)
-        more = 0, column.data_ptr(), parts.data_ptr(), self._finished.data_ptr()
+        more = 0, column.data_ptr(), parts.data_ptr(), self._finished.data_ptr(), len(starts), blocks
         launcher.with_words(*self._words(layer, inputs, starts, y), *more)
         return y
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from aoquant.kernels.marlin import programs
 from aoquant.kernels.marlin.packing import TILE, Layout
-from aoquant.kernels.marlin.programs import Gemm, Gemv, Product
+from aoquant.kernels.marlin.programs import SPREAD_ROWS, Gemm, Gemv, Product
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,15 @@ class Cublas:
 Tiling = Gemv | Gemm | Cublas
 
 WEIGHT_ONLY_ROWS = 16  # up to here, for each matrix, quantizing x costs more than it saves
+SMALL_RECORDS = 512  # up to here a product is all latency, and the GEMV has the least
 
 # Rows of x a block: the (consumer warps, tiles a warp, resident blocks) that its sums leave registers for.
 _WGMMA_BLOCKS = {
-    8: [(8, 1, 2), (4, 1, 4)],
-    16: [(8, 1, 2), (4, 1, 4), (4, 2, 2)],
     32: [(8, 1, 2), (4, 1, 3)],
     64: [(8, 1, 2), (4, 1, 2), (8, 2, 1), (12, 1, 1), (8, 1, 1)],
+    **{rows: [(8, 1, 1), (8, 2, 1)] for rows in (80, 96, 112)},
     128: [(8, 1, 1), (8, 2, 1), (12, 1, 1)],
+    160: [(8, 1, 1), (8, 2, 1)],
 }
 _MMA_BLOCKS = {rows: [(8, 1, 1), (4, 2, 1), (4, 1, 1)] for rows in (16, 32, 64)}
 # The share of the processors that clusters of each size can occupy: a cluster cannot straddle two groups of them.
@@ -45,10 +47,12 @@ def choose(product: Product) -> Tiling:
     if product.experts:
         few = product.rows <= min(20, max(2, product.experts // 2))
         return (few and _gemv(product)) or _grouped(product)
-    small = product.layout.tiles * product.layout.depth <= 512
-    if product.rows <= (16 if small else 8) and (tiling := _gemv(product)):
+    small = product.layout.tiles * product.layout.depth <= SMALL_RECORDS
+    if product.rows <= (16 if small else 1) and (tiling := _gemv(product)):
         return tiling
     quantized = _quantizes(product, product.rows)
+    if product.rows <= (SPREAD_ROWS if product.gpu.hopper else 16) and not quantized:
+        return min(spread_tilings(product), key=lambda tiling: _spread_cost(product, tiling))
     if product.rows > 256:
         fills_gpu = product.rows * product.out_features >= 128**3 and product.out_features % TILE == 0
         if quantized and product.layout.row_major and product.bf16 and fills_gpu:
@@ -62,9 +66,11 @@ def fuses(product: Product, tiling: Tiling) -> bool:
     """Whether this tiling does all that a dense product asks for."""
     normed, layout = product.epsilon is not None, product.layout
     if isinstance(tiling, Gemv):
-        # A norm needs all of x in registers, 32 values a thread.
-        return not normed or (product.rows * layout.depth <= 8 * tiling.warps and not layout.spec.reordered)
-    return isinstance(tiling, Gemm) and not (normed or product.gated or product.weighted or product.residual)
+        # A norm needs all of x in registers: 32 values a thread, or 16 and their places.
+        return not normed or product.rows * layout.depth <= (4 if layout.spec.reordered else 8) * tiling.warps
+    if not isinstance(tiling, Gemm) or normed or (product.gated and tiling.tiles != 2):
+        return False
+    return tiling.spread or not (product.gated or product.weighted or product.residual)
 
 
 def best_gemm(product: Product, quantized: bool) -> Gemm:
@@ -85,18 +91,51 @@ def _quantizes(product: Product, rows: float) -> bool:
 def _gemv(product: Product) -> Gemv | None:
     """The deepest ring that fits beside x."""
     gpu, layout = product.gpu, product.layout
-    across = product.rows // (product.summed or 1) if product.experts else 1
-    blocks = max(1, min(product.out_tiles, gpu.processors // across))
-    # Half a processor lets the next launch start early. That pays only where the rings hold a fair part of the matrix
-    # and x is small, and it costs when two blocks of one launch land on the same processor.
-    overlap = gpu.hopper and (product.experts or (product.rows <= 2 and 4096 <= layout.tiles * layout.depth <= 65536))
+    if layout.spec.reordered and layout.depth > 320:  # a column's place must fit in 16 bits
+        return None
+    lines = product.rows // (product.summed or 1) if product.experts else 1
+    blocks = max(lines, min(lines * product.out_tiles, gpu.processors))
+    overlap = gpu.hopper if product.experts else product.rows == 1 and _overlaps(product)
     shared = [(2, depth) for depth in ((3, 2) if product.experts or layout.spec.scheme.bits == 8 else (4, 3))]
     for resident, depth in (shared if overlap else []) + [(1, depth) for depth in (6, 5, 4, 3)]:
-        for team in (16, 1) if product.rows == 1 and resident == 2 else (1,):
-            tiling = Gemv(16, team, depth, blocks, resident)
-            if programs.gemv(product, tiling).shared_bytes <= gpu.shared_for(resident):
-                return tiling
+        tiling = Gemv(16, 16 if depth <= 3 and resident == 2 else 1, depth, max(blocks, gpu.processors) if resident == 2 else blocks, resident)
+        if programs.gemv(product, tiling).shared_bytes <= gpu.shared_for(resident) + 512 * (resident == 2):
+            return tiling
     return None
+
+
+def _overlaps(product: Product) -> bool:
+    """Whether to take half of each processor, so that the next launch can read its weights meanwhile.
+
+    That pays only in a chain of its like, so it goes by the shorter side, which all of a model's matrices share.
+    """
+    spec = product.layout.spec
+    return product.gpu.hopper and 2048 <= min(spec.out_features, spec.in_features) <= 4096
+
+
+def spread_tilings(product: Product) -> Iterator[Gemm]:
+    gpu, resident = product.gpu, 2 if _overlaps(product) else 1
+    rows, mma = -(-product.rows // 8) * 8 if product.rows <= 16 else -(-product.rows // 16) * 16, product.rows <= 16
+    splits = (1, 2) if gpu.hopper and product.layout.depth > 1 else (1,)
+    for warps, tiles, teams, split in itertools.product((8, 12, 16), (2, 1), (1, 2, 4, 8), splits):
+        tiling = Gemm(rows, warps, tiles, split, resident, teams=teams, spread=True, mma=mma)
+        has_registers = warps <= (16 if resident == 1 else 12 if mma else 8)
+        if not has_registers or warps % (teams if mma else 4 * teams) or (product.gated and tiles != 2):
+            continue
+        # Those that share a piece of work pass their sums through the ring's memory, so it must be their only one.
+        alone = teams * split == 1 or programs.work(product, tiling) * split <= gpu.processors
+        if alone and programs.stages(product, tiling) >= 2:
+            yield tiling
+
+
+def _spread_cost(product: Product, tiling: Gemm) -> float:
+    """Microseconds, less those for reading the weights, which are the same for all."""
+    passes = math.ceil(programs.work(product, tiling) * tiling.split / product.gpu.processors)
+    records = math.ceil(product.layout.depth / tiling.split)
+    stage = tiling.warps / 4 * (0.11 * tiling.tiles + 0.055) * (1.4 if tiling.warps * tiling.resident > 16 else 1)
+    stage *= 1 if programs.stages(product, tiling) > 2 or tiling.mma else 1.3
+    reading_x, exchange = records * product.rows / 435, (tiling.split - 1) * (0.3 + tiling.rows / 32)
+    return passes * (math.ceil(records / tiling.teams) * stage + reading_x) + exchange
 
 
 def _grouped(product: Product) -> Gemm:
@@ -104,17 +143,21 @@ def _grouped(product: Product) -> Gemm:
     each = product.rows / product.experts
     quantized = _quantizes(product, each)
     if not product.gpu.hopper:
-        return Gemm(16 if each <= 7 else 32 if each <= 16 else 64, 4, 2, quantized=quantized)
+        rows = 16 if each <= 7 else 32 if each <= 16 else 64
+        return Gemm(rows, 4, 2, quantized=quantized, step=max(16, rows // 2))
+    if each <= 7:
+        return Gemm(8 if each <= 4 else 16, 4, 2, resident=2, mma=True, step=8)
     if each <= 16:
-        return Gemm(16 if each <= 7 else 32, 4, 2, resident=3 if each < 3 else 2, persistent=each >= 3)
-    return Gemm(64 if each <= 40 else 96, 8, 2, quantized=quantized)
+        return Gemm(32, 4, 2, resident=2, step=16)
+    rows, step = (64, 32) if each <= 40 else (96, 32) if each <= 85 else (160, 80) if each <= 145 else (144, 48)
+    return Gemm(rows, 8, 2, quantized=quantized, step=step)
 
 
 def dense_tilings(product: Product, quantized: bool) -> Iterator[Gemm]:
     gpu, layout = product.gpu, product.layout
     blocks = _WGMMA_BLOCKS if gpu.hopper else _MMA_BLOCKS
     fitting = next((rows for rows in blocks if rows >= product.rows), max(blocks))
-    for rows in (rows for rows in blocks if fitting // 4 <= rows <= fitting and rows >= min(32, fitting)):
+    for rows in (rows for rows in blocks if min(32, fitting) <= rows <= fitting):
         for warps, tiles, resident in blocks[rows]:
             whole = Gemm(rows, warps, tiles, 1, resident, quantized)
             ring = programs.stages(product, whole) * programs.stage_bytes(layout, whole)

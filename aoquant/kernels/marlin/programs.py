@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from aoquant.kernels.marlin.compiler import Program
 from aoquant.kernels.marlin.launch import Gpu, Launch, Sizes
 from aoquant.kernels.marlin.packing import COLUMNS, Layout
+
+
+SPREAD_ROWS = 32  # up to here, a dense product has exactly one block on each processor
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Gemv:
     warps: int
     team: int
     depth: int
-    blocks: int  # for each slot
+    blocks: int
     resident: int = 2
 
 
@@ -65,7 +69,10 @@ class Gemm:
     split: int = 1
     resident: int = 1
     quantized: bool = False
-    persistent: bool = True  # whether a block walks through several pieces of work, or takes one and leaves
+    teams: int = 1
+    spread: bool = False  # deal the tiles out evenly, to one block a processor
+    mma: bool = False  # use mma.sync, even where there is wgmma
+    step: int = 0  # with experts, the main loop comes in every multiple of this many rows
 
 
 def program(source: str, gpu: Gpu, bf16: bool, **defines: int | str) -> Program:
@@ -79,7 +86,8 @@ def literal(value: float) -> str:
 def gemv(product: Product, tiling: Gemv) -> Launch:
     layout, inputs = product.layout, product.summed or 1
     rows = 1 if product.experts else product.rows
-    segments = -(-product.out_tiles // tiling.blocks) * (2 if product.gated else inputs)
+    lines = product.rows // inputs if product.experts else 1
+    segments = -(-product.out_tiles // (tiling.blocks // lines)) * (2 if product.gated else inputs)
     ring = tiling.warps * tiling.depth * layout.record_bytes
     integer = rows == 1 and layout.spec.scheme.element == "int4" and layout.group == COLUMNS
     staged = rows * inputs * ((400 if integer else 256) * layout.depth + 64)
@@ -108,8 +116,9 @@ def gemv(product: Product, tiling: Gemv) -> Launch:
         RESIDUAL=product.residual,
         IDS_KNOWN=product.ids_known,
     )
-    grid = tiling.blocks, product.rows // inputs if product.experts else 1
-    return Launch(code, grid, 32 * tiling.warps, product.sizes._replace(rows=rows), ring + staged + sums)
+    sizes = product.sizes._replace(rows=rows * lines)
+    launch = Launch(code, (tiling.blocks, 1), 32 * tiling.warps, sizes, ring + staged + sums)
+    return product.gpu.half(launch, product.gated or product.merged) if tiling.resident == 2 else launch
 
 
 def batches(product: Product, height: int) -> int:
@@ -121,12 +130,12 @@ def batches(product: Product, height: int) -> int:
 
 def work(product: Product, tiling: Gemm) -> int:
     """How many pieces of y there can be."""
-    across = -(-product.out_tiles // (tiling.warps if product.gated else tiling.warps * tiling.tiles))
+    across = -(-product.out_tiles // (tiling.warps // tiling.teams * (1 if product.gated else tiling.tiles)))
     return across * batches(product, tiling.rows)
 
 
 def stage_bytes(layout: Layout, tiling: Gemm) -> int:
-    x_bytes = tiling.rows * COLUMNS * (1 if tiling.quantized else 2)
+    x_bytes = tiling.teams * tiling.rows * COLUMNS * (1 if tiling.quantized else 2)
     return x_bytes + tiling.warps * tiling.tiles * layout.record_bytes + 16
 
 
@@ -138,12 +147,15 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
     layout, gpu = product.layout, product.gpu
     threads = 32 * tiling.warps + 128
     blocks = work(product, tiling) * tiling.split
-    if tiling.split == 1 and tiling.persistent:
+    if tiling.spread:
+        blocks = gpu.processors // tiling.split * tiling.split
+    elif tiling.split == 1:
         blocks = min(blocks, gpu.processors * tiling.resident)
     # On sm_90 the producers hand their spare registers to the consumers.
     at_launch = min(248, 65536 // (threads * tiling.resident) // 8 * 8)
-    for_producers = 56 if tiling.resident == 1 else 40
+    for_producers = 56 if tiling.resident == 1 and tiling.rows * tiling.tiles <= 256 else 40
     for_consumers = min(248, (at_launch * threads - 128 * for_producers) // (32 * tiling.warps) // 8 * 8)
+    for_producers = min(at_launch, (at_launch * threads - 32 * tiling.warps * for_consumers) // 128 // 8 * 8)
     steps = 4 if tiling.quantized else 8
     code = program(
         "gemm",
@@ -153,20 +165,24 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
         WARPS=tiling.warps,
         TILES=tiling.tiles,
         ROWS=tiling.rows,
-        ROW_STEP=min(tiling.rows, 16 if tiling.rows < 64 else 32) if product.experts else tiling.rows,
+        ROW_STEP=tiling.step or tiling.rows,
         STAGES=stages(product, tiling),
         SPLIT=tiling.split,
+        TEAMS=tiling.teams,
+        WGMMA=gpu.hopper and not tiling.mma,
+        SPREAD=tiling.spread,
+        RESIDUAL=product.residual and not product.experts,
         RESIDENT=tiling.resident,
-        RUN=steps // (2 * tiling.tiles),
+        RUN=1 if tiling.rows * tiling.tiles > 256 else steps // (2 * tiling.tiles),
         REGISTERS=for_consumers if gpu.hopper and for_consumers > at_launch else 0,
         PRODUCER_REGISTERS=for_producers,
         EVICT=product.rows <= tiling.rows * max(1, product.experts // 2),
         QUANTIZED=tiling.quantized,
         GROUPED=product.experts > 0,
         GATED=product.gated,
-        WEIGHTED=product.summed > 0,
+        WEIGHTED=product.summed > 0 or product.weighted,
         FLOAT_SHARES=product.float_shares,
-        ODD_WIDTH=product.out_features % 2,
+        ALIGNMENT=math.gcd(product.out_features, 4),
         MERGED=product.merged,
     )
     sizes = product.sizes._replace(
@@ -174,7 +190,8 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
     )
     cluster = tiling.split if gpu.hopper else 1
     shared_bytes = stages(product, tiling) * stage_bytes(layout, tiling)
-    return Launch(code, (blocks, 1), threads, sizes, shared_bytes, cluster)
+    launch = Launch(code, (blocks, 1), threads, sizes, shared_bytes, cluster)
+    return gpu.half(launch, product.gated or product.merged) if tiling.spread and tiling.resident == 2 else launch
 
 
 def route(product: Product, height: int) -> Launch:
@@ -206,10 +223,14 @@ def quantize(product: Product, for_cublas: bool) -> Launch:
 
 
 def reorder(product: Product) -> Launch:
-    row_bytes = 2 * product.sizes.k
-    staged = row_bytes <= product.gpu.shared_for(1)
-    code = program("reorder", product.gpu, True, STAGED=staged)
-    return Launch(code, (product.rows, 1), 512, product.sizes, row_bytes * staged)
+    gpu, row_bytes, rounds = product.gpu, 2 * product.sizes.k, -(-product.layout.depth // 16)
+    staged = row_bytes <= gpu.shared_for(1)
+    paired = not product.experts and product.rows > 2 * gpu.processors and 2 * row_bytes <= gpu.shared_for(1)
+    code = program("reorder", gpu, True, STAGED=staged, ROWS=1 + paired)
+    parts = max(1, min(rounds, gpu.processors // product.rows))
+    grid, sizes = (-(-product.rows // (1 + paired)) * parts, 1), product.sizes._replace(n=parts)
+    launch = Launch(code, grid, 256, sizes, row_bytes * (1 + paired) * staged)
+    return gpu.half(launch) if product.rows <= SPREAD_ROWS else launch
 
 
 def unpack(product: Product) -> Launch:
@@ -219,4 +240,4 @@ def unpack(product: Product) -> Launch:
 
 
 def probe(gpu: Gpu) -> Launch:
-    return Launch(program("reorder", gpu, True, STAGED=True), (1, 1), 256, Sizes())
+    return Launch(program("reorder", gpu, True, STAGED=True, ROWS=1), (1, 1), 256, Sizes())

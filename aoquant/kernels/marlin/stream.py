@@ -75,7 +75,7 @@ def norm_launch(
         SHARED=shared,
         OWN=own,
     )
-    return Launch(code, (-(-(experts + shared) // own), rows) if experts else (rows, 1), 256)
+    return gpu.half(Launch(code, (rows * (-(-(experts + shared) // own) if experts else 1), 1), 256))
 
 
 def gate_launch(gpu: Gpu, bf16: bool, shape: tuple[int, ...]) -> Launch:
@@ -124,6 +124,6 @@ class StreamKernels:
         total, y = torch.empty_like(x) if terms else x, torch.empty_like(x)
         tensors = x, *terms, *[None] * (2 - len(terms)), shares, norm.weight, total, y, *more
         self._norm(x.shape, norm.epsilon, len(terms), shares is not None, *routing).with_words(
-            *map(address_of, tensors)
+            len(x), *map(address_of, tensors)
         )
         return Stream(total), y

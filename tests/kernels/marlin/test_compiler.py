@@ -32,9 +32,10 @@ def test_every_source_compiles(gpu):
     dense = [product(int4, gpu, rows) for rows in (1, 4, 16, 64, 2048)]
     dense += [product(kind, gpu, 256) for kind in (ACT_ORDER, own("int8dq"), own("fp8dq"), own("fp8dq-per_tensor"))]
     dense += [product(int4, gpu, 16, merged=True), product(int4, gpu, 1, merged=True, gated=True, epsilon=1e-5)]
-    dense += [product(int4, gpu, 2, residual=True, weighted=True, float_shares=True)]
+    dense += [product(int4, gpu, rows, residual=True, weighted=True, float_shares=True) for rows in (1, 2)]
+    dense += [product(int4, gpu, 4, (64, 512)), product(int4, gpu, 32), product(int4, gpu, 16, merged=True, gated=True)]
     pairs = [(each, plan.choose(each)) for each in dense] + [(dense[0], plan.Cublas(quantized=False))]
-    for slots in 4, 64, 8192:
+    for slots in 4, 64, 8192, 32768:
         layer = [product(int4, gpu, slots, experts=60, **role) for role in ({"fan": 4, "gated": True}, {"summed": 4})]
         pairs += zip(layer, plan.choose_pair(*layer, plan.choose), strict=True)
     heads = attention.Heads(32, 4, 128, 0.1, window=4096, epsilon=1e-6)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from aoquant.kernels.marlin import plan
+from aoquant.kernels.marlin import plan, programs
 from aoquant.kernels.marlin.multiply import launches
 from aoquant.kernels.marlin.programs import Gemm, Gemv
 from benchmarks.shapes import AWKWARD, DENSE, EXPERTS, ROWS
@@ -20,7 +20,12 @@ def assert_launchable(each, tiling):
         assert launch.cluster == 1 or each.gpu.hopper
         assert launch.threads % 32 == 0
         assert 32 <= launch.threads <= 1024
-        assert (launch.shared_bytes + 1024) * defines.get("RESIDENT", 1) <= each.gpu.shared_bytes
+        others = (defines.get("RESIDENT", 1) - 1) * (min(launch.shared_bytes, each.gpu.shared_for(2)) + 1024)
+        assert launch.shared_bytes + 1024 + others <= each.gpu.shared_bytes
+        if defines.get("TEAMS", 1) * launch.cluster > 1:
+            assert programs.work(each, tiling) * launch.cluster <= launch.grid[0], "the sums overwrite the ring"
+            sums = defines["WARPS"] * defines["TILES"] * defines["ROWS"] * 64
+            assert sums <= defines["STAGES"] * (programs.stage_bytes(each.layout, tiling) - 16)
         assert defines.get("STAGES", 2) >= 2, "a stage is released only while the next is in use"
         assert defines.get("SPLIT", 1) <= each.layout.depth
         if defines.get("REGISTERS"):
@@ -70,3 +75,13 @@ def test_fp8_is_weight_only_without_fp8_arithmetic():
     for rows in ROWS:
         for more in {}, {"experts": 8}:
             assert not getattr(plan.choose(product(own("fp8dq"), "sm_80", rows, **more)), "quantized", False)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 16, 32])
+def test_a_chain_takes_one_half_of_each_processor(rows):
+    gpu = GPUS["sm_90"]
+    for name, shape in DENSE["llama-3-8b"].items():
+        each = product(own("int4wo-128"), "sm_90", rows, shape, gated=name == "gate_up")
+        (launch,) = launches(each, plan.choose(each)).values()
+        assert launch.grid == (gpu.processors, 1)
+        assert gpu.shared_bytes // (launch.shared_bytes + 1024) == (1 if each.gated else 2)

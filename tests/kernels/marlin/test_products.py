@@ -99,7 +99,7 @@ def test_model_shapes(marlin, model, string):
 @DTYPES
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_every_kind_of_weight(marlin, kind, dtype):
-    check_dense(marlin, kind.weight(1104, 1160, device="cuda"), [1, 3, 16, 47, 300, 2048], dtype)
+    check_dense(marlin, kind.weight(1104, 1160, device="cuda"), [1, 3, 16, 20, 47, 301, 2048], dtype)
 
 
 @pytest.mark.parametrize("string", ["int4wo-128", "fp8dq"])
@@ -108,22 +108,38 @@ def test_awkward_shapes(marlin, shape, string):
     check_dense(marlin, own(string).weight(*shape, device="cuda"), [0, 1, 7, 9, 17, 129, 2047], torch.bfloat16)
 
 
-@pytest.mark.parametrize("rows", [8, 16, 32, 64, 128])
+@pytest.mark.parametrize("rows", [32, 64, 80, 96, 112, 128, 160])
 def test_small_products_on_every_tiling(marlin, rows):
     """Other cards and shapes pick other tilings. Two processors make each block walk through several pieces of work."""
     weight = own("int4wo-128").weight(1000, 904, device="cuda")
     tilings = plan.dense_tilings(Product(Layout.of(Spec.of(weight)), marlin.gpu, True, rows), quantized=False)
-    for tiling in (tiling for tiling in tilings if tiling.split in (1, 3) and tiling.rows >= min(rows, 64)):
+    highest = rows if marlin.gpu.hopper else 64
+    for tiling in (tiling for tiling in tilings if tiling.split in (1, 3) and tiling.rows == min(rows, highest)):
         forced = Watched(lambda _: replace(marlin.gpu, processors=2))
         forced.forced = tiling
         check_dense(forced, weight, [rows - 1], torch.bfloat16)
 
 
+@pytest.mark.parametrize("warps", [8, 12, 16])
+@pytest.mark.parametrize("rows", [7, 15, 31])
+def test_small_products_spread_over_the_processors(marlin, rows, warps):
+    """13 tiles leave some of 14 processors idle and some warps of 4, and 9 records leave some teams short."""
+    weight = own("int4wo-128").weight(200, 1096, device="cuda")
+    for processors in 2, 4, 14:
+        gpu = replace(marlin.gpu, processors=processors)
+        tilings = plan.spread_tilings(Product(Layout.of(Spec.of(weight)), gpu, True, rows))
+        for tiling in (tiling for tiling in tilings if tiling.warps == warps and (warps == 8 or tiling.tiles == 2)):
+            forced = Watched(lambda _, gpu=gpu: gpu)
+            forced.forced = tiling
+            check_dense(forced, weight, [rows], torch.bfloat16)
+
+
 @pytest.mark.parametrize("kind", [own("int4wo-128"), own("int8dq"), own("fp8dq"), ACT_ORDER], ids=str)
 def test_small_products_on_every_launch(marlin, kind):
     check_dense(marlin, kind.weight(208, 904, device="cuda"), [1, 5, 16, 300], torch.bfloat16)
+    check_dense(marlin, kind.weight(2048, 2048, device="cuda"), [1, 5], torch.bfloat16)  # on half of each processor
     check_experts(marlin, kind.weight(41, 200, experts=[9], device="cuda"), 2, [2, 20], torch.bfloat16)
-    check_swiglu(marlin, kind, (9, 2, 200, 48), [2, 250], torch.bfloat16)
+    check_swiglu(marlin, kind, (9, 2, 200, 48), [2, 10, 250, 500], torch.bfloat16)
 
 
 @pytest.mark.slow
@@ -159,6 +175,16 @@ def test_one_row_of_extreme_values(marlin):
         x = randn(1, 512)
         x[0, 300] = bad
         assert not marlin.linear(x, packed, spec, None).isfinite().any()
+
+
+@pytest.mark.parametrize("rows", [5, 16, 40])
+def test_rows_of_extreme_values(marlin, rows):
+    """In bfloat16, int4 codes pass through subnormal numbers."""
+    weight = own("int4wo-128").weight(1104, 1160, device="cuda")
+    packed, spec = pack(marlin, weight)
+    for size in 1e30, 1e-25:
+        x = randn(rows, 1160) * size
+        assert_product(marlin.linear(x, packed, spec, None), x, exact(weight))
 
 
 def choices(tokens, experts, top_k):
@@ -276,7 +302,7 @@ def test_offsets_past_two_gibibytes(marlin):
     assert_product(marlin.linear(x, one, spec, None)[-5:], x[-5:], exact(weight))
 
 
-@pytest.mark.parametrize("rows", [1, 16, 100])
+@pytest.mark.parametrize("rows", [1, 5, 16, 30, 100])
 def test_chains_on_two_threads_and_streams(marlin, rows):
     """Launches overlap their neighbours and reuse their buffers, so a missing wait shows as a changed result."""
     packed, spec = pack(marlin, own("int4wo-128").weight(2048, 2048, device="cuda"))

@@ -1,13 +1,14 @@
 // All of attention for one new token a row: norms, rotary, the cache write, and the weighted sum of the values.
 //
-// blockIdx.y is a row and up to eight query heads that share their keys. The cached tokens are dealt out by their
-// number, which is read on the device, so one graph serves every length and the blocks that get none leave at once:
+// A piece of work is a row and up to eight query heads that share their keys. Its cached tokens are dealt out over its
+// blocks by their number, which is read on the device, so one graph serves every length:
 //
-//   | blockIdx.x = 0, which also takes the new token | 1 | ... | idle |      in a block, warps take 16 tokens in turn
+//   | block 0, which also takes the new token | 1 | ... | idle |      in a block, warps take 16 tokens in turn
 //
-// Keys and values go from global memory straight into tensor-core operands, the first of them before the launch waits
-// for its input. The heads are the products' eight columns. Each warp keeps a running softmax; the warps' parts are
-// merged in shared memory, and the blocks' parts by the last block to finish, in a fixed order.
+// Each lane fetches its own tensor-core operands, two rounds ahead: one round waits in registers, and one in shared
+// memory. The first two are asked for before the launch waits for its input. The heads are the products' eight columns.
+// Each warp keeps a running softmax; the warps' parts are merged in shared memory, and the blocks' parts by the last
+// block to finish, in a fixed order.
 //
 // SCALE: of the scores, times log2(e).  WINDOW: how many tokens are seen, or 0 for all.
 #include "heads.cuh"
@@ -33,24 +34,32 @@ struct Merged {
 
 // One warp's tokens, 16 at a time. Lane 4g + t keeps heads 2t and 2t + 1.
 struct Softmax {
+  static constexpr int PIECES = PADDED / 16;  // a lane's, of 16 tokens' keys or values
   const u16 *keys, *values;
+  uint4* waiting;  // [keys, then values][piece][lane]
   int end, g, t;
   uint4 k[2][PADDED / 32], v[4][PADDED / 64];
-  float sums[PADDED / 16][4] = {}, top[2] = {NOTHING, NOTHING}, weights[2] = {};
+  float sums[PIECES][4] = {}, top[2] = {NOTHING, NOTHING}, weights[2] = {};
 
-  // Past the end the last token is read again, since the cache may hold NaN there, which no weight would hide.
-  INLINE uint4 piece(const u16* from, int token, int at) const {
-    return at < WIDTH ? __ldcg((const uint4*)(from + (i64)min(token, end - 1) * WIDTH + at)) : uint4{};
-  }
-  INLINE void load_keys(int first) {
-    UNROLL for (int i = 0; i < PADDED / 16; i++) {
-      k[i % 2][i / 2] = piece(keys, first + g + i % 2 * 8, i / 2 * 32 + t * 8);
+  // Past the end there are zeros, since the cache may hold NaN there, which no weight would hide.
+  template <int KIND> INLINE void ask(int first) {
+    const int token = first + (KIND == KEY ? g : 2 * t), at = (KIND == KEY ? t : g) * 8;
+    const u16* const from = (KIND == KEY ? keys : values) + token * WIDTH + at;
+    UNROLL for (int i = 0; i < PIECES; i++) {
+      const int down = KIND == KEY ? i % 2 * 8 : i % 2 + i % 4 / 2 * 8, along = KIND == KEY ? i / 2 * 32 : i / 4 * 64;
+      const bool inside = token + down < end && at + along < WIDTH;
+      const u32 to = shared_address(waiting + ((KIND - KEY) * PIECES + i) * 32);
+      if (first < end) copy16_or_zero(to, from + down * WIDTH + along, inside);
     }
+    commit_copies();
   }
-  INLINE void load_values(int first) {
-    UNROLL for (int i = 0; i < PADDED / 16; i++) {
-      v[i % 4][i / 4] = piece(values, first + 2 * t + i % 2 + i % 4 / 2 * 8, i / 4 * 64 + g * 8);
+  // Takes the tokens from `first` on into registers, and asks for the round after them.
+  template <int KIND> INLINE void load(int first) {
+    wait_for_copies<1>();
+    UNROLL for (int i = 0; i < PIECES; i++) {
+      (KIND == KEY ? k[i % 2][i / 2] : v[i % 4][i / 4]) = waiting[((KIND - KEY) * PIECES + i) * 32];
     }
+    ask<KIND>(first + ROUND);
   }
 
   INLINE void round(int first, const u16* query) {
@@ -61,7 +70,7 @@ struct Softmax {
       const u32 far[4] = {k[0][j].z, k[1][j].z, k[0][j].w, k[1][j].w};
       mma(scores, near, q.x, q.y), mma(scores, far, q.z, q.w);
     }
-    if (first + ROUND < end) load_keys(first + ROUND);
+    if (first + ROUND < end) load<KEY>(first + ROUND);
 
     UNROLL for (int i = 0; i < 4; i++) scores[i] = first + g + i / 2 * 8 < end ? scores[i] * SCALE : NOTHING;
     UNROLL for (int e = 0; e < 2; e++) {
@@ -85,10 +94,10 @@ struct Softmax {
       }
       mma(sums[i], a, b0, b1);
     }
-    if (first + ROUND < end) load_values(first + ROUND);
+    if (first + ROUND < end) load<VALUE>(first + ROUND);
   }
 
-  INLINE void flush(float2 (&to)[OWN][PART]) const {
+  INLINE void flush(float2 (*to)[PART]) const {
     UNROLL for (int e = 0; e < 2; e++) {
       const float total = sum_of_lanes<32, 4>(weights[e]);
       const int head = 2 * t + e;
@@ -102,73 +111,72 @@ struct Softmax {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) run(const __grid_constant__ Args args) {
-  __shared__ uint4 ready[OWN + 2][WIDTH / 8];     // the new token's key, value and queries
-  __shared__ float2 parts[WARPS + 1][OWN][PART];  // each warp's, and the new token's
+  extern __shared__ uint4 memory[];            // each warp's waiting round, and at the end its parts
+  __shared__ uint4 ready[OWN + 2][WIDTH / 8];  // the new token's key, value and queries
   __shared__ bool last;
+  auto parts = [&](int warp) { return (float2(*)[PART])(memory + warp * 4 * PADDED); };  // after the warps': the new token's
+  let_next_start();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const int row = blockIdx.y / (KV_HEADS * CHUNKS), kv_head = blockIdx.y / CHUNKS % KV_HEADS;
-  const int chunk = blockIdx.y % CHUNKS, first_head = kv_head * GROUP + chunk * 8, heads = min(OWN, GROUP - chunk * 8);
+  const int most = args.blocks, piece = blockIdx.x / most, block = blockIdx.x % most;
+  const int row = piece / (KV_HEADS * CHUNKS), kv_head = piece / CHUNKS % KV_HEADS;
+  if (row >= args.rows) return keep_place();
+  const int chunk = piece % CHUNKS, first_head = kv_head * GROUP + chunk * 8, heads = min(OWN, GROUP - chunk * 8);
 
   // These and the cache were written before the step's first launch, which overlaps none.
   const int column = *args.column, start = args.starts[row];
   const int oldest = WINDOW ? max(start, column - WINDOW + 1) : start, count = column - oldest;
-  const int share = max(LEAST_SHARE, (int)((count + gridDim.x * 16 - 1) / (gridDim.x * 16)) * 16);
-  const int blocks = max(1, (count + share - 1) / share), begin = oldest + blockIdx.x * share;
-  if (blockIdx.x >= blocks) return;
+  const int share = max(LEAST_SHARE, (count + most * 16 - 1) / (most * 16) * 16);
+  const int blocks = max(1, (count + share - 1) / share), begin = oldest + block * share;
+  if (block >= blocks) return keep_place();
   u16 *const keys = cached(args, row, KEY, kv_head), *const values = cached(args, row, VALUE, kv_head);
-  Softmax softmax = {keys, values, min(column, begin + share), lane / 4, lane % 4};
+  Softmax softmax = {keys, values, (uint4*)parts(warp) + lane, min(column, begin + share), lane / 4, lane % 4};
   const int first = begin + warp * 16;
-  if (first < softmax.end) softmax.load_keys(first), softmax.load_values(first);
-  UNROLL for (int at = 0; at < WIDTH; at += 64) {
-    const int token = first + ROUND + lane / 2;
-    if (token < softmax.end) prefetch((lane % 2 ? values : keys) + (i64)token * WIDTH + at);
-  }
   const Rotary rotary(args, column - start, lane);
+  softmax.ask<KEY>(first), softmax.ask<VALUE>(first);
+  softmax.load<KEY>(first), softmax.load<VALUE>(first);
 
   wait_for_inputs();
-  let_next_start();
   for (int i = warp; i < heads + 2; i += WARPS) {
-    u16* const kept = i < 2 && blockIdx.x == 0 && chunk == 0 ? (i ? values : keys) + (i64)column * WIDTH : nullptr;
+    u16* const kept = i < 2 && block == 0 && chunk == 0 ? (i ? values : keys) + (i64)column * WIDTH : nullptr;
     rotary.apply(args, row, i < 2 ? KEY + i : QUERY, i < 2 ? kv_head : first_head + i - 2, (u16*)ready[i], kept);
   }
   __syncthreads();
 
   const u16* const query = (const u16*)ready[2 + min(lane / 4, heads - 1)];
   for (int at = first; at < softmax.end; at += ROUND) softmax.round(at, query);
-  softmax.flush(parts[warp]);
+  __syncwarp();
+  softmax.flush(parts(warp));
   if (warp < heads) {
     float score = 0;
     for (int pair = lane; pair < TOTALS; pair += 32) {
       score += dot(((const u32*)ready[0])[pair], ((const u32*)ready[2 + warp])[pair]);
-      const u32 value = blockIdx.x == 0 ? ((const u32*)ready[1])[pair] : 0;
-      parts[WARPS][warp][pair] = {low(value), high(value)};
+      const u32 value = block == 0 ? ((const u32*)ready[1])[pair] : 0;
+      parts(WARPS)[warp][pair] = {low(value), high(value)};
     }
     score = sum_of_lanes(score) * SCALE;
-    if (lane == 0) parts[WARPS][warp][TOTALS] = blockIdx.x == 0 ? float2{score, 1} : float2{NOTHING, 0};
+    if (lane == 0) parts(WARPS)[warp][TOTALS] = block == 0 ? float2{score, 1} : float2{NOTHING, 0};
   }
   __syncthreads();
 
   u32* const y = (u32*)args.y + (row * HEADS + first_head) * TOTALS;
-  auto part_of = [&](int block, int head) {
-    return args.parts + ((blockIdx.y * gridDim.x + block) * OWN + head) * PART;
-  };
+  auto part_of = [&](int its_block, int head) { return args.parts + ((piece * most + its_block) * OWN + head) * PART; };
   for (int output = threadIdx.x; output < heads * TOTALS; output += THREADS) {
     const int head = output / TOTALS, pair = output % TOTALS;
     Merged merged;
-    UNROLL for (int w = 0; w <= WARPS; w++) merged.add(parts[w][head][pair], parts[w][head][TOTALS]);
+    UNROLL for (int w = 0; w <= WARPS; w++) merged.add(parts(w)[head][pair], parts(w)[head][TOTALS]);
     if (blocks == 1) y[output] = merged.result();
-    else part_of(blockIdx.x, head)[pair] = merged.sums;
-    if (blocks > 1 && pair == 0) part_of(blockIdx.x, head)[TOTALS] = merged.totals;
+    else part_of(block, head)[pair] = merged.sums;
+    if (blocks > 1 && pair == 0) part_of(block, head)[TOTALS] = merged.totals;
   }
   if (blocks == 1) return;
   __threadfence();
   __syncthreads();
-  if (threadIdx.x == 0) last = is_last_block(args.finished + blockIdx.y, blocks);
+  if (threadIdx.x == 0) last = is_last_block(args.finished + piece, blocks);
   __syncthreads();
   for (int output = threadIdx.x; last && output < heads * TOTALS; output += THREADS) {
     Merged merged;
-    _Pragma("unroll 8") for (int block = 0; block < blocks; block++) {
-      const float2* const part = part_of(block, output / TOTALS);
+    _Pragma("unroll 8") for (int i = 0; i < blocks; i++) {
+      const float2* const part = part_of(i, output / TOTALS);
       merged.add(__ldcg(part + output % TOTALS), __ldcg(part + TOTALS));
     }
     y[output] = merged.result();

@@ -10,6 +10,9 @@
 #include "gemm_multiply.cuh"
 
 constexpr int RESULTS = GATED ? 1 : TILES;
+constexpr bool IN_PARTS = SPLIT > 1 && !CLUSTERED;
+// Neighbouring lanes swap pairs, so that one store writes both tiles' 64 bytes of a row.
+constexpr bool WIDE = !NARROW && RESULTS == 2 && ALIGNMENT == 4 && !IN_PARTS;
 
 // Turns a lane's sums into its two neighbouring columns of y, for each of its tiles.
 struct Output {
@@ -24,7 +27,7 @@ struct Output {
       scale[tile] = !GROUP && real ? ((const float2*)row_scales_at(args, stored))[lane / 4] : float2{1, 1};
     }
     UNROLL for (int i = 0; i < RESULTS; i++) {
-      column[i] = work.out_tile(warp * TILES + i) * 16 + lane / 4 * 2;
+      column[i] = work.has(warp * TILES + i) ? work.out_tile(warp * TILES + i) * 16 + lane / 4 * 2 : args.n;
       const Matrix matrix = matrix_of(args, column[i] / 16);
       const u16* from = matrix.bias + (i64)work.expert * args.n + column[i] - matrix.first_tile * 16;
       bias[i].x = biased && matrix.bias && column[i] < args.n ? low(from[0]) : 0;
@@ -32,34 +35,47 @@ struct Output {
     }
   }
 
-  // `sums` is one m16n8 result a tile: {first column, second column} by {even row, odd row}.
-  INLINE void store(const Args& args, const float4 (&sums)[TILES], int odd, int slot, float factor) const {
+  // `sums` is one m16n8 result a tile: {first column, second column} by {even row, odd row}. The whole warp calls it.
+  INLINE void store(const Args& args, const float4 (&sums)[TILES], int odd, int slot, float factor, bool wanted) const {
     float2 values[TILES];
     UNROLL for (int tile = 0; tile < TILES; tile++) {
       values[tile] = {(odd ? sums[tile].y : sums[tile].x) * scale[tile].x * factor,
                       (odd ? sums[tile].w : sums[tile].z) * scale[tile].y * factor};
     }
     if (GATED) values[0] = {silu(values[0].x) * values[TILES - 1].x, silu(values[0].y) * values[TILES - 1].y};
+    const i64 row = (i64)slot * args.n;
+    u16* const to = (u16*)args.y + row;
+    u32 pairs[RESULTS];
     UNROLL for (int i = 0; i < RESULTS; i++) {
-      const int left = args.n - column[i];
-      if (SPLIT > 1 && !CLUSTERED) {
-        float* to = (float*)args.y + ((i64)slot * SPLIT + blockIdx.x % SPLIT) * args.n + column[i];
-        if (left > 0) to[0] = values[i].x + bias[i].x;
-        if (left > 1) to[1] = values[i].y + bias[i].y;
-      } else {
-        u16* to = (u16*)args.y + (i64)slot * args.n + column[i];
-        // Left to itself, the compiler fuses this sum for some rows only, and an expert's rows come in any order.
-        const u32 pair = pair_of(__fadd_rn(values[i].x, bias[i].x), __fadd_rn(values[i].y, bias[i].y));
-        if (!ODD_WIDTH && left > 0) *(u32*)to = pair;
-        if (ODD_WIDTH && left > 0) to[0] = pair;
-        if (ODD_WIDTH && left > 1) to[1] = pair >> 16;
+      const int left = wanted ? args.n - column[i] : 0;
+      // Left to itself, the compiler fuses this sum for some rows only, and an expert's rows come in any order.
+      float2 value = {__fadd_rn(values[i].x, bias[i].x), __fadd_rn(values[i].y, bias[i].y)};
+      if (RESIDUAL && left > 0) value.x += low(__ldcg(args.residual + row + column[i]));
+      if (RESIDUAL && left > 1) value.y += low(__ldcg(args.residual + row + column[i] + 1));
+      pairs[i] = pair_of(value.x, value.y);
+      if (IN_PARTS) {
+        float* const part = (float*)args.y + row * SPLIT + blockIdx.x % SPLIT * args.n + column[i];
+        if (left > 0) part[0] = value.x;
+        if (left > 1) part[1] = value.y;
+      } else if (ALIGNMENT == 1) {
+        if (left > 0) to[column[i]] = pairs[i];
+        if (left > 1) to[column[i] + 1] = pairs[i] >> 16;
+      } else if (!WIDE && left > 0) {
+        *(u32*)(to + column[i]) = pairs[i];
       }
+    }
+    if (WIDE) {
+      const bool second = threadIdx.x & 4;
+      const u32 got = __shfl_xor_sync(~0u, second ? pairs[0] : pairs[RESULTS - 1], 4);
+      const int at = (second ? column[RESULTS - 1] : column[0]) & ~3;
+      if (wanted && at < args.n) *(uint2*)(to + at) = second ? uint2{got, pairs[RESULTS - 1]} : uint2{pairs[0], got};
     }
   }
 };
 
 template <int N> INLINE void consume(const Args& args, const Work& work, Ring& ring, int warp, int lane) {
-  const Output output(args, work, warp, lane);
+  const int team = team_of(warp), member = member_of(warp);
+  const Output output(args, work, member, lane);
   // Lane l fetches what rows l, l + 32, ... need at the end, now, so that the main loop hides the wait.
   int slots[(N + 31) / 32];
   float factors[(N + 31) / 32];
@@ -76,31 +92,33 @@ template <int N> INLINE void consume(const Args& args, const Work& work, Ring& r
     return float4{(float)four[0], (float)four[1], (float)four[2], (float)four[3]};
   };
 
+  constexpr int SHARERS = CLUSTERED ? SPLIT : 1;
+  constexpr bool EXCHANGED = SHARERS * TEAMS > 1;
+  // [team][member][tile][N / 8][lane]
+  auto exchange = [&](int its_team, int i) {
+    return (float4*)ring.memory + ((its_team * MEMBERS + member) * TILES * N / 8 + i) * 32 + lane;
+  };
+  if (EXCHANGED) {
+    sync_first<WARPS>();
+    UNROLL for (int i = 0; i < TILES * N / 8; i++) *exchange(team, i) = own(i / (N / 8), i % (N / 8));
+    if (!CLUSTERED) sync_first<WARPS>();
 #if HOPPER
-  float4* const exchange = (float4*)ring.memory + warp * TILES * N * 4 + lane;  // [warp][tile][N / 8][lane]
-  if (CLUSTERED) {
-    asm volatile("bar.sync 1, %0;" ::"n"(WARPS * 32) : "memory");
-    UNROLL for (int i = 0; i < TILES * N / 8; i++) exchange[i * 32] = own(i / (N / 8), i % (N / 8));
-    sync_cluster();
-  }
+    if (CLUSTERED) sync_cluster();
 #endif
+  }
   UNROLL for (int j = 0; j < N / 8; j++) {
-    if (CLUSTERED && (j * 8 >= work.rows || (warp * (N / 8) + j) % SPLIT != blockIdx.x % SPLIT)) continue;
+    const int turn = (member * (N / 8) + j) % (SHARERS * TEAMS);
+    if (j * 8 >= work.rows || (EXCHANGED && turn != blockIdx.x % SHARERS * TEAMS + team)) continue;
     float4 totals[TILES];
     UNROLL for (int tile = 0; tile < TILES; tile++) {
-      totals[tile] = CLUSTERED ? float4{} : own(tile, j);
-#if HOPPER
-      UNROLL for (int rank = 0; CLUSTERED && rank < SPLIT; rank++) {
-        const float4 part = load_from_block(shared_address(exchange + (tile * N / 8 + j) * 32), rank);
-        totals[tile].x += part.x, totals[tile].y += part.y, totals[tile].z += part.z, totals[tile].w += part.w;
-      }
-#endif
+      totals[tile] = EXCHANGED ? float4{} : own(tile, j);
+      UNROLL for (int i = 0; EXCHANGED && i < TEAMS; i++) add_from_cluster<SHARERS>(totals[tile], exchange(i, tile * N / 8 + j));
     }
     UNROLL for (int odd = 0; odd < 2; odd++) {
       const int row = j * 8 + lane % 4 * 2 + odd;
       const int slot = GROUPED ? __shfl_sync(~0u, slots[j / 4], row % 32) : work.first_row + row;
       const float factor = QUANTIZED || WEIGHTED ? __shfl_sync(~0u, factors[j / 4], row % 32) : 1;
-      if (row < work.rows) output.store(args, totals, odd, slot, factor);
+      output.store(args, totals, odd, slot, factor, row < work.rows);
     }
   }
 }
@@ -116,13 +134,14 @@ template <int N> INLINE void consume_fitted(const Args& args, const Work& work, 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid_constant__ Args args) {
   extern __shared__ __align__(1024) u8 memory[];
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (SPREAD && !GROUPED && !GATED) let_next_start();
   Ring ring = {memory};
   if (threadIdx.x < STAGES) {
     const Ring at = {memory, (int)threadIdx.x};
     init_barrier(at.full(), PRODUCERS + (BULK ? 4 : 0));
-    init_barrier(at.empty(), WARPS);
+    init_barrier(at.empty(), WARPS * 32);
 #if HOPPER
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_for_bulk_copies();
 #endif
   }
   __syncthreads();
@@ -135,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
 #endif
     produce(args, ring, warp - WARPS, lane);
 #if HOPPER
-    if (CLUSTERED) sync_cluster(), sync_cluster();
+    if (CLUSTERED) sync_cluster(), leave_cluster();
 #endif
   } else {
 #if REGISTERS
@@ -148,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
       consume_fitted<ROW_STEP>(args, Work(args, index), ring, warp, lane);
     }
 #if HOPPER
-    if (CLUSTERED) sync_cluster();  // the others may still be reading this block's sums
+    if (CLUSTERED) leave_cluster();
 #endif
   }
 }

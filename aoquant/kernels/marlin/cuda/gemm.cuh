@@ -2,21 +2,29 @@
 //
 // WARPS: consumer warps, a multiple of four.  TILES: tiles a warp.  ROWS: rows of x a block.  STAGES: of the ring.
 // SPLIT: blocks that share one piece of work, each taking part of K.  QUANTIZED: x has eight bits, like the weight.
+// TEAMS: groups of consumer warps that do the same inside a block, taking the records of its tiles in turn.
+// SPREAD: the tiles are dealt out evenly over all blocks, although that leaves their warps partly idle.
 // GROUPED: the rows are slots, gathered by expert.  GATED: a warp's two tiles are a gate's and an up projection's.
 // WEIGHTED: each row of y is multiplied by its slot's share.  EVICT: each weight is read only once.
 #pragma once
 #include "record.cuh"
 
+#ifndef NOBAND
+#define NOBAND 0
+#endif
+#ifndef NARROW
+#define NARROW 0
+#endif
 constexpr int PRODUCERS = 128, THREADS = WARPS * 32 + PRODUCERS;
-constexpr int BLOCK_TILES = WARPS * TILES, OUT_TILES = GATED ? WARPS : BLOCK_TILES;
-constexpr int X_BYTES = QUANTIZED ? 128 : 256;  // of one row, in one stage
-constexpr int X_STAGE = ROWS * X_BYTES, W_STAGE = BLOCK_TILES * RECORD;
+constexpr int MEMBERS = WARPS / TEAMS, BLOCK_TILES = MEMBERS * TILES, OUT_TILES = GATED ? MEMBERS : BLOCK_TILES;
+constexpr int X_BYTES = QUANTIZED ? 128 : 256, X_RECORD = ROWS * X_BYTES;  // of 128 columns: one row, and all
+constexpr int X_STAGE = TEAMS * X_RECORD, W_TILE = TEAMS * RECORD, W_STAGE = BLOCK_TILES * W_TILE;
 constexpr bool BULK = HOPPER && !ROW_MAJOR;
 constexpr bool CLUSTERED = HOPPER && SPLIT > 1;
-constexpr int BAND = 2048 / ROWS;  // blocks of rows that are worked on together, so that their x stays in L2
+constexpr int BAND = GROUPED && (EVICT || NOBAND) ? 1 : 2048 / ROWS;  // blocks of rows that are worked on together, so that their x stays in L2
 
-// A stage is 128 columns of everything: x as [64 columns][row][128 bytes], with each row's 16-byte pieces swizzled as
-// wgmma wants them, and one record of each tile.
+// A stage is 128 columns of everything for each team: x as [64 columns][row][128 bytes], with each row's 16-byte pieces
+// swizzled as wgmma wants them, and the records as [tile][team].
 struct Ring {
   u8* memory;
   int stage = 0;
@@ -31,32 +39,36 @@ struct Ring {
   }
 };
 
+INLINE int team_of(int warp) { return TEAMS == 1 ? 0 : warp / MEMBERS; }
+INLINE int member_of(int warp) { return warp - team_of(warp) * MEMBERS; }
+INLINE int records_of(int warp) { return member_of(warp) * TILES * W_TILE + team_of(warp) * RECORD; }  // in a stage
+
 struct Work {
-  int expert, first_row, rows, first_tile, first_record, records;
+  int expert, first_row, rows, first_tile, tiles, first_record, records;
 
   static INLINE int out_tiles(const Args& args) { return GATED ? args.tiles / 2 : args.tiles; }
-  static INLINE int across(const Args& args) { return (out_tiles(args) + OUT_TILES - 1) / OUT_TILES; }
   static INLINE int down(const Args& args) { return GROUPED ? args.routes[0] : (args.rows + ROWS - 1) / ROWS; }
+  static INLINE int across(const Args& args) {
+    const int least = (out_tiles(args) + OUT_TILES - 1) / OUT_TILES, clusters = gridDim.x / SPLIT;
+    return SPREAD ? (least * down(args) + clusters - 1) / clusters * clusters / down(args) : least;
+  }
   static INLINE int count(const Args& args) { return across(args) * down(args); }
 
   INLINE Work(const Args& args, int index) {
-    const int rank = blockIdx.x % SPLIT;
+    const int rank = blockIdx.x % SPLIT, pieces = across(args);
     first_record = rank * args.depth / SPLIT;
     records = (rank + 1) * args.depth / SPLIT - first_record;
-    if (GROUPED) {
-      const Batch batch = batches_of(args)[index / across(args)];
-      expert = batch.expert, first_row = batch.first, rows = batch.count;
-      first_tile = index % across(args) * OUT_TILES;
-      if (expert == args.experts) records = 0;
-    } else {
-      const int band = index / (BAND * across(args)), inside = index - band * BAND * across(args);
-      const int height = min(BAND, down(args) - band * BAND);
-      expert = 0, first_row = (band * BAND + inside % height) * ROWS, rows = min(ROWS, args.rows - first_row);
-      first_tile = inside / height * OUT_TILES;
-    }
+    const int band = index / (BAND * pieces), inside = index - band * BAND * pieces;
+    const int height = min(BAND, down(args) - band * BAND), line = band * BAND + inside % height, piece = inside / height;
+    const Batch batch = GROUPED ? batches_of(args)[line] : Batch{0, line * ROWS, min(ROWS, args.rows - line * ROWS)};
+    expert = batch.expert, first_row = batch.first, rows = batch.count;
+    auto start = [&](int at) { return SPREAD ? at * out_tiles(args) / pieces : min(at * OUT_TILES, out_tiles(args)); };
+    first_tile = start(piece), tiles = start(piece + 1) - first_tile;
+    if (!tiles || (GROUPED && expert == args.experts)) records = 0;
   }
 
-  // Of the block's tile number `tile`: where its results go, and where it is stored. One past the end repeats the last.
+  // Of the block's tile number `tile`: whether there is one, where its results go, and where it is stored.
+  INLINE bool has(int tile) const { return (GATED ? tile / 2 : tile) < tiles; }
   INLINE int out_tile(int tile) const { return first_tile + (GATED ? tile / 2 : tile); }
   INLINE int stored_tile(const Args& args, int tile) const {
     return expert * args.tiles + min(out_tile(tile), out_tiles(args) - 1) + (GATED ? tile % 2 * out_tiles(args) : 0);

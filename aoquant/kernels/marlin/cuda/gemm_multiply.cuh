@@ -2,11 +2,13 @@
 #pragma once
 #include "gemm.cuh"
 
-template <bool INTEGER> struct SumOf { using type = float; };
+template <bool WHOLE> struct SumOf { using type = float; };
 template <> struct SumOf<true> { using type = int; };
 using Sum = SumOf<QUANTIZED && ELEMENT == INT8>::type;
 
 constexpr int STEPS = QUANTIZED ? 4 : 8;  // a record; each takes 32 bytes of a row of x
+// With few rows there are fewer sums to scale than weights.
+constexpr bool SCALED_AFTER = !WGMMA && GROUP && ROWS <= 16;
 
 // A lane's view of its warp's records, read from shared memory as the steps come to need it.
 struct Operands {
@@ -15,18 +17,18 @@ struct Operands {
 
   INLINE void get(u32 (&a)[TILES][4], const u8* records, int step, int lane) {
     UNROLL for (int tile = 0; tile < TILES; tile++) {
-      if (step % (STEPS / 2) == 0) codes[tile].load(records + tile * RECORD, step / (STEPS / 2), lane);
+      if (step % (STEPS / 2) == 0) codes[tile].load(records + tile * W_TILE, step / (STEPS / 2), lane);
       if (QUANTIZED) {
         UNROLL for (int i = 0; i < 4; i++) a[tile][i] = codes[tile].word(2 * step + i / 2, i % 2);
       } else {
-        if (step % GROUP_STEPS == 0) groups[tile].load(records + tile * RECORD, step / GROUP_STEPS, lane);
-        decode<true>(a[tile], codes[tile], groups[tile], step);
+        if (step % GROUP_STEPS == 0) groups[tile].load(records + tile * W_TILE, step / GROUP_STEPS, lane);
+        decode<!SCALED_AFTER>(a[tile], codes[tile], groups[tile], step);
       }
     }
   }
 };
 
-#if HOPPER
+#if WGMMA
 template <int N> INLINE void wgmma(Sum (&sums)[N / 2], const u32 (&a)[4], u64 descriptor);
 #include "wgmma.cuh"  // written by compiler.py, because an instruction must name each of its registers
 
@@ -35,7 +37,6 @@ template <int PENDING> INLINE void wait_for_wgmma() {
 }
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 INLINE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // Steps are issued in runs of RUN. One run is decoded while the tensor cores work on the run before.
 template <int N> INLINE void multiply(Sum (&sums)[TILES][N / 2], Ring& ring, int records, int warp, int lane) {
@@ -45,17 +46,18 @@ template <int N> INLINE void multiply(Sum (&sums)[TILES][N / 2], Ring& ring, int
   };
   pin_sums();
   u32 behind = 0;  // the barrier of the stage that the last run may still be reading
-  _Pragma("unroll 1") for (int record = 0; record < records; record++, ring.advance()) {
+  const int team = team_of(warp), own = records_of(warp);
+  _Pragma("unroll 1") for (int record = team; record < records; record += TEAMS, ring.advance()) {
     wait_for_phase(ring.full(), ring.lap);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    const u64 descriptor = SWIZZLED_128 | (ring.x() & 0x3ffff) >> 4;
+    fence_for_bulk_copies();
+    const u64 descriptor = SWIZZLED_128 | ((ring.x() + team * X_RECORD) & 0x3ffff) >> 4;
     Operands operands;
     UNROLL for (int run = 0; run < STEPS / RUN; run++) {
       u32 a[RUN][TILES][4];
       wait_for_wgmma<1>();
-      if (run == 1) __syncwarp(), arrive_if(behind, record > 0 && lane == 0);
+      if (run == 1) arrive_if(behind, record >= TEAMS);
       UNROLL for (int i = 0; i < RUN; i++) {
-        operands.get(a[i], ring.records() + warp * TILES * RECORD, run * RUN + i, lane);
+        operands.get(a[i], ring.records() + own, run * RUN + i, lane);
       }
       UNROLL for (int i = 0; i < RUN * TILES * 4; i++) pin(a[i / 4 / TILES][i / 4 % TILES][i % 4]);
       asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -71,8 +73,7 @@ template <int N> INLINE void multiply(Sum (&sums)[TILES][N / 2], Ring& ring, int
   }
   wait_for_wgmma<0>();
   pin_sums();
-  __syncwarp();
-  arrive_if(behind, records > 0 && lane == 0);
+  arrive_if(behind, records > team);
 }
 
 #else
@@ -91,23 +92,29 @@ INLINE void step_mma(int* c, const u32* a, u32 b0, u32 b1) {
 }
 
 template <int N> INLINE void multiply(Sum (&sums)[TILES][N / 2], Ring& ring, int records, int warp, int lane) {
-  _Pragma("unroll 1") for (int record = 0; record < records; record++, ring.advance()) {
+  const int team = team_of(warp), own = records_of(warp);
+  _Pragma("unroll 1") for (int record = team; record < records; record += TEAMS, ring.advance()) {
     wait_for_phase(ring.full(), ring.lap);
     Operands operands;
+    Sum dots[TILES][N / 2] = {};
     UNROLL for (int step = 0; step < STEPS; step += 2) {
-      u32 a[2][TILES][4];
-      UNROLL for (int i = 0; i < 2; i++) operands.get(a[i], ring.records() + warp * TILES * RECORD, step + i, lane);
-      const u32 from = ring.x() + step / 4 * ROWS * 128 + lane % 8 * 128 + ((step % 4 * 2 + lane / 8) ^ lane % 8) * 16;
-      UNROLL for (int j = 0; j < N / 8; j++) {
-        const uint4 b = load_fragments(from + j * 1024);
-        UNROLL for (int tile = 0; tile < TILES; tile++) {
-          step_mma(sums[tile] + 4 * j, a[0][tile], b.x, b.y);
-          step_mma(sums[tile] + 4 * j, a[1][tile], b.z, b.w);
+      const u32 place = step / 4 * ROWS * 128 + lane % 8 * 128 + ((step % 4 * 2 + lane / 8) ^ lane % 8) * 16;
+      uint4 b[N / 8];
+      UNROLL for (int j = 0; j < N / 8; j++) b[j] = load_fragments(ring.x() + team * X_RECORD + place + j * 1024);
+      UNROLL for (int i = 0; i < 2; i++) {
+        u32 a[TILES][4];
+        operands.get(a, ring.records() + own, step + i, lane);
+        UNROLL for (int at = 0; at < TILES * N / 8; at++) {
+          const int tile = at % TILES, j = at / TILES;
+          step_mma((SCALED_AFTER ? dots : sums)[tile] + 4 * j, a[tile], word_of(b[j], 2 * i), word_of(b[j], 2 * i + 1));
+        }
+        UNROLL for (int at = 0; SCALED_AFTER && (step + i + 1) % GROUP_STEPS == 0 && at < TILES * N / 2; at++) {
+          const int tile = at % TILES, e = at / TILES;
+          sums[tile][e] += dots[tile][e] * operands.groups[tile].scale[e % 4 / 2], dots[tile][e] = 0;
         }
       }
     }
-    __syncwarp();
-    arrive_if(ring.empty(), lane == 0);
+    arrive_if(ring.empty(), true);
   }
 }
 #endif

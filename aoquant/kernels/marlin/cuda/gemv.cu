@@ -10,16 +10,16 @@
 // x is staged once in shared memory. Sums are float32, scaled group by group, and added in a fixed order.
 //
 // WARPS, TEAM, DEPTH: as above.  ROWS: room for 1, 8 or 16 rows.  ORDER: the weight has a column order.
-// INTEGER: see gemv_input.cuh.  INDEXED: blockIdx.y is a slot, whose id picks the expert.
+// INTEGER: see gemv_input.cuh.  INDEXED: a line of blocks takes a slot, whose id picks the expert.
 // GATED: an output tile is silu(gate) * up, of two segments.
-// SUMMED: if not 0, blockIdx.y is a token, and an output tile is the weighted sum of that many experts' segments.
+// SUMMED: if not 0, a line takes a token, and an output tile is the weighted sum of that many experts' segments.
 // NORMED: x goes through an RMS norm first.  WEIGHTED: each row of y is multiplied by its share.
 // RESIDUAL: that is added last.  IDS_KNOWN: a gated launch has run since the ids were written.
 #include "gemv_stage.cuh"
 
 constexpr int TEAMS = WARPS / TEAM;
 constexpr int PARTS = GATED ? 2 : SUMMED ? SUMMED : 1;
-// A gated launch lets the next one start only once all before it have ended. A summed launch always follows one.
+// A summed launch always follows a gated one.
 constexpr bool KNOWS_WEIGHTS = !INDEXED || SUMMED || IDS_KNOWN;
 
 // What turns the sums of one output into its value.
@@ -34,8 +34,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int depth = args.depth, rows = ROWS == 1 ? 1 : args.rows;
   const int out_tiles = GATED ? args.tiles / 2 : args.tiles;
-  const int first_tile = blockIdx.x * out_tiles / gridDim.x;
-  const int tiles = (blockIdx.x + 1) * out_tiles / gridDim.x - first_tile;
+  const int lines = INDEXED ? args.rows : 1, line = line_of(args);
+  auto first_block = [&](int of_line) { return (of_line * gridDim.x + lines - 1) / lines; };
+  const int block = blockIdx.x - first_block(line), blocks = first_block(line + 1) - first_block(line);
+  const int first_tile = block * out_tiles / blocks, tiles = (block + 1) * out_tiles / blocks - first_tile;
+  if (!tiles) return keep_place();
   const int records = tiles * PARTS * depth, per_team = (records + TEAMS - 1) / TEAMS;
   const int team = warp / TEAM, start = team * per_team + warp % TEAM;
   const int count = max(0, min(records, (team + 1) * per_team) - start + TEAM - 1) / TEAM;
@@ -48,10 +51,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
   for (int i = threadIdx.x; i < (tiles * PARTS + TEAMS) * TEAM * rows * 4; i += THREADS) ((uint4*)sums)[i] = {};
 
   auto id_of = [&](int slot) { return (int)min((u64)args.ids[slot], (u64)args.experts); };
-  if (!KNOWS_WEIGHTS) wait_for_inputs();
-  const int own_id = INDEXED && !SUMMED ? id_of(blockIdx.y) : 0;
+  if (!KNOWS_WEIGHTS) wait_for_x();
+  const int own_id = INDEXED && !SUMMED ? id_of(line) : 0;
   if (SUMMED) {
-    for (int i = threadIdx.x; i < INPUTS; i += THREADS) experts[i] = id_of(blockIdx.y * INPUTS + i);
+    for (int i = threadIdx.x; i < INPUTS; i += THREADS) experts[i] = id_of(line * INPUTS + i);
     __syncthreads();
   }
   auto id = [&](int part) { return SUMMED ? experts[part] : own_id; };
@@ -86,7 +89,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
 
   if (NORMED) stage_normed_x(args, staged, row_bytes, rows, squares);
   else if (KNOWS_WEIGHTS) stage_x(args, staged, row_bytes, rows * INPUTS, expert);
-  if (GATED) let_next_start();
 
   const int width = tiles * 16, outputs = rows * width;
   auto finish_of = [&](int output) {
@@ -95,12 +97,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
     if (output >= outputs || first_tile * 16 + column >= args.n) return finish;
     UNROLL for (int part = 0; part < PARTS; part++) {
       finish.scale[part] = GROUP ? 1 : row_scales_at(args, tile_of(column / 16, part))[column % 16];
-      if (SUMMED || WEIGHTED) finish.scale[part] *= share_of(args, (blockIdx.y + row) * INPUTS + part);
+      if (SUMMED || WEIGHTED) finish.scale[part] *= share_of(args, (line + row) * INPUTS + part);
     }
     const Matrix matrix = matrix_of(args, first_tile + column / 16);
     const i64 in_matrix = (first_tile - matrix.first_tile) * 16 + column;
     if (matrix.bias) finish.bias = low(matrix.bias[(i64)expert(0) * args.n + in_matrix]);
-    if (RESIDUAL) finish.residual = low(__ldcg(args.residual + (blockIdx.y + row) * args.n + first_tile * 16 + column));
+    if (RESIDUAL) finish.residual = low(__ldcg(args.residual + (line + row) * args.n + first_tile * 16 + column));
     return finish;
   };
   __syncthreads();
@@ -144,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
     if (GATED) value = silu(parts[0]) * parts[PARTS - 1];
     if (RESIDUAL) value += finish.residual;
     if (first_tile * 16 + column < args.n) {
-      ((u16*)args.y)[(i64)(blockIdx.y + row) * args.n + first_tile * 16 + column] = pair_of(value, 0);
+      ((u16*)args.y)[(i64)(line + row) * args.n + first_tile * 16 + column] = pair_of(value, 0);
     }
   }
 }

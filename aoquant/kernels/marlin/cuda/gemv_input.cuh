@@ -124,7 +124,7 @@ struct IntegerInput {
 
   INLINE void flush(float2* to, int, int lane) {
     UNROLL for (int row = 0; row < 2; row++) total[row] += 65536 * __shfl_down_sync(~0u, total[row], 1);
-    if (lane % 4 == 0) to[lane / 4] = {total[0], total[1] / 16};
+    if (lane % 4 == 0) to[lane / 4] = {total[0] / (TINY ? 64 : 1), total[1] / (TINY ? 1024 : 16)};
     total[0] = total[1] = 0;
   }
 };

@@ -19,6 +19,7 @@ struct Args {  // attention.py writes it, field for field
   const i64* column;  // attend.cu: where the new tokens go
   float2* parts;
   u32* finished;      // zero between launches
+  i64 rows, blocks;   // the latter for each piece of work
 };
 
 INLINE u16* cached(const Args& args, int row, int kind, int head) {

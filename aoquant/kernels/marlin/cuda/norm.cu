@@ -11,6 +11,7 @@
 #include "rms.cuh"
 
 struct Args {  // stream.py writes it, field for field
+  i64 rows;
   const uint4 *x, *terms[2];
   const float* term_shares;
   const uint4* weight;
@@ -24,9 +25,9 @@ struct Args {  // stream.py writes it, field for field
 
 constexpr int WARPS = 8, THREADS = WARPS * 32, PIECES = WIDTH / 8, HOLD = (PIECES + THREADS - 1) / THREADS;
 
-#if EXPERTS
-constexpr int LOGITS = EXPERTS + SHARED;
+constexpr int LOGITS = EXPERTS + SHARED, BLOCKS = EXPERTS ? (LOGITS + OWN - 1) / (OWN + !OWN) : 1;  // of a row
 
+#if EXPERTS
 // One warp picks the largest logits, the lowest expert first among equals.
 INLINE void choose(const Args& args, int row, int lane) {
   constexpr int EACH = (LOGITS + 31) / 32;
@@ -61,8 +62,9 @@ INLINE void choose(const Args& args, int row, int lane) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant__ Args args) {
   __shared__ float partial[OWN + 1][WARPS];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = EXPERTS ? blockIdx.y : blockIdx.x;
-  const bool writes = !EXPERTS || blockIdx.x == 0;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = blockIdx.x / BLOCKS, block = blockIdx.x % BLOCKS;
+  let_next_start();
+  if (row >= args.rows) return keep_place();
   auto load = [&](uint4 (&to)[HOLD], const uint4* from, i64 its_row) {
     UNROLL for (int i = 0; i < HOLD; i++) {
       const int piece = i * THREADS + threadIdx.x;
@@ -72,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
   auto store = [&](uint4* to, const uint4 (&from)[HOLD]) {
     UNROLL for (int i = 0; i < HOLD; i++) {
       const int piece = i * THREADS + threadIdx.x;
-      if (writes && piece < PIECES) to[(i64)row * PIECES + piece] = from[i];
+      if (block == 0 && piece < PIECES) to[(i64)row * PIECES + piece] = from[i];
     }
   };
   auto offer_dot = [&](int slot, const uint4 (&a)[HOLD], const uint4 (&b)[HOLD]) {
@@ -92,12 +94,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
 #if EXPERTS
   uint4 router[OWN][HOLD];
   UNROLL for (int j = 0; j < OWN; j++) {
-    const int expert = min((int)blockIdx.x * OWN + j, LOGITS - 1);
+    const int expert = min(block * OWN + j, LOGITS - 1);
     load(router[j], expert < EXPERTS ? args.router : args.gate, expert < EXPERTS ? expert : 0);
   }
 #endif
   wait_for_inputs();
-  let_next_start();
   load(x, args.x, row);
   if (TERMS > 0) {
     load(terms[0], args.terms[0], row);
@@ -122,12 +123,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
   UNROLL for (int j = 0; j < OWN; j++) offer_dot(j, x, router[j]);
   __syncthreads();
   if (warp > 0) return;
-  const int expert = blockIdx.x * OWN + lane;
+  const int expert = block * OWN + lane;
   if (lane < OWN && expert < LOGITS) args.logits[row * LOGITS + expert] = low(pair_of(total(lane), 0));
   __threadfence();
   __syncwarp();
   if (LOGITS > OWN) {
-    if (!__shfl_sync(~0u, lane == 0 && is_last_block(args.finished + row, gridDim.x), 0)) return;
+    if (!__shfl_sync(~0u, lane == 0 && is_last_block(args.finished + row, BLOCKS), 0)) return;
     __syncwarp();
   }
   choose(args, row, lane);

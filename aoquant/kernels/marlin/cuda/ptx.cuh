@@ -57,6 +57,8 @@ INLINE u32 pick_bytes(u32 a, u32 b, u32 which) {  // a digit of 8 or more spread
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(which));
   return out;
 }
+// Has the value worked out by here. The compiler would rather keep what it is made of, in more registers.
+INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 INLINE u32 word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 // Four neighbouring lanes hold a 4 x 4 matrix of words, a row each, and get its columns.
@@ -83,6 +85,12 @@ INLINE u32 transpose_pairs(u32 pair) {
   return pair;
 }
 
+// ---- between warps ----
+
+template <int COUNT> INLINE void sync_first() {  // a barrier for a block's first COUNT warps
+  asm volatile("bar.sync 1, %0;" ::"n"(COUNT * 32) : "memory");
+}
+
 // ---- between blocks ----
 
 // Counts this block, whose writes were fenced, as one of `blocks`. The last sees them all, and resets the count.
@@ -106,6 +114,9 @@ INLINE void let_next_start() {
 #endif
 }
 
+// A block without work holds its half of the SM for as long as the launch before holds the other: see `Gpu.half`.
+INLINE void keep_place() { wait_for_inputs(); }
+
 // ---- asynchronous copies ----
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -116,7 +127,6 @@ INLINE void copy16(u32 to, const void* from) {
 INLINE void copy16_or_zero(u32 to, const void* from, bool inside) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(inside ? 16 : 0) : "memory");
 }
-INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
@@ -168,6 +178,9 @@ INLINE bool elected() {  // true in one lane of the warp
   return chosen;
 }
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// The others may still be reading this block's shared memory. Unlike sync_cluster, it does not wait for its own writes.
+INLINE void leave_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+INLINE void fence_for_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE float4 load_from_block(u32 address, int rank) {
   float4 v;
   asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a];}"
@@ -175,6 +188,18 @@ INLINE float4 load_from_block(u32 address, int rank) {
   return v;
 }
 #endif
+
+// Adds what the BLOCKS blocks of a cluster each have at one place in their shared memory.
+template <int BLOCKS> INLINE void add_from_cluster(float4& total, const float4* place) {
+  UNROLL for (int rank = 0; rank < BLOCKS; rank++) {
+#if HOPPER
+    const float4 part = BLOCKS > 1 ? load_from_block(shared_address(place), rank) : *place;
+#else
+    const float4 part = *place;
+#endif
+    total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+  }
+}
 
 // ---- tensor cores ----
 

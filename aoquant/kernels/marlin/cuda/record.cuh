@@ -26,6 +26,8 @@ constexpr int SCALES_AT = 256 * BITS;
 constexpr int ZEROS_AT = SCALES_AT + GROUPS * (SCALE == FLOAT32 ? 64 : 32);
 constexpr int RECORD = ZEROS_AT + GROUPS * ZEROS * 16;
 constexpr int RECORD_STRIDE = ROW_MAJOR ? 128 : RECORD;
+// In bfloat16, int4 codes are decoded 64 times too small, and their scales make up for it.
+constexpr bool TINY = ELEMENT == INT4 && BF16;
 // fp8's scales are so small that float16 would round them coarsely, so they take over the codes' factor of 256.
 constexpr bool SHIFTED = ELEMENT == FP8 && GROUP && !BF16;
 
@@ -80,7 +82,8 @@ struct Group {
     }
     zeros = ZEROS ? ((const u16*)(record + ZEROS_AT))[at] : 0x0101 << (BITS - 1);
     UNROLL for (int row = 0; row < 2; row++) {
-      if (SHIFTED) scale[row] *= 256;
+      if (SHIFTED || TINY) scale[row] *= SHIFTED ? 256 : 64;
+      if (TINY && SCALE == BFLOAT16) head[row] = mul2(head[row], 0x42804280);
       if (SHIFTED || (GROUP && SCALE != (BF16 ? BFLOAT16 : FLOAT16))) {
         head[row] = pair_of(scale[row], scale[row]);
         const float rest = scale[row] - low(head[row]);
@@ -90,10 +93,12 @@ struct Group {
       if (ELEMENT == INT8 && BF16) {
         const float centre = 128 - (int)(zeros >> 8 * row & 255);
         offset[row] = pair_of(centre, centre);
-      } else if (ELEMENT == INT4 && !BF16 && row) {
+      } else if (TINY) {
+        offset[row] = mul2(pick_bytes(zeros, 0, which), 0xff00ff00);
+      } else if (ELEMENT == INT4 && row) {
         offset[row] = pick_bytes(zeros << 4, 0xd4, which);
       } else {
-        offset[row] = pick_bytes(zeros, BF16 ? 0xc3 : 0xe4, which);
+        offset[row] = pick_bytes(zeros, 0xe4, which);
       }
     }
   }
@@ -108,8 +113,10 @@ struct Group {
 // power of two, which is then subtracted. A float's bits are moved into place, and a product mends the exponent's bias.
 INLINE u32 decode_pair(u32 word, int h, int row, u32 offset) {
   if (ELEMENT == INT4) {
-    if (BF16) return add2(mask_xor(word >> (8 * h + 4 * row), 0x000f000f, 0x43004300), offset);
-    return add2(mask_xor(word >> 8 * h, row ? 0x00f000f0 : 0x000f000f, row ? 0x54005400 : 0x64006400), offset);
+    const u32 mask = row ? 0x00f000f0 : 0x000f000f;
+    // The upper code reaches into bfloat16's exponent, which only a subnormal number bears. 2^127 brings one to 1 / 64.
+    if (TINY) return fma2(word >> 8 * h & mask, row ? 0x7d007d00 : 0x7f007f00, offset);
+    return add2(mask_xor(word >> 8 * h, mask, row ? 0x54005400 : 0x64006400), offset);
   }
   if (ELEMENT == INT8) {  // stored in two's complement
     word >>= 8 * h;

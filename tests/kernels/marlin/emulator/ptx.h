@@ -29,9 +29,13 @@ static u32 pick_bytes(u32 a, u32 b, u32 which) {
   return out;
 }
 
+static void pin(u32&) {}
+template <int COUNT> void sync_first() {
+  static Meeting meeting = {COUNT * 32};
+  meet(meeting);
+}
 static void wait_for_inputs() {}
 static void let_next_start() {}
-static void prefetch(const void*) {}
 static u64 cache_policy(bool) { return 0; }
 
 static void copy16_or_zero(u32 to, const void* from, bool inside) {
