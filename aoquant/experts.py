@@ -28,6 +28,11 @@ def follows_convention(cls: type[nn.Module]) -> bool:
     return code is not None and code.co_qualname.startswith("use_experts_implementation.")
 
 
+def first_name(module: Any) -> str:
+    """The name of the stack that reads the tokens."""
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
 def is_quantized(module: Any) -> bool:
     return any(type(module._parameters.get(name)) is QuantTensor for name in ("down_proj", "gate_up_proj", "up_proj"))
 
@@ -44,13 +49,13 @@ def adapted(module: nn.Module, name: str, factors: list[tuple[Tensor, Tensor, fl
 
 
 def forward(module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
-    first_name = "gate_up_proj" if module.has_gate else "up_proj"
-    first, down = _weight(module, first_name), _weight(module, "down_proj")
+    name = first_name(module)
+    first, down = _weight(module, name), _weight(module, "down_proj")
     if type(first) is QuantTensor and type(down) is QuantTensor and is_swiglu(module) and calls.can_fuse(first, down):
         return _as(calls.swiglu_experts(_for_weight(x, first), ids, shares, first, down), x.dtype)
     calls.check_shares(x, ids, shares)
     choices = tuple(ids.shape)
-    hidden = _project(x, ids, first, module, first_name).flatten(0, 1)
+    hidden = _project(x, ids, first, module, name).flatten(0, 1)
     hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
     out = _project(hidden.unflatten(0, choices), ids, down, module, "down_proj")
     if getattr(module, "has_post_expert_norm", False):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aoquant.calibration.methods import Moments, choose_scales, round_stack
 from aoquant.calibration.rounding import round_to_nearest
+from aoquant.experts import first_name
 from aoquant.scheme import Scheme
 from aoquant.weight import Weight
 
@@ -23,10 +24,6 @@ class Routing:
     ids: Tensor  # [T, top_k]
     shares: Tensor  # [T, top_k]
     float_inputs: Tensor | None  # the same tokens in the float model, if the experts are to be fitted to it
-
-
-def first_name(module: Any) -> str:
-    return "gate_up_proj" if module.has_gate else "up_proj"
 
 
 def calibrate(

@@ -141,7 +141,7 @@ class Experts(Block):
     """A module with transformers' experts interface, whose flags say how to read its stacks."""
 
     def __init__(self, path: str, module: Any) -> None:
-        super().__init__(path, module, ["gate_up_proj" if module.has_gate else "up_proj"], "down_proj")
+        super().__init__(path, module, [experts.first_name(module)], "down_proj")
         known = {name + suffix for name in (*self.inputs, self.output) for suffix in ("", "_bias")}
         own = {name for name, _ in module.named_parameters()}
         if own - known or not own >= {*self.inputs, self.output} or getattr(module, "has_post_expert_norm", False):

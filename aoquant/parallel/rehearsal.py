@@ -166,7 +166,7 @@ class Rehearsal:
         elif isinstance(module, nn.Embedding):
             stand_in = partial(self._table, path, module.embedding_dim)
         elif experts.follows_convention(float_class(module)):
-            first = getattr(module, "gate_up_proj" if module.has_gate else "up_proj")
+            first = getattr(module, experts.first_name(module))
             stand_in = partial(self._experts, path, twin, first.shape[1 + module.is_transposed])
         if stand_in:
             twin.forward = stand_in
