@@ -22,6 +22,7 @@ from aoquant.structure import float_class, foreign_type
 # For layers on which a `tp_plan` is silent, as it is on gpt-oss's attention and on most shared experts.
 _USUAL_PLAN = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj"), "colwise"),
+    **dict.fromkeys(("q_b_proj", "kv_b_proj"), "colwise"),  # latent attention
     **dict.fromkeys(("o_proj", "down_proj"), "rowwise"),
 }
 _BY_KV_HEADS, _FUSED_QKV, _BY_HEADS = ("k_proj", "v_proj"), "qkv_proj", ("sinks",)

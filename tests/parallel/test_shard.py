@@ -19,6 +19,12 @@ def test_head_norms_sinks_interleaved_experts_and_latent_attention(world, family
         world.run(size, cases.same_logits, family, string, ep_size, {})
 
 
+@pytest.mark.parametrize("q_lora_rank", [128, None])
+def test_latent_attention_is_split_where_the_plan_is_silent(world, q_lora_rank):
+    config = {"base_model_tp_plan": {}, "q_lora_rank": q_lora_rank}
+    world.run(2, cases.same_logits, "deepseek_v3", "int4wo-128", 1, config)
+
+
 @pytest.mark.parametrize(
     ("family", "size", "ep_size", "config"),
     [
