@@ -6,40 +6,55 @@ from collections.abc import Sequence
 from typing import Any
 
 _PARTIAL = "\ufffd"  # what a tokenizer writes for the bytes of a character that is not yet whole
+_LONGEST = 4  # bytes in a character, and so tokens
 
 
 class TextStream:
     """Holds back half a character, and whatever may be the start of a stop string.
 
     A token's text can depend on those before it, as a leading space does, so it is decoded behind the last whole piece.
-    At first that is `context`, the prompt that the text continues.
+    At first that is `context`, the prompt that the text continues. If it ends inside a character, the text starts with
+    that character.
     """
 
     def __init__(self, tokenizer: Any, stops: Sequence[str] = (), context: Sequence[int] = ()) -> None:
         self.stopped = False
         self._tokenizer, self._stops, self._held = tokenizer, stops, ""
         self._begin(list(context))
+        if self._before.endswith(_PARTIAL):
+            # Some tokenizers blot out a whole run of bytes for its broken end, so the prompt is also read without that.
+            shorter = (self._decode(self._window[: -cut or None]) for cut in range(_LONGEST))
+            self._taken = max(len(text.rstrip(_PARTIAL)) for text in shorter)
+            self._old = 0  # or the next window would start inside the character
 
     def add(self, token: int) -> str:
         """The text that is now certain. If that is all there is before a stop string, `stopped` is set."""
         self._window.append(token)
-        text = self._decode()
-        new = text.rstrip(_PARTIAL)[self._taken :]
-        self._taken += len(new)
+        text = self._decode(self._window)
+        new = self._take(text.rstrip(_PARTIAL))
         if new and not text.endswith(_PARTIAL):
             self._begin(self._window[self._old :])
         return self._release(self._held + new)
 
     def rest(self) -> str:
         """What was held back, once no more tokens will come."""
-        return "" if self.stopped else self._held + self._decode()[self._taken :]
+        return "" if self.stopped else self._held + self._take(self._decode(self._window))
 
     def _begin(self, tokens: list[int]) -> None:
         self._window, self._old = tokens, len(tokens)
-        self._taken = len(self._decode())
+        self._before: str = self._decode(tokens)
+        self._taken = len(self._before)
 
-    def _decode(self) -> str:
-        return self._tokenizer.decode(self._window, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def _take(self, text: str) -> str:
+        """What is new in the window's text. The prompt's bytes that stay broken are not."""
+        start = self._taken
+        while start < len(self._before) and text[start : start + 1] == self._before[start]:
+            start += 1
+        self._taken = max(start, len(text))
+        return text[start:]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _release(self, text: str) -> str:
         if found := [text.index(stop) for stop in self._stops if stop in text]:

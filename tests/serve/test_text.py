@@ -51,6 +51,23 @@ def test_the_pieces_add_up_to_what_follows_the_prompt(tokenizer, prompt, text, s
     assert "".join(pieces(stream, whole[len(context) :])) == text[:end] and stream.stopped == (end is not None)
 
 
+@pytest.mark.parametrize("tokenizer", [byte_tokenizer(), piece_tokenizer()], ids=["bytes", "pieces"])
+@pytest.mark.parametrize("prompt", ["b", "b語語", "b\ufffd"])
+@pytest.mark.parametrize("text", ["😀", "😀 a", "😀語é b"])
+@pytest.mark.parametrize("cut", [0, 1, 2, 3])
+def test_a_character_that_the_prompt_begins_is_sent_whole(tokenizer, prompt, text, cut):
+    context, whole = (tokenizer(each, add_special_tokens=False)["input_ids"] for each in (prompt, prompt + text))
+    end = len(context) + cut
+    assert "".join(pieces(TextStream(tokenizer, context=whole[:end]), whole[end:])) == text
+
+
+@pytest.mark.parametrize("tokenizer", [byte_tokenizer(), piece_tokenizer()], ids=["bytes", "pieces"])
+@pytest.mark.parametrize("text", ["", "ab"])
+def test_a_character_that_is_never_finished_stays_the_prompts(tokenizer, text):
+    context, whole = (tokenizer(each, add_special_tokens=False)["input_ids"] for each in ("b語😀", f"b語😀{text}"))
+    assert "".join(pieces(TextStream(tokenizer, context=context[:-1]), whole[len(context) :])) == text
+
+
 @quick
 @given(st.lists(st.integers(0, 258)))
 def test_broken_bytes_read_as_they_do_all_at_once(tokens):
