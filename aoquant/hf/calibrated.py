@@ -24,9 +24,19 @@ def needs_float_model(config: Any, method: str, calibration: Any) -> bool:
 
 
 def load_and_apply(
-    load: Callable[..., Any], config: Any, calibration: Any, device_map: Any, *, move: bool = True, **choices: Any
+    load: Callable[..., Any],
+    config: Any,
+    calibration: Any,
+    device_map: Any,
+    *,
+    move: bool = True,
+    check: Callable[[Any], None] = lambda model: None,
+    **choices: Any,
 ) -> Any:
-    """A model that would fill its GPU in float waits on the CPU, and with `move` goes to the GPU when it is done."""
+    """A model that would fill its GPU in float waits on the CPU, and with `move` goes to the GPU when it is done.
+
+    `check` is shown the float model on the device where it will be quantized, and may refuse it.
+    """
     items = data.read(calibration)
     if choices.get("kernel") is not None:
         kernels.named(choices["kernel"])
@@ -34,10 +44,11 @@ def load_and_apply(
     model = load(device_map=device_map if gpu is None else "cpu")
     if (sizes := report(model)).coverage:
         raise ValueError(f"{model.name_or_path} is quantized already. Calibration starts from the float model.")
+    if gpu is not None and sizes.bytes_after < torch.cuda.mem_get_info(gpu)[0] / 2:
+        model.to(gpu)
+    check(model)
     if gpu is None:
         return apply_quant(model, config, calibration=items, **choices)
-    if sizes.bytes_after < torch.cuda.mem_get_info(gpu)[0] / 2:
-        model.to(gpu)
     with torch.cuda.device(gpu):
         apply_quant(model, config, calibration=items, **choices)
     return model.to(gpu) if move else model

@@ -17,7 +17,7 @@ from aoquant.calibration import blocks, data
 from aoquant.hf import calibrated, hub, load, save
 from aoquant.hf.folder import output_path
 from aoquant.hf.quantizer import Request
-from aoquant.hf.writing import Contents, Export, parse_size
+from aoquant.hf.writing import Contents, Export, check_budget, parse_size
 from aoquant.kernels.base import Spec
 from aoquant.report import report
 from aoquant.scheme import parse
@@ -54,12 +54,15 @@ def convert(
     format, max_shard_size = formats.written_name(format), parse_size(max_shard_size)
     whole = calibrated.needs_float_model(torchao_config, method, calibration)
     items = data.read(calibration)
-    if not parse_budget(torchao_config):
+    if not (budget := parse_budget(torchao_config)):
         contents, notes = _streamed(name, torchao_config, exclude, include, device, options)
     if whole:
-        if not parse_budget(torchao_config):
-            Export(contents, format)  # refuses what the format cannot hold, before the long part
         choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include}
+        # What the format cannot hold is refused before the long part.
+        if budget:
+            choices["check"] = partial(check_budget, budget=budget, format=format, exclude=exclude, include=include)
+        else:
+            Export(contents, format)
         with blocks.using_gpu(device != "cpu"):
             plain = partial(load.load, name, **options)
             model = calibrated.load_and_apply(plain, torchao_config, items, device, move=False, **choices)

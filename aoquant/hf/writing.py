@@ -17,12 +17,17 @@ from torch import Tensor, nn
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from aoquant import families, formats
+from aoquant.budget import Budget
+from aoquant.calibration import allocation
 from aoquant.hf import files, specs
 from aoquant.hf.activation import ScaledActivation
 from aoquant.hf.names import Outgoing
 from aoquant.hf.survey import consumers, some
 from aoquant.kernels.base import Spec
 from aoquant.progress import progress
+from aoquant.report import report
+from aoquant.scheme import Scheme
+from aoquant.select import Patterns
 from aoquant.structure import CONVOLUTION, Site, is_table, sites
 from aoquant.weight import Weight
 
@@ -76,11 +81,7 @@ class Export:
             floats = list(dict.fromkeys(name.removesuffix(".weight") for name in floats))
             self.writer = formats.plan(format, planned, model.dtype, floats)
             self.writer.tables = [self.modules[name][0][0] for name in contents.specs if is_table(found[name].module)]
-            if self.writer.tables and self.writer.name != "compressed-tensors":
-                raise formats.FormatError(
-                    f"{format} cannot hold {self.writer.tables[0]}, a quantized embedding table. Use "
-                    "format='compressed-tensors', or leave the table float with exclude=."
-                )
+            _check_tables(self.writer)
             if self.writer.name == "compressed-tensors" and (lost := list(filter(self._is_foreign, found.values()))):
                 self.warnings.append(
                     f"load this checkpoint with aoquant.load. transformers' own loader cannot read {lost[0].name} and "
@@ -178,6 +179,61 @@ class Export:
                 f"{some(self._swollen)} came out larger than in 16-bit floats, because the format's groups must divide "
                 "the width. Use a per-row scheme for them, or exclude them."
             )
+
+
+def check_budget(
+    model: Any, budget: Budget, format: str | None, exclude: Patterns = None, include: Patterns = None
+) -> None:
+    """Refuse a budget that only schemes which the format cannot hold would meet, whatever the measuring finds."""
+    limit, size = budget.bytes_for(sum(each.numel() for each in model.parameters())), report(model).bytes_after
+    if size <= limit:
+        return
+    groups = allocation.find_groups(model, exclude, include)
+    names = Outgoing(model, (site for group in groups for site in group.sites))
+    smallest = writable = size
+    refusals: list[tuple[int, formats.FormatError]] = []  # with the bytes that each costs
+    for group in groups:
+        least, refusal = min(group.sizes.values()), None
+        for scheme in sorted(group.sizes, key=group.sizes.__getitem__):
+            if scheme is None or not (error := _refusal(model, names, group.sites, scheme, format)):
+                break
+            refusal = refusal or error
+        smallest -= group.sizes[None] - least
+        writable -= group.sizes[None] - group.sizes[scheme]
+        if refusal:
+            refusals.append((group.sizes[scheme] - least, refusal))
+    if smallest <= limit < writable:  # below that the format is not to blame, and the allocation says so
+        raise formats.FormatError(
+            f"{budget} is {limit:,} bytes, and the smallest that this model can be made as {format} is {writable:,}: "
+            f"{max(refusals, key=lambda each: each[0])[1]}"
+        )
+
+
+def _refusal(
+    model: Any, names: Outgoing, together: list[Site], scheme: Scheme, format: str | None
+) -> formats.FormatError | None:
+    """Why the format cannot hold these weights at this scheme, whatever becomes of the others."""
+    planned, tables = dict[str, Spec](), list[str]()
+    for site in (place for each in together for place in (each, *each.shared)):
+        rows, columns = (site.tensor.mT if site.transposed else site.tensor).shape[-2:]
+        row = names.modules(site)[0]
+        planned |= dict.fromkeys(row, Spec(scheme, rows // len(row), columns, model.dtype))
+        tables += row if is_table(site.module) else []
+    try:
+        writer = formats.plan(format, planned, model.dtype)
+        writer.tables = tables
+        _check_tables(writer)
+    except formats.FormatError as error:
+        return error
+    return None
+
+
+def _check_tables(writer: formats.Writer) -> None:
+    if writer.tables and writer.name != "compressed-tensors":
+        raise formats.FormatError(
+            f"{writer.name} cannot hold {next(iter(writer.tables))}, a quantized embedding table. Use "
+            "format='compressed-tensors', or leave the table float with exclude=."
+        )
 
 
 def _unfusable(planned: dict[str, Spec], floats: list[str], by_scheme: bool) -> list[str]:

@@ -46,6 +46,32 @@ def test_the_command_refuses_before_it_calibrates(tmp_path, capsys, monkeypatch,
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+def budget_flags(source, output, format, spare):
+    """A budget of the smallest size with a float table and head, and so many bytes more."""
+    smallest = aoquant.report(aoquant.load(source, torchao_config="int4wo-per_row")).bytes_after
+    flags = ["--torchao-config", f"auto-{smallest + spare}B", "--format", format]
+    return ["quantize", "--model", str(source), "--output", str(output), *flags]
+
+
+@pytest.mark.parametrize(("format", "tied"), [("awq", False), ("awq", True), ("gptq", True)])
+def test_a_budget_that_the_format_cannot_meet_is_refused_before_measuring(tmp_path, capsys, monkeypatch, format, tied):
+    source = language_model(tmp_path / "float", tie_word_embeddings=tied)
+    monkeypatch.setattr("aoquant.calibration.allocation.costs", lambda *_: pytest.fail("it began"))
+    assert main(budget_flags(source, tmp_path / "out", format, -1)) == 1
+    message = capsys.readouterr().err
+    assert f"can be made as {format}" in message and "compressed-tensors" in message
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("format", "spare", "flags"), [("compressed-tensors", -1, []), ("awq", 0, ["--exclude", "embed_tokens"])]
+)
+def test_a_budget_that_the_format_can_meet_is_written(tmp_path, format, spare, flags):
+    source = language_model(tmp_path / "float", tie_word_embeddings=True)
+    assert main([*budget_flags(source, tmp_path / "out", format, spare), *flags]) == 0
+    assert aoquant.report(aoquant.load(tmp_path / "out")).coverage
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("room", [0, 1 << 40])
 def test_a_model_ends_on_the_gpu_whether_or_not_its_float_form_fits(tmp_path, monkeypatch, room):
