@@ -27,11 +27,13 @@ def main():
         for rows in args.rows:
             product, x, graphs = Product(Layout.of(weight.spec), Gpu.of(0), True, rows), random(rows, k), {}
             chosen = plan.choose(product)
-            for tiling in {chosen, *plan.dense_tilings(product, getattr(chosen, "quantized", False))}:
+            others = plan.dense_tilings(product, getattr(chosen, "quantized", False))
+            for tiling in {chosen, *(plan.spread_tilings(product) if getattr(chosen, "spread", False) else others)}:
                 multiply = Multiply(product, tiling, 0, (rows, n))
                 graphs[tiling] = capture([lambda m=multiply, x=x, p=packed: m(x, p, None) for packed in copies])
             for tiling, measured in sorted(race(graphs).items(), key=lambda item: item[1]):
-                estimate = f"{plan.microseconds(product, tiling):.1f}" if isinstance(tiling, plan.Gemm) else "-"
+                modelled = isinstance(tiling, plan.Gemm) and not tiling.spread
+                estimate = f"{plan.microseconds(product, tiling):.1f}" if modelled else "-"
                 print(name, rows, f"{measured} us, estimated {estimate}:", tiling, "<- chosen" * (tiling == chosen))
 
 

@@ -4,17 +4,20 @@ import gc
 import statistics
 import time
 import traceback
+from dataclasses import replace
 
 import torch
 from torch._dynamo.utils import counters
 
+from aoquant import layer
 from aoquant.decode import graphs, timing
 from aoquant.decode.engine import Engine, check_finite
 from aoquant.decode.settings import Settings
 from aoquant.decode.steps import StaticStep
 from aoquant.hf.dummy import find_config, random_model
+from aoquant.tensor import QuantTensor
 from benchmarks.decoding import blocks, humming, peers
-from benchmarks.decoding.plan import CASES, OURS
+from benchmarks.decoding.plan import CASES, CHECKPOINTS, OURS
 from benchmarks.decoding.replay import Replay, choose_experts, has_experts
 from benchmarks.decoding.turns import READY
 
@@ -41,8 +44,11 @@ def _ours(job, config):
     if job.rehearses:
         model = blocks.first_block(config, DEVICE)
         blocks.deepen(model, config.num_hidden_layers)
-        for index, layer in enumerate(model.model.layers):
-            layer.self_attn.layer_idx = index
+        for index, block in enumerate(model.model.layers):
+            block.self_attn.layer_idx = index
+    elif job.contender in CHECKPOINTS:
+        model = random_model(config, "int4wo-128", DEVICE, torch.float16)
+        _as_checkpoint(model, act_order=job.contender == "gptq-act-order")
     else:
         model = random_model(config, job.contender if OURS[job.contender] < 16 else None, DEVICE, torch.bfloat16)
     engine = Engine(model, config.max_position_embeddings, None if job.compile else False)
@@ -60,6 +66,17 @@ def _ours(job, config):
             seconds, tokens = _time_engine(engine, *CASES[case])
             yield _row(model, case, seconds, tokens, engine.step.path, engine.reason, before) | extra
             extra = {}
+
+
+def _as_checkpoint(model, act_order):
+    """Layers that read the same input get the same order, as GPTQ gives them."""
+    orders = {}
+    for module in model.modules():
+        if isinstance(old := getattr(module, "weight", None), QuantTensor):
+            weight, width = old.unpack(), old.in_features
+            order = orders.setdefault(width, torch.randperm(width, device=DEVICE).int()) if act_order else None
+            weight = replace(weight, scales=weight.scales.half(), order=order)
+            layer.install(module, "weight", QuantTensor.from_weight(weight, torch.float16))
 
 
 def _time_engine(engine, batch, length, count):

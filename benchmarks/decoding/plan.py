@@ -25,9 +25,12 @@ TARGETS = [
     (MOE, "decode", "fp8wo", None, 2.0, "best peer"),
     *((model, "prefill 128", "int4wo-128", None, 1.0, "bf16") for model in (DENSE, MOE)),
     *((model, "prefill 2048", "int4wo-128", None, 0.9, "bf16") for model in (DENSE, MOE)),
+    (DENSE, "decode", "awq", None, 0.95, "int4wo-128"),
+    (DENSE, "decode", "gptq-act-order", None, 0.9, "int4wo-128"),
 ]
+CHECKPOINTS = "awq", "gptq-act-order"  # what these load as: int4wo-128 in float16, the second with column orders
 # name: bits a weight. A peer's experts stay in bfloat16 unless its name says otherwise.
-OURS = {"int4wo-128": 4, "fp8wo": 8, "decoder-bf16": 16}
+OURS = {"int4wo-128": 4, "fp8wo": 8, "decoder-bf16": 16} | dict.fromkeys(CHECKPOINTS, 4)
 PEERS = {
     "bf16": 16,
     "torchao-int4": 4,
@@ -54,6 +57,8 @@ def jobs(models, contenders=None, cases=None, *, compile=True):
     for model in models:
         kind = _kind(model)
         for contender in contenders or [*OURS, *PEERS]:
+            if contender in CHECKPOINTS and kind == MOE:
+                continue
             if contender in OURS:
                 unfused = kind == MOE and contender == "decoder-bf16"
                 chosen = cases or (["decode", *PREFILLS] if unfused else [*CASES])
@@ -78,6 +83,8 @@ def _peers(model):
 
 
 def _rivals(model, contender, against):
+    if against in OURS:
+        return [against]
     bits = (16,) if against == "bf16" else (16, OURS[contender])
     return [name for name in _peers(model) if PEERS[name] in bits]
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from aoquant.decode.fused.projection import Projection, on_marlin
 from aoquant.hf import anatomy
+from aoquant.kernels.base import Spec
 from aoquant.kernels.marlin.attention import Heads
-from aoquant.kernels.marlin.packing import TILE
+from aoquant.kernels.marlin.packing import COLUMNS, TILE, Layout
 from aoquant.kernels.marlin.stream import ROUTED_ROWS, Norm, Router, Stream, StreamKernels
 
 
@@ -66,9 +69,15 @@ class _Moe:
         gate_up, down = parts.experts.gate_up_proj, parts.experts.down_proj
         self._stacks, self._packed = (gate_up.key, down.key, down.experts), (gate_up.packed, down.packed)
         self._marlin = gate_up.plan.kernel
+        layers: list[Any] = [parts.shared.gate, parts.shared.up, parts.shared.down] if parts.shared else []
+        self._cuts = _cuts(layers, gate_up.spec, down.spec) if layers and parts.shared_gate else 0
+        self._shared_packed = [layer.weight.packed for layer in layers if self._cuts]
 
     def __call__(self, stream: Stream, norm: Norm) -> Stream:
         parts, shared = self._parts, self._shared
+        if self._cuts and (block := self._products(stream.base, self._cuts)):
+            stream, x, (ids, shares, _) = self._kernels.route(stream, norm, self._router._replace(cuts=self._cuts))
+            return stream._replace(base=block(x, ids, None, shares, *self._packed, stream.base, self._shared_packed))
         if len(stream.base) <= ROUTED_ROWS:
             stream, x, (ids, shares, gate_shares) = self._kernels.route(stream, norm, self._router)
         else:
@@ -76,10 +85,24 @@ class _Moe:
             _, shares, ids = parts.router(x)
             ids, shares = ids.contiguous(), shares.float().contiguous()
             gate_shares = parts.shared_gate(x).float().sigmoid().flatten() if parts.shared_gate else None
-        # The shared expert goes first, so that the chosen ones' weights can be asked for while it runs.
         if shared:
             stream = shared.down.onto(stream, shared.gate_up.gated(x), gate_shares)
-        block = self._marlin.swiglu(*self._stacks, ids.shape, True, x.dtype, x.get_device(), True, bool(shared))
+        block = self._products(x, 0)
         residual = stream.base if block.down.product.residual else None
         y = block(x, ids, block.gate_up.route(ids), shares, *self._packed, residual)
         return stream.plus(y) if residual is None else stream._replace(base=y)
+
+    def _products(self, x: Tensor, cuts: int) -> Any:
+        ids = torch.Size([len(x), self._router.top_k + cuts])
+        return self._marlin.swiglu(*self._stacks, ids, True, x.dtype, x.get_device(), True, cuts)
+
+
+def _cuts(layers: Sequence[nn.Linear], gate_up: Spec, down: Spec) -> int:
+    """Into how many of the others a shared expert can be cut where it lies, so that their launches run it too."""
+    weights: list[Any] = [layer.weight for layer in layers]
+    if not all(map(on_marlin, weights)) or any(layer.bias is not None or anatomy.is_split(layer) for layer in layers):
+        return 0
+    cuts, rest = divmod(weights[2].in_features, down.in_features)
+    pairs = zip((Layout.of(weight.spec) for weight in weights), map(Layout.of, (gate_up, gate_up, down)), strict=True)
+    alike = all(a.defines == b.defines and not (a.row_major or a.spec.reordered or b.spec.reordered) for a, b in pairs)
+    return cuts if alike and not rest and down.in_features % COLUMNS == 0 else 0

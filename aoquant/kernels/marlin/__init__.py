@@ -90,6 +90,7 @@ class Marlin(Kernel):
         shares = (shares.float() if float_shares else shares).contiguous()
         keys = gate_up[1].key, down[1].key
         block = self.swiglu(*keys, len(down[0].codes), ids.shape, float_shares, x.dtype, x.get_device())
+        assert block is not None
         return block(x, ids, block.gate_up.route(ids), shares, gate_up[0], down[0])
 
     def _product(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: Any) -> Product:
@@ -124,15 +125,18 @@ class Marlin(Kernel):
         dtype: torch.dtype,
         device: int,
         residual: bool = False,
-        ids_known: bool = False,
-    ) -> Swiglu:
-        """The last two are wishes, which only the GEMV meets."""
+        shared: int = 0,
+    ) -> Swiglu | None:
+        """Only the GEMV does the last two. `residual` is a wish, but without `shared` there is no result."""
         slots, top_k = ids.numel(), ids[1]
-        first = self._product(gate_up, dtype, device, slots, experts=experts, fan=top_k, gated=True)
-        second = self._product(down, dtype, device, slots, experts=experts, summed=top_k, float_shares=float_shares)
+        common = {"experts": experts, "shared": shared}
+        first = self._product(gate_up, dtype, device, slots, fan=top_k, gated=True, **common)
+        second = self._product(down, dtype, device, slots, summed=top_k, float_shares=float_shares, **common)
         tilings = plan.choose_pair(first, second, self._choose)
         if isinstance(tilings[0], Gemv):
-            first, second = replace(first, ids_known=ids_known), replace(second, residual=residual)
+            second = replace(second, residual=residual)
+        elif shared:
+            return None
         return Swiglu(
             Multiply(first, tilings[0], device, (slots, first.out_features)),
             Multiply(second, tilings[1], device, (ids[0], second.out_features)),

@@ -52,8 +52,9 @@ def _blocks(gpu: Gpu, heads: Heads, rows: int) -> tuple[int, int]:
 def attend_launch(gpu: Gpu, bf16: bool, heads: Heads, rows: int) -> Launch:
     scale = programs.literal(heads.scale * math.log2(math.e))
     code = _program("attend", gpu, bf16, heads, SCALE=scale, WINDOW=heads.window)
-    shared_bytes = 9 * 4096 * -(-heads.width // 64)
-    return gpu.half(Launch(code, (math.prod(_blocks(gpu, heads, rows)), 1), 256, shared_bytes=shared_bytes))
+    waiting = 9 * 4096 * -(-heads.width // 64)  # 16 tokens' keys and values for each warp, and the new token's parts
+    launch = Launch(code, (math.prod(_blocks(gpu, heads, rows)), 1), 256, shared_bytes=waiting)
+    return programs.half(gpu, launch) if programs.overlaps(gpu, heads.queries * heads.width, rows) else launch
 
 
 class Layer(NamedTuple):

@@ -7,7 +7,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -55,18 +55,6 @@ class Gpu:
     def shared_for(self, resident: int) -> int:
         """The shared memory of each of `resident` blocks on one processor, less a little for static variables."""
         return self.shared_bytes // resident - 1024 - 384
-
-    def half(self, launch: Launch, larger: bool = False) -> Launch:
-        """A small launch made to take exactly one of two places on each processor. Its spare blocks `keep_place`.
-
-        Blocks go wherever there is room first. In a chain of such launches that is always one a processor. Any other
-        launch lets two blocks of the next land together, at half the speed, and so on down the chain,
-        until one asks for the `larger` half, of which a processor has only one.
-        """
-        if not self.hopper or launch.grid[0] > self.processors:
-            return launch
-        least = self.shared_for(2) + 512 if larger else self.shared_bytes // 3
-        return replace(launch, grid=(self.processors, 1), shared_bytes=max(launch.shared_bytes, least))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -170,7 +170,10 @@ class Swiglu(NamedTuple):
         gate_up: Packed,
         down: Packed,
         residual: Tensor | None = None,
+        shared: Sequence[Packed] = (),
     ) -> Tensor:
+        """`shared` is a shared expert's gate, up and down projections, for products that read one."""
         routing = Routing(ids.data_ptr(), address_of(routes), shares.data_ptr())
-        fused = () if residual is None else (0, residual.data_ptr())
-        return self.down(self.gate_up(x, gate_up, None, routing), down, None, routing, fused)
+        later = [word for each in shared for word in (each.codes.data_ptr(), address_of(each.scales), 0, 0)]
+        first, second = (0, 0, *later[:8]), (0, address_of(residual), *later[8:])
+        return self.down(self.gate_up(x, gate_up, None, routing, first), down, None, routing, second)

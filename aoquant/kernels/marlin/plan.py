@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from aoquant.kernels.marlin import programs
 from aoquant.kernels.marlin.packing import TILE, Layout
-from aoquant.kernels.marlin.programs import SPREAD_ROWS, Gemm, Gemv, Product
+from aoquant.kernels.marlin.programs import Gemm, Gemv, Product
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Cublas:
 Tiling = Gemv | Gemm | Cublas
 
 WEIGHT_ONLY_ROWS = 16  # up to here, for each matrix, quantizing x costs more than it saves
-SMALL_RECORDS = 512  # up to here a product is all latency, and the GEMV has the least
+SMALL_WORK = 10_000  # rows by records; up to here a product is all latency, and the GEMV has the least
 
 # Rows of x a block: the (consumer warps, tiles a warp, resident blocks) that its sums leave registers for.
 _WGMMA_BLOCKS = {
@@ -47,17 +47,18 @@ def choose(product: Product) -> Tiling:
     if product.experts:
         few = product.rows <= min(20, max(2, product.experts // 2))
         return (few and _gemv(product)) or _grouped(product)
-    small = product.layout.tiles * product.layout.depth <= SMALL_RECORDS
-    if product.rows <= (16 if small else 1) and (tiling := _gemv(product)):
+    gpu, rows, layout = product.gpu, product.rows, product.layout
+    small = rows <= 8 and rows * layout.tiles * layout.depth <= SMALL_WORK and not _overlaps(product)
+    if (rows == 1 or small) and (tiling := _gemv(product)):
         return tiling
-    quantized = _quantizes(product, product.rows)
-    if product.rows <= (SPREAD_ROWS if product.gpu.hopper else 16) and not quantized:
+    quantized = _quantizes(product, rows)
+    if rows <= (64 if gpu.hopper and product.width >= 2048 else 16) and not quantized:
         return min(spread_tilings(product), key=lambda tiling: _spread_cost(product, tiling))
-    if product.rows > 256:
-        fills_gpu = product.rows * product.out_features >= 128**3 and product.out_features % TILE == 0
-        if quantized and product.layout.row_major and product.bf16 and fills_gpu:
+    if rows > 256:
+        fills_gpu = rows * product.out_features >= 128**3 and product.out_features % TILE == 0
+        if quantized and layout.row_major and product.bf16 and fills_gpu:
             return Cublas(quantized=True)
-        if not quantized and not product.gpu.hopper:
+        if not quantized and not gpu.hopper:
             return Cublas(quantized=False)
     return best_gemm(product, quantized)
 
@@ -93,38 +94,36 @@ def _gemv(product: Product) -> Gemv | None:
     gpu, layout = product.gpu, product.layout
     if layout.spec.reordered and layout.depth > 320:  # a column's place must fit in 16 bits
         return None
-    lines = product.rows // (product.summed or 1) if product.experts else 1
-    blocks = max(lines, min(lines * product.out_tiles, gpu.processors))
-    overlap = gpu.hopper if product.experts else product.rows == 1 and _overlaps(product)
-    shared = [(2, depth) for depth in ((3, 2) if product.experts or layout.spec.scheme.bits == 8 else (4, 3))]
-    for resident, depth in (shared if overlap else []) + [(1, depth) for depth in (6, 5, 4, 3)]:
-        tiling = Gemv(16, 16 if depth <= 3 and resident == 2 else 1, depth, max(blocks, gpu.processors) if resident == 2 else blocks, resident)
-        if programs.gemv(product, tiling).shared_bytes <= gpu.shared_for(resident) + 512 * (resident == 2):
+    overlap = gpu.hopper if product.experts else _overlaps(product)
+    blocks = max(product.lines, min(product.lines * product.out_tiles, gpu.processors))
+    # A shallow ring does better when the warps take turns along one tile.
+    rings = [(16, 3), (1, 3), (16, 2), (1, 2)]
+    rings = rings if product.experts or layout.spec.scheme.bits == 8 else [(1, 4), *rings[:2]]
+    halves = [Gemv(16, team, depth, max(blocks, gpu.processors), 2) for team, depth in rings]
+    for tiling in halves * overlap + [Gemv(16, 1, depth, blocks, 1) for depth in (6, 5, 4, 3)]:
+        if programs.gemv_bytes(product, tiling) <= gpu.shared_for(tiling.resident):
             return tiling
     return None
 
 
 def _overlaps(product: Product) -> bool:
-    """Whether to take half of each processor, so that the next launch can read its weights meanwhile.
-
-    That pays only in a chain of its like, so it goes by the shorter side, which all of a model's matrices share.
-    """
-    spec = product.layout.spec
-    return product.gpu.hopper and 2048 <= min(spec.out_features, spec.in_features) <= 4096
+    return programs.overlaps(product.gpu, product.width, product.rows)
 
 
 def spread_tilings(product: Product) -> Iterator[Gemm]:
-    gpu, resident = product.gpu, 2 if _overlaps(product) else 1
-    rows, mma = -(-product.rows // 8) * 8 if product.rows <= 16 else -(-product.rows // 16) * 16, product.rows <= 16
-    splits = (1, 2) if gpu.hopper and product.layout.depth > 1 else (1,)
-    for warps, tiles, teams, split in itertools.product((8, 12, 16), (2, 1), (1, 2, 4, 8), splits):
-        tiling = Gemm(rows, warps, tiles, split, resident, teams=teams, spread=True, mma=mma)
-        has_registers = warps <= (16 if resident == 1 else 12 if mma else 8)
-        if not has_registers or warps % (teams if mma else 4 * teams) or (product.gated and tiles != 2):
+    gpu, layout, resident = product.gpu, product.layout, 2 if _overlaps(product) else 1
+    rows = 8 if product.rows <= 8 else -(-product.rows // 16) * 16
+    mma = rows <= programs.MMA_ROWS
+    # On half a processor, two tiles a warp of 8-bit records would leave the ring too few stages.
+    each = (2,) if product.gated else (1,) if resident == 2 and layout.spec.scheme.bits == 8 else (2, 1)
+    splits = (1, 2) if gpu.hopper and layout.depth > 1 else (1,)
+    for warps, tiles, teams, split in itertools.product((8, 12, 16), each, (1, 2, 4, 8), splits):
+        tiling = Gemm(rows, warps, tiles, split, resident, teams=teams, spread=True)
+        has_registers = warps * tiles * rows <= 1536 if resident == 1 else warps <= (12 if mma else 8)
+        if not has_registers or warps % (teams if mma else 4 * teams) or programs.stages(product, tiling) < 2:
             continue
         # Those that share a piece of work pass their sums through the ring's memory, so it must be their only one.
-        alone = teams * split == 1 or programs.work(product, tiling) * split <= gpu.processors
-        if alone and programs.stages(product, tiling) >= 2:
+        if teams * split == 1 or programs.work(product, tiling) * split <= gpu.processors:
             yield tiling
 
 
@@ -133,7 +132,7 @@ def _spread_cost(product: Product, tiling: Gemm) -> float:
     passes = math.ceil(programs.work(product, tiling) * tiling.split / product.gpu.processors)
     records = math.ceil(product.layout.depth / tiling.split)
     stage = tiling.warps / 4 * (0.11 * tiling.tiles + 0.055) * (1.4 if tiling.warps * tiling.resident > 16 else 1)
-    stage *= 1 if programs.stages(product, tiling) > 2 or tiling.mma else 1.3
+    stage *= 1 if programs.stages(product, tiling) > 2 or tiling.rows <= programs.MMA_ROWS else 1.3
     reading_x, exchange = records * product.rows / 435, (tiling.split - 1) * (0.3 + tiling.rows / 32)
     return passes * (math.ceil(records / tiling.teams) * stage + reading_x) + exchange
 
@@ -146,10 +145,11 @@ def _grouped(product: Product) -> Gemm:
         rows = 16 if each <= 7 else 32 if each <= 16 else 64
         return Gemm(rows, 4, 2, quantized=quantized, step=max(16, rows // 2))
     if each <= 7:
-        return Gemm(8 if each <= 4 else 16, 4, 2, resident=2, mma=True, step=8)
+        return Gemm(8 if each <= 4 else 16, 4, 2, resident=2, step=8)
     if each <= 16:
         return Gemm(32, 4, 2, resident=2, step=16)
-    rows, step = (64, 32) if each <= 40 else (96, 32) if each <= 85 else (160, 80) if each <= 145 else (144, 48)
+    highest = (128, 64) if quantized else (112, 56)  # int8's wgmma has no 56 rows
+    rows, step = (64, 32) if each <= 40 else (96, 32) if each <= 85 else (160, 80) if each <= 145 else highest
     return Gemm(rows, 8, 2, quantized=quantized, step=step)
 
 

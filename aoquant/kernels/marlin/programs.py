@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aoquant.kernels.marlin.compiler import Program
 from aoquant.kernels.marlin.launch import Gpu, Launch, Sizes
 from aoquant.kernels.marlin.packing import COLUMNS, Layout
 
-
-SPREAD_ROWS = 32  # up to here, a dense product has exactly one block on each processor
+MMA_ROWS = 16  # up to here mma.sync is faster than wgmma
 
 
 @dataclass(frozen=True)
@@ -27,11 +25,11 @@ class Product:
     summed: int = 0  # give the weighted sum of each token's slots, of which there are this many
     float_shares: bool = False
     merged: bool = False  # the tiles belong to several dense matrices
-    # Only the GEMV does these:
+    # `plan.fuses` says which launches do these:
     epsilon: float | None = None  # put x through an RMS norm first
     weighted: bool = False  # multiply each row of a dense result by its share
     residual: bool = False  # add a residual last
-    ids_known: bool = False  # a gated launch has run since the ids were written, so they can be read early
+    shared: int = 0  # each token's last slots are this many equal cuts of a shared expert
 
     @property
     def out_features(self) -> int:
@@ -40,6 +38,21 @@ class Product:
     @property
     def out_tiles(self) -> int:
         return self.layout.tiles // (2 if self.gated else 1)
+
+    @property
+    def lines(self) -> int:
+        """The results that the GEMV finds apart: with experts, one a slot or, if those are summed, one a token."""
+        return self.rows // (self.summed or 1) if self.experts else 1
+
+    @property
+    def width(self) -> int:
+        """The matrix's shorter side, which is the model's width."""
+        return min(self.layout.spec.out_features, self.layout.spec.in_features)
+
+    @property
+    def widens(self) -> bool:
+        """Whether it is the first product of an attention or an MLP. Two of those seldom follow each other."""
+        return self.gated or (not self.experts and self.out_features > self.width)
 
     @property
     def sizes(self) -> Sizes:
@@ -71,7 +84,6 @@ class Gemm:
     quantized: bool = False
     teams: int = 1
     spread: bool = False  # deal the tiles out evenly, to one block a processor
-    mma: bool = False  # use mma.sync, even where there is wgmma
     step: int = 0  # with experts, the main loop comes in every multiple of this many rows
 
 
@@ -83,16 +95,45 @@ def literal(value: float) -> str:
     return f"{value:.9e}f"
 
 
-def gemv(product: Product, tiling: Gemv) -> Launch:
-    layout, inputs = product.layout, product.summed or 1
-    rows = 1 if product.experts else product.rows
-    lines = product.rows // inputs if product.experts else 1
-    segments = -(-product.out_tiles // (tiling.blocks // lines)) * (2 if product.gated else inputs)
+def overlaps(gpu: Gpu, width: int, rows: int) -> bool:
+    """Whether launches take `half` of each processor, so that each reads its weights while the one before finishes.
+
+    That pays only in a chain of their like, so it goes by what all of a model's launches share.
+    """
+    return gpu.hopper and 2048 <= width <= 4096 and rows <= 32
+
+
+def half(gpu: Gpu, launch: Launch, larger: bool = False) -> Launch:
+    """The launch, made to take exactly one of two places on each processor. Its spare blocks call `keep_place`.
+
+    Blocks go wherever there is room first, which in a chain of such launches is always one a processor. Any other
+    launch lets two blocks of the next land together, at half the speed, and so on down the chain. That lasts until one
+    asks for the `larger` half, of which a processor has only one.
+    """
+    if launch.grid[0] > gpu.processors:
+        return launch
+    code = replace(launch.program, defines=(*launch.program.defines, ("KEEPS_PLACE", 1)))
+    least = gpu.shared_for(2) + 512 if larger else gpu.shared_bytes // 3
+    return replace(launch, program=code, grid=(gpu.processors, 1), shared_bytes=max(launch.shared_bytes, least))
+
+
+def _takes_integers(product: Product) -> bool:
+    one_row = bool(product.experts) or product.rows == 1
+    return one_row and product.layout.spec.scheme.element == "int4" and product.layout.group == COLUMNS
+
+
+def gemv_bytes(product: Product, tiling: Gemv) -> int:
+    """Of shared memory: the rings, x, and the sums."""
+    layout, inputs, rows = product.layout, product.summed or 1, 1 if product.experts else product.rows
+    segments = -(-product.out_tiles // (tiling.blocks // product.lines)) * (2 if product.gated else inputs)
     ring = tiling.warps * tiling.depth * layout.record_bytes
-    integer = rows == 1 and layout.spec.scheme.element == "int4" and layout.group == COLUMNS
-    staged = rows * inputs * ((400 if integer else 256) * layout.depth + 64)
-    normed = product.epsilon is not None
-    sums = (segments * tiling.team + tiling.warps) * rows * 64 + normed * 32 * tiling.warps
+    staged = rows * inputs * ((400 if _takes_integers(product) else 256) * layout.depth + 64)
+    squares = 0 if product.epsilon is None else 32 * tiling.warps
+    return ring + staged + squares + (segments * tiling.team + tiling.warps) * rows * 64
+
+
+def gemv(product: Product, tiling: Gemv) -> Launch:
+    layout, rows = product.layout, 1 if product.experts else product.rows
     code = program(
         "gemv",
         product.gpu,
@@ -102,23 +143,23 @@ def gemv(product: Product, tiling: Gemv) -> Launch:
         TEAM=tiling.team,
         DEPTH=tiling.depth,
         RESIDENT=tiling.resident,
-        INTEGER=integer,
-        ROWS=1 if rows == 1 else 8 if rows <= 8 else 16,
+        INTEGER=_takes_integers(product),
+        ROWS=1 if rows == 1 else 8,
         ORDER=layout.spec.reordered,
         INDEXED=product.experts > 0,
         GATED=product.gated,
         SUMMED=product.summed,
         FLOAT_SHARES=product.float_shares,
         MERGED=product.merged,
-        NORMED=normed,
+        NORMED=product.epsilon is not None,
         EPSILON=literal(product.epsilon or 0),
         WEIGHTED=product.weighted,
         RESIDUAL=product.residual,
-        IDS_KNOWN=product.ids_known,
+        SHARED=product.shared,
     )
-    sizes = product.sizes._replace(rows=rows * lines)
-    launch = Launch(code, (tiling.blocks, 1), 32 * tiling.warps, sizes, ring + staged + sums)
-    return product.gpu.half(launch, product.gated or product.merged) if tiling.resident == 2 else launch
+    sizes = product.sizes._replace(rows=rows * product.lines)
+    launch = Launch(code, (tiling.blocks, 1), 32 * tiling.warps, sizes, gemv_bytes(product, tiling))
+    return half(product.gpu, launch, product.widens) if tiling.resident == 2 else launch
 
 
 def batches(product: Product, height: int) -> int:
@@ -169,7 +210,7 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
         STAGES=stages(product, tiling),
         SPLIT=tiling.split,
         TEAMS=tiling.teams,
-        WGMMA=gpu.hopper and not tiling.mma,
+        WGMMA=gpu.hopper and tiling.rows > MMA_ROWS,
         SPREAD=tiling.spread,
         RESIDUAL=product.residual and not product.experts,
         RESIDENT=tiling.resident,
@@ -182,7 +223,7 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
         GATED=product.gated,
         WEIGHTED=product.summed > 0 or product.weighted,
         FLOAT_SHARES=product.float_shares,
-        ALIGNMENT=math.gcd(product.out_features, 4),
+        ODD_WIDTH=product.out_features % 2,
         MERGED=product.merged,
     )
     sizes = product.sizes._replace(
@@ -191,7 +232,7 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
     cluster = tiling.split if gpu.hopper else 1
     shared_bytes = stages(product, tiling) * stage_bytes(layout, tiling)
     launch = Launch(code, (blocks, 1), threads, sizes, shared_bytes, cluster)
-    return gpu.half(launch, product.gated or product.merged) if tiling.spread and tiling.resident == 2 else launch
+    return half(gpu, launch, product.widens) if tiling.spread and tiling.resident == 2 else launch
 
 
 def route(product: Product, height: int) -> Launch:
@@ -223,14 +264,14 @@ def quantize(product: Product, for_cublas: bool) -> Launch:
 
 
 def reorder(product: Product) -> Launch:
-    gpu, row_bytes, rounds = product.gpu, 2 * product.sizes.k, -(-product.layout.depth // 16)
+    gpu, row_bytes, rounds = product.gpu, 2 * product.sizes.k, -(-product.layout.depth // 32)
     staged = row_bytes <= gpu.shared_for(1)
-    paired = not product.experts and product.rows > 2 * gpu.processors and 2 * row_bytes <= gpu.shared_for(1)
+    paired = not product.experts and product.rows > gpu.processors and 2 * row_bytes <= gpu.shared_for(1)
     code = program("reorder", gpu, True, STAGED=staged, ROWS=1 + paired)
     parts = max(1, min(rounds, gpu.processors // product.rows))
     grid, sizes = (-(-product.rows // (1 + paired)) * parts, 1), product.sizes._replace(n=parts)
-    launch = Launch(code, grid, 256, sizes, row_bytes * (1 + paired) * staged)
-    return gpu.half(launch) if product.rows <= SPREAD_ROWS else launch
+    launch = Launch(code, grid, 512, sizes, row_bytes * (1 + paired) * staged)
+    return half(gpu, launch) if not product.experts and overlaps(gpu, product.width, product.rows) else launch
 
 
 def unpack(product: Product) -> Launch:

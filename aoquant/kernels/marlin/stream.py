@@ -41,6 +41,7 @@ class Router(NamedTuple):
     top_k: int
     normalize: bool
     gate: Tensor | None
+    cuts: int = 0  # list the shared expert among the choices, as this many experts after the last
 
 
 class Routed(NamedTuple):
@@ -56,10 +57,10 @@ def norm_launch(
     epsilon: float,
     terms: int,
     weighted: bool,
-    routing: tuple[int, int, bool, bool] = (0, 0, False, False),
+    routing: tuple[int, int, bool, bool, int] = (0, 0, False, False, 0),
 ) -> Launch:
-    """`routing` is the number of experts, how many are chosen, whether to normalize, and whether there is a gate."""
-    (rows, width), (experts, top_k, normalize, shared) = shape, routing
+    """`routing` is the number of experts, then the fields of a `Router`, with only whether there is a gate."""
+    (rows, width), (experts, top_k, normalize, shared, cuts) = shape, routing
     own = 0 if not experts else 8 if width <= 4096 else 2
     code = programs.program(
         "norm",
@@ -73,9 +74,11 @@ def norm_launch(
         TOP_K=top_k,
         NORMALIZE=normalize,
         SHARED=shared,
+        CUTS=cuts,
         OWN=own,
     )
-    return gpu.half(Launch(code, (rows * (-(-(experts + shared) // own) if experts else 1), 1), 256))
+    launch = Launch(code, (rows * (-(-(experts + shared) // own) if experts else 1), 1), 256)
+    return programs.half(gpu, launch) if programs.overlaps(gpu, width, rows) else launch
 
 
 def gate_launch(gpu: Gpu, bf16: bool, shape: tuple[int, ...]) -> Launch:
@@ -100,11 +103,11 @@ class StreamKernels:
         x, experts, shared = stream.base, len(router.weight), router.gate is not None
         logits = x.new_empty(len(x), experts + shared, dtype=torch.float32)
         routed = Routed(
-            x.new_empty(len(x), router.top_k, dtype=torch.int64),
-            logits.new_empty(len(x), router.top_k),
+            x.new_empty(len(x), router.top_k + router.cuts, dtype=torch.int64),
+            logits.new_empty(len(x), router.top_k + router.cuts),
             logits.new_empty(len(x)) if shared else None,
         )
-        routing = experts, router.top_k, router.normalize, shared
+        routing = experts, router.top_k, router.normalize, shared, router.cuts
         tensors = router.weight, router.gate, logits, self._finished, *routed
         return *self._launch(stream, norm, (routing,), tensors), routed
 

@@ -89,6 +89,16 @@ def test_ours_is_captured_again_on_its_own_memory_without_compiling(folder, reco
     assert len(recordings) == 2 and recordings[0].replays == 1 and row["agreement"] > 0.7
 
 
+@pytest.mark.parametrize("contender", plan.CHECKPOINTS)
+def test_a_checkpoint_runs_in_float16_with_its_column_orders(folder, monkeypatch, contender):
+    models, engine = [], measure.Engine
+    monkeypatch.setattr(measure, "Engine", lambda model, *rest: models.append(model) or engine(model, *rest))
+    [row] = rows(folder("llama"), contender, ["decode"])
+    weight = models[0].model.layers[1].mlp.up_proj.weight.unpack()
+    assert weight.scales.dtype == torch.float16 and (weight.order is None) == (contender == "awq")
+    assert row["agreement"] > 0.7
+
+
 def test_a_peer_that_does_not_compile_is_captured_as_it_is(folder, recordings, monkeypatch):
     def refuse(*args, **kwargs):
         raise RuntimeError("no compiler")

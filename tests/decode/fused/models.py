@@ -35,7 +35,7 @@ def build(family, device, string="int4wo-128", dtype=torch.float16, **config):
         elif name.endswith("experts.down_proj"):
             weight[:, :8] = 0
         elif name.endswith("mlp.gate.weight"):
-            weight.copy_(torch.eye(*weight.shape))
+            weight.copy_(torch.eye(*weight.shape))[8:] = 0
     model.get_input_embeddings().weight[:, :8] = 0.05 * torch.rand(VOCABULARY, 8).argsort()
     return apply_quant(model.to(device), string)
 

@@ -8,6 +8,7 @@ import torch
 from aoquant import Decoder
 from aoquant.decode import graphs
 from aoquant.decode.fused.model import why_not
+from aoquant.kernels.marlin.multiply import Swiglu
 from tests.decode.batches import padded
 from tests.decode.fused.models import CONFIGS, build, errors
 from tests.models import VOCABULARY
@@ -45,6 +46,28 @@ def test_other_schemes_and_batches(marlin_device, family, string, rows, length):
     ids = torch.randint(3, VOCABULARY, (rows, length)).to(marlin_device)
     model = build(family, marlin_device, string)
     assert errors(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, 3).max() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("string", "rows", "inner", "cuts"),
+    [
+        ("int4wo-128", 1, 384, 3),
+        pytest.param("int4wo-32", 2, 256, 2, marks=pytest.mark.slow),
+        pytest.param("fp8wo", 2, 256, 2, marks=pytest.mark.slow),
+        pytest.param("int4wo-128", 3, 256, 0, marks=pytest.mark.slow),
+        pytest.param("int4wo-128", 1, 192, 0, marks=pytest.mark.slow),
+        pytest.param("fp8dq", 1, 256, 0, marks=pytest.mark.slow),
+        pytest.param({"shared_expert.up_proj": "int8wo", "*": "int4wo-128"}, 1, 256, 0, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_shared_expert_runs_among_the_chosen_ones_where_it_can(marlin_device, monkeypatch, string, rows, inner, cuts):
+    sizes = {"num_experts": 16, "moe_intermediate_size": 128, "shared_expert_intermediate_size": inner}
+    model, seen, call = build("qwen2_moe", marlin_device, string, **sizes), [], Swiglu.__call__
+    monkeypatch.setattr(Swiglu, "__call__", lambda own, *rest: seen.append(own.down.product.shared) or call(own, *rest))
+    ids = torch.randint(3, VOCABULARY, (rows, 4)).to(marlin_device)
+    assert errors(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, 3).max() < 0.01
+    assert max(seen) == cuts
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import torch
 
 from aoquant import kernels, layer
 from aoquant.decode.fused.projection import Projection
-from aoquant.kernels.marlin import multiply, plan
+from aoquant.kernels.marlin import multiply
 from aoquant.kernels.marlin.stream import Norm, Stream, StreamKernels
 from aoquant.tensor import QuantTensor
 from tests.kernels.marlin.cases import ACT_ORDER, own
@@ -58,10 +58,8 @@ def assert_near(found, wanted):
 
 
 @KINDS
-@pytest.mark.parametrize(("rows", "small"), [(1, True), (3, True), (13, False), (40, True)])
-def test_all_that_can_be_fused(bench, kind, rows, small, monkeypatch):
-    if not small:
-        monkeypatch.setattr(plan, "SMALL_RECORDS", 0)
+@pytest.mark.parametrize("rows", [1, 3, 13, 40])
+def test_all_that_can_be_fused(bench, kind, rows):
     x, norm = 3 * bench.randn(rows, WIDTH), Norm(bench.randn(WIDTH), 0.5)
     normed = (x.double() * (x.double().square().mean(1, True) + 0.5).rsqrt()).bfloat16() * norm.weight
 

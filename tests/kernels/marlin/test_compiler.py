@@ -40,7 +40,9 @@ def test_every_source_compiles(gpu):
         pairs += zip(layer, plan.choose_pair(*layer, plan.choose), strict=True)
     heads = attention.Heads(32, 4, 128, 0.1, window=4096, epsilon=1e-6)
     others = [make(GPUS[gpu], True, heads, 1) for make in (attention.attend_launch, attention.rotary_launch)]
-    others += [stream.norm_launch(GPUS[gpu], True, (1, 2048), 1e-6, 2, True, *more) for more in ([], [(60, 4, 0, 1)])]
+    others += [
+        stream.norm_launch(GPUS[gpu], True, (1, 2048), 1e-6, 2, True, *more) for more in ([], [(60, 4, 0, 1, 4)])
+    ]
     others += [stream.gate_launch(GPUS[gpu], True, (1, 2048)), pick.pick_launch(GPUS[gpu], True, 1, 128256)]
     assert compile_all(pairs, others) == {path.stem for path in Path(compiler.__file__).with_name("cuda").glob("*.cu")}
 

@@ -84,4 +84,4 @@ def test_a_chain_takes_one_half_of_each_processor(rows):
         each = product(own("int4wo-128"), "sm_90", rows, shape, gated=name == "gate_up")
         (launch,) = launches(each, plan.choose(each)).values()
         assert launch.grid == (gpu.processors, 1)
-        assert gpu.shared_bytes // (launch.shared_bytes + 1024) == (1 if each.gated else 2)
+        assert gpu.shared_bytes // (launch.shared_bytes + 1024) == (1 if name in ("qkv", "gate_up") else 2)

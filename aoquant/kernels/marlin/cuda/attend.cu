@@ -111,10 +111,10 @@ struct Softmax {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) run(const __grid_constant__ Args args) {
-  extern __shared__ uint4 memory[];            // each warp's waiting round, and at the end its parts
+  extern __shared__ uint4 memory[];            // each warp's waiting round, later its parts; then the new token's
   __shared__ uint4 ready[OWN + 2][WIDTH / 8];  // the new token's key, value and queries
   __shared__ bool last;
-  auto parts = [&](int warp) { return (float2(*)[PART])(memory + warp * 4 * PADDED); };  // after the warps': the new token's
+  auto parts = [&](int warp) { return (float2(*)[PART])(memory + warp * 4 * PADDED); };
   let_next_start();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int most = args.blocks, piece = blockIdx.x / most, block = blockIdx.x % most;

@@ -5,14 +5,11 @@
 // The weight is the tensor cores' A operand, decoded in registers, and x is B, so a block's height can be any multiple
 // of eight rows. Blocks are resident and walk through the list of work. Where the list is too short for the GPU, SPLIT
 // blocks share each item and add their sums in a fixed order: through each other's shared memory in a cluster, or
-// without clusters through float32 copies of y that combine.cu adds.
+// without clusters through float32 copies of y that combine.cu adds. TEAMS do the same inside a block.
 #include "gemm_load.cuh"
 #include "gemm_multiply.cuh"
 
 constexpr int RESULTS = GATED ? 1 : TILES;
-constexpr bool IN_PARTS = SPLIT > 1 && !CLUSTERED;
-// Neighbouring lanes swap pairs, so that one store writes both tiles' 64 bytes of a row.
-constexpr bool WIDE = !NARROW && RESULTS == 2 && ALIGNMENT == 4 && !IN_PARTS;
 
 // Turns a lane's sums into its two neighbouring columns of y, for each of its tiles.
 struct Output {
@@ -24,7 +21,7 @@ struct Output {
     const bool biased = !GATED && !WEIGHTED && real && (CLUSTERED || blockIdx.x % SPLIT == 0);
     UNROLL for (int tile = 0; tile < TILES; tile++) {
       const int stored = work.stored_tile(args, warp * TILES + tile);
-      scale[tile] = !GROUP && real ? ((const float2*)row_scales_at(args, stored))[lane / 4] : float2{1, 1};
+      scale[tile] = !GROUP && real ? ((const float2*)tile_at(args, stored).row_scales)[lane / 4] : float2{1, 1};
     }
     UNROLL for (int i = 0; i < RESULTS; i++) {
       column[i] = work.has(warp * TILES + i) ? work.out_tile(warp * TILES + i) * 16 + lane / 4 * 2 : args.n;
@@ -35,40 +32,32 @@ struct Output {
     }
   }
 
-  // `sums` is one m16n8 result a tile: {first column, second column} by {even row, odd row}. The whole warp calls it.
-  INLINE void store(const Args& args, const float4 (&sums)[TILES], int odd, int slot, float factor, bool wanted) const {
+  // `sums` is one m16n8 result a tile: {first column, second column} by {even row, odd row}.
+  INLINE void store(const Args& args, const float4 (&sums)[TILES], int odd, int slot, float factor) const {
     float2 values[TILES];
     UNROLL for (int tile = 0; tile < TILES; tile++) {
       values[tile] = {(odd ? sums[tile].y : sums[tile].x) * scale[tile].x * factor,
                       (odd ? sums[tile].w : sums[tile].z) * scale[tile].y * factor};
     }
     if (GATED) values[0] = {silu(values[0].x) * values[TILES - 1].x, silu(values[0].y) * values[TILES - 1].y};
-    const i64 row = (i64)slot * args.n;
-    u16* const to = (u16*)args.y + row;
-    u32 pairs[RESULTS];
     UNROLL for (int i = 0; i < RESULTS; i++) {
-      const int left = wanted ? args.n - column[i] : 0;
+      const int left = args.n - column[i];
+      const i64 at = (i64)slot * args.n + column[i];
       // Left to itself, the compiler fuses this sum for some rows only, and an expert's rows come in any order.
       float2 value = {__fadd_rn(values[i].x, bias[i].x), __fadd_rn(values[i].y, bias[i].y)};
-      if (RESIDUAL && left > 0) value.x += low(__ldcg(args.residual + row + column[i]));
-      if (RESIDUAL && left > 1) value.y += low(__ldcg(args.residual + row + column[i] + 1));
-      pairs[i] = pair_of(value.x, value.y);
-      if (IN_PARTS) {
-        float* const part = (float*)args.y + row * SPLIT + blockIdx.x % SPLIT * args.n + column[i];
-        if (left > 0) part[0] = value.x;
-        if (left > 1) part[1] = value.y;
-      } else if (ALIGNMENT == 1) {
-        if (left > 0) to[column[i]] = pairs[i];
-        if (left > 1) to[column[i] + 1] = pairs[i] >> 16;
-      } else if (!WIDE && left > 0) {
-        *(u32*)(to + column[i]) = pairs[i];
+      if (RESIDUAL && left > 0) value.x += low(__ldcg(args.residual + at));
+      if (RESIDUAL && left > 1) value.y += low(__ldcg(args.residual + at + 1));
+      if (SPLIT > 1 && !CLUSTERED) {
+        float* to = (float*)args.y + ((i64)slot * SPLIT + blockIdx.x % SPLIT) * args.n + column[i];
+        if (left > 0) to[0] = value.x;
+        if (left > 1) to[1] = value.y;
+      } else {
+        u16* to = (u16*)args.y + at;
+        const u32 pair = pair_of(value.x, value.y);
+        if (!ODD_WIDTH && left > 0) *(u32*)to = pair;
+        if (ODD_WIDTH && left > 0) to[0] = pair;
+        if (ODD_WIDTH && left > 1) to[1] = pair >> 16;
       }
-    }
-    if (WIDE) {
-      const bool second = threadIdx.x & 4;
-      const u32 got = __shfl_xor_sync(~0u, second ? pairs[0] : pairs[RESULTS - 1], 4);
-      const int at = (second ? column[RESULTS - 1] : column[0]) & ~3;
-      if (wanted && at < args.n) *(uint2*)(to + at) = second ? uint2{got, pairs[RESULTS - 1]} : uint2{pairs[0], got};
     }
   }
 };
@@ -108,17 +97,19 @@ template <int N> INLINE void consume(const Args& args, const Work& work, Ring& r
   }
   UNROLL for (int j = 0; j < N / 8; j++) {
     const int turn = (member * (N / 8) + j) % (SHARERS * TEAMS);
-    if (j * 8 >= work.rows || (EXCHANGED && turn != blockIdx.x % SHARERS * TEAMS + team)) continue;
+    if (EXCHANGED && (j * 8 >= work.rows || turn != blockIdx.x % SHARERS * TEAMS + team)) continue;
     float4 totals[TILES];
     UNROLL for (int tile = 0; tile < TILES; tile++) {
       totals[tile] = EXCHANGED ? float4{} : own(tile, j);
-      UNROLL for (int i = 0; EXCHANGED && i < TEAMS; i++) add_from_cluster<SHARERS>(totals[tile], exchange(i, tile * N / 8 + j));
+      UNROLL for (int i = 0; EXCHANGED && i < TEAMS; i++) {
+        add_from_cluster<SHARERS>(totals[tile], exchange(i, tile * N / 8 + j));
+      }
     }
     UNROLL for (int odd = 0; odd < 2; odd++) {
       const int row = j * 8 + lane % 4 * 2 + odd;
       const int slot = GROUPED ? __shfl_sync(~0u, slots[j / 4], row % 32) : work.first_row + row;
       const float factor = QUANTIZED || WEIGHTED ? __shfl_sync(~0u, factors[j / 4], row % 32) : 1;
-      output.store(args, totals, odd, slot, factor, row < work.rows);
+      if (row < work.rows) output.store(args, totals, odd, slot, factor);
     }
   }
 }
@@ -134,7 +125,7 @@ template <int N> INLINE void consume_fitted(const Args& args, const Work& work, 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid_constant__ Args args) {
   extern __shared__ __align__(1024) u8 memory[];
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  if (SPREAD && !GROUPED && !GATED) let_next_start();
+  if (SPREAD && !GATED) let_next_start();
   Ring ring = {memory};
   if (threadIdx.x < STAGES) {
     const Ring at = {memory, (int)threadIdx.x};

@@ -6,22 +6,18 @@
 // SPREAD: the tiles are dealt out evenly over all blocks, although that leaves their warps partly idle.
 // GROUPED: the rows are slots, gathered by expert.  GATED: a warp's two tiles are a gate's and an up projection's.
 // WEIGHTED: each row of y is multiplied by its slot's share.  EVICT: each weight is read only once.
+// RESIDUAL: that is added last.  WGMMA: sm_90's instruction is used, not mma.sync.
 #pragma once
 #include "record.cuh"
 
-#ifndef NOBAND
-#define NOBAND 0
-#endif
-#ifndef NARROW
-#define NARROW 0
-#endif
 constexpr int PRODUCERS = 128, THREADS = WARPS * 32 + PRODUCERS;
 constexpr int MEMBERS = WARPS / TEAMS, BLOCK_TILES = MEMBERS * TILES, OUT_TILES = GATED ? MEMBERS : BLOCK_TILES;
 constexpr int X_BYTES = QUANTIZED ? 128 : 256, X_RECORD = ROWS * X_BYTES;  // of 128 columns: one row, and all
 constexpr int X_STAGE = TEAMS * X_RECORD, W_TILE = TEAMS * RECORD, W_STAGE = BLOCK_TILES * W_TILE;
 constexpr bool BULK = HOPPER && !ROW_MAJOR;
 constexpr bool CLUSTERED = HOPPER && SPLIT > 1;
-constexpr int BAND = GROUPED && (EVICT || NOBAND) ? 1 : 2048 / ROWS;  // blocks of rows that are worked on together, so that their x stays in L2
+// Blocks of rows that are worked on together, so that their x and their weights stay in L2.
+constexpr int BAND = EVICT ? 1 : 2048 / ROWS;
 
 // A stage is 128 columns of everything for each team: x as [64 columns][row][128 bytes], with each row's 16-byte pieces
 // swizzled as wgmma wants them, and the records as [tile][team].
@@ -59,7 +55,8 @@ struct Work {
     first_record = rank * args.depth / SPLIT;
     records = (rank + 1) * args.depth / SPLIT - first_record;
     const int band = index / (BAND * pieces), inside = index - band * BAND * pieces;
-    const int height = min(BAND, down(args) - band * BAND), line = band * BAND + inside % height, piece = inside / height;
+    const int height = min(BAND, down(args) - band * BAND);
+    const int line = band * BAND + inside % height, piece = inside / height;
     const Batch batch = GROUPED ? batches_of(args)[line] : Batch{0, line * ROWS, min(ROWS, args.rows - line * ROWS)};
     expert = batch.expert, first_row = batch.first, rows = batch.count;
     auto start = [&](int at) { return SPREAD ? at * out_tiles(args) / pieces : min(at * OUT_TILES, out_tiles(args)); };

@@ -15,7 +15,7 @@ INLINE void produce(const Args& args, Ring ring, int warp, int lane) {
     const Work work(args, index);
     const u8* tiles[OWN_TILES];
     UNROLL for (int i = 0; i < OWN_TILES; i++) {
-      tiles[i] = tile_at(args, work.stored_tile(args, warp * OWN_TILES + i)) + work.first_record * RECORD_STRIDE;
+      tiles[i] = tile_at(args, work.stored_tile(args, warp * OWN_TILES + i)).codes + work.first_record * RECORD_STRIDE;
     }
     // A tile that the block does not have keeps whatever the stage held: its results are never stored.
     int own = 0;

@@ -8,7 +8,7 @@ using Sum = SumOf<QUANTIZED && ELEMENT == INT8>::type;
 
 constexpr int STEPS = QUANTIZED ? 4 : 8;  // a record; each takes 32 bytes of a row of x
 // With few rows there are fewer sums to scale than weights.
-constexpr bool SCALED_AFTER = !WGMMA && GROUP && ROWS <= 16;
+constexpr bool SCALED_AFTER = GROUP && ROWS <= 16;
 
 // A lane's view of its warp's records, read from shared memory as the steps come to need it.
 struct Operands {

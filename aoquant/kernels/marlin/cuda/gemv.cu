@@ -9,18 +9,19 @@
 // input, so memory stays busy while the launch before finishes, the more so if RESIDENT is 2 and the two share an SM.
 // x is staged once in shared memory. Sums are float32, scaled group by group, and added in a fixed order.
 //
-// WARPS, TEAM, DEPTH: as above.  ROWS: room for 1, 8 or 16 rows.  ORDER: the weight has a column order.
+// WARPS, TEAM, DEPTH: as above.  ROWS: room for 1 or 8 rows.  ORDER: the weight has a column order.
 // INTEGER: see gemv_input.cuh.  INDEXED: a line of blocks takes a slot, whose id picks the expert.
 // GATED: an output tile is silu(gate) * up, of two segments.
 // SUMMED: if not 0, a line takes a token, and an output tile is the weighted sum of that many experts' segments.
 // NORMED: x goes through an RMS norm first.  WEIGHTED: each row of y is multiplied by its share.
-// RESIDUAL: that is added last.  IDS_KNOWN: a gated launch has run since the ids were written.
+// RESIDUAL: that is added last.
+// SHARED: a shared expert, whose matrices are args.later, is cut into this many experts that follow the others.
 #include "gemv_stage.cuh"
 
 constexpr int TEAMS = WARPS / TEAM;
 constexpr int PARTS = GATED ? 2 : SUMMED ? SUMMED : 1;
 // A summed launch always follows a gated one.
-constexpr bool KNOWS_WEIGHTS = !INDEXED || SUMMED || IDS_KNOWN;
+constexpr bool KNOWS_WEIGHTS = !INDEXED || SUMMED;
 
 // What turns the sums of one output into its value.
 struct Finish {
@@ -50,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
   float* const sums = squares + NORMED * THREADS / 4;  // [segment + team][member][row][16]
   for (int i = threadIdx.x; i < (tiles * PARTS + TEAMS) * TEAM * rows * 4; i += THREADS) ((uint4*)sums)[i] = {};
 
-  auto id_of = [&](int slot) { return (int)min((u64)args.ids[slot], (u64)args.experts); };
+  auto id_of = [&](int slot) { return (int)min((u64)args.ids[slot], (u64)args.experts + SHARED); };
   if (!KNOWS_WEIGHTS) wait_for_x();
   const int own_id = INDEXED && !SUMMED ? id_of(line) : 0;
   if (SUMMED) {
@@ -59,8 +60,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
   }
   auto id = [&](int part) { return SUMMED ? experts[part] : own_id; };
   auto expert = [&](int part) { return INDEXED ? min(id(part), args.experts - 1) : 0; };
-  auto tile_of = [&](int tile, int part) {
-    return expert(part) * args.tiles + first_tile + tile + (GATED ? part * out_tiles : 0);
+  auto find = [&](int tile, int part) -> Tile {
+    const int piece = id(part) - args.experts, at = first_tile + tile;
+    if (!SHARED || piece < 0 || piece == SHARED) {
+      return tile_at(args, expert(part) * args.tiles + at + (GATED ? part * out_tiles : 0));
+    }
+    // The gate and the up projection are cut by rows, and the down projection by columns.
+    const Matrix& matrix = args.later[GATED && part];
+    const i64 row = GATED ? piece * out_tiles + at : at;
+    return {matrix.codes + (GATED ? row : row * SHARED + piece) * depth * RECORD, matrix.row_scales + row * 16};
   };
   // Asked for after the weights, x would queue behind them.
   if (!KNOWS_WEIGHTS) stage_x(args, staged, row_bytes, 1, expert);
@@ -73,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
     return true;
   };
   auto address = [&](Cursor at) {
-    return tile_at(args, tile_of(at.segment / PARTS, at.segment % PARTS)) + at.record * RECORD_STRIDE;
+    return find(at.segment / PARTS, at.segment % PARTS).codes + at.record * RECORD_STRIDE;
   };
   Cursor used = {start / depth, start % depth}, asked = used;
   const u8* source = address(asked);
@@ -96,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
     const int row = ROWS == 1 ? 0 : output / width, column = output - row * width;
     if (output >= outputs || first_tile * 16 + column >= args.n) return finish;
     UNROLL for (int part = 0; part < PARTS; part++) {
-      finish.scale[part] = GROUP ? 1 : row_scales_at(args, tile_of(column / 16, part))[column % 16];
+      finish.scale[part] = GROUP ? 1 : find(column / 16, part).row_scales[column % 16];
       if (SUMMED || WEIGHTED) finish.scale[part] *= share_of(args, (line + row) * INPUTS + part);
     }
     const Matrix matrix = matrix_of(args, first_tile + column / 16);
@@ -140,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
           sum += sums[((segment * TEAM + w) * rows + row) * 16 + column % 16];
         }
       }
-      parts[part] = INDEXED && id(part) == args.experts ? 0 : sum * finish.scale[part] + finish.bias;
+      parts[part] = INDEXED && id(part) == args.experts + SHARED ? 0 : sum * finish.scale[part] + finish.bias;
       value += parts[part];
     }
     if (GATED) value = silu(parts[0]) * parts[PARTS - 1];

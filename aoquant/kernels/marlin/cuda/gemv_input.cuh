@@ -10,9 +10,9 @@
 
 // x as it came, in the order in which a lane finds the B operands of two steps in 16 bytes.
 struct FloatInput {
-  static constexpr int BYTES = 256, COLUMNS = (ROWS + 7) / 8;
-  uint4 b[COLUMNS][4] = {};
-  float total[COLUMNS][4] = {};
+  static constexpr int BYTES = 256;
+  uint4 b[4] = {};
+  float total[4] = {};
 
   static INLINE int place(u32 column) { return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2; }
 
@@ -23,39 +23,29 @@ struct FloatInput {
   }
 
   INLINE void load(const u8* record, int row_bytes, int rows, int lane) {
-    UNROLL for (int c = 0; c < COLUMNS; c++) {
-      const int row = c * 8 + lane / 4;
-      UNROLL for (int j = 0; j < 4; j++) {
-        if (row < rows) b[c][j] = ((const uint4*)(record + row * row_bytes))[j * 4 + lane % 4];
-      }
+    UNROLL for (int j = 0; j < 4; j++) {
+      if (lane / 4 < rows) b[j] = ((const uint4*)(record + lane / 4 * row_bytes))[j * 4 + lane % 4];
     }
   }
 
   INLINE void multiply(const Codes* codes, const Group* groups) {
     UNROLL for (int j = 0; j < 8 / GROUP_STEPS; j++) {
-      float dot[COLUMNS][4] = {};
+      float dot[4] = {};
       UNROLL for (int step = j * GROUP_STEPS; step < (j + 1) * GROUP_STEPS; step++) {
         u32 a[4];
         decode<false>(a, codes[step / 4], groups[j], step);
-        UNROLL for (int c = 0; c < COLUMNS; c++) {
-          const uint4& both = b[c][step / 2];
-          mma(GROUP ? dot[c] : total[c], a, word_of(both, step % 2 * 2), word_of(both, step % 2 * 2 + 1));
-        }
+        mma(GROUP ? dot : total, a, word_of(b[step / 2], step % 2 * 2), word_of(b[step / 2], step % 2 * 2 + 1));
       }
-      UNROLL for (int i = 0; GROUP && i < COLUMNS * 4; i++) {
-        total[i / 4][i % 4] += dot[i / 4][i % 4] * groups[j].scale[i % 4 / 2];
-      }
+      UNROLL for (int i = 0; GROUP && i < 4; i++) total[i] += dot[i] * groups[j].scale[i / 2];
     }
   }
 
   INLINE void flush(float2* to, int rows, int lane) {
-    UNROLL for (int c = 0; c < COLUMNS; c++) {
-      UNROLL for (int e = 0; e < (ROWS == 1 ? 1 : 2); e++) {
-        const int row = c * 8 + lane % 4 * 2 + e;
-        if (row < rows) to[row * 8 + lane / 4] = {total[c][e], total[c][e + 2]};
-      }
-      UNROLL for (int e = 0; e < 4; e++) total[c][e] = 0;
+    UNROLL for (int e = 0; e < (ROWS == 1 ? 1 : 2); e++) {
+      const int row = lane % 4 * 2 + e;
+      if (row < rows) to[row * 8 + lane / 4] = {total[e], total[e + 2]};
     }
+    UNROLL for (int e = 0; e < 4; e++) total[e] = 0;
   }
 };
 

@@ -7,7 +7,7 @@
 //
 // WIDTH: of a row, a multiple of 8.  TERMS: 0 to 2.  WEIGHTED: the first term is multiplied by the row's share.
 // EXPERTS: 0 for no routing.  TOP_K: at most 32.  SHARED: there is a gate.  OWN: logits a block.
-// NORMALIZE: the chosen experts' shares add up to 1.
+// NORMALIZE: the chosen experts' shares add up to 1.  CUTS: the shared expert is listed as this many more choices.
 #include "rms.cuh"
 
 struct Args {  // stream.py writes it, field for field
@@ -31,6 +31,8 @@ constexpr int LOGITS = EXPERTS + SHARED, BLOCKS = EXPERTS ? (LOGITS + OWN - 1) /
 // One warp picks the largest logits, the lowest expert first among equals.
 INLINE void choose(const Args& args, int row, int lane) {
   constexpr int EACH = (LOGITS + 31) / 32;
+  i64* const ids = args.ids + row * (TOP_K + CUTS);
+  float* const shares = args.shares + row * (TOP_K + CUTS);
   float logits[EACH];
   u32 keys[EACH];  // a logit's 16 bits, made to sort as an integer, then the expert
   UNROLL for (int i = 0; i < EACH; i++) {
@@ -38,7 +40,10 @@ INLINE void choose(const Args& args, int row, int lane) {
     logits[i] = expert < LOGITS ? __ldcg(args.logits + row * LOGITS + expert) : 0;
     const u32 bits = pair_of(0, logits[i]);
     keys[i] = expert < EXPERTS ? (bits ^ (bits >> 31 ? 0xffff0000 : 0x80000000)) | (0xffff - expert) : 0;
-    if (SHARED && expert == EXPERTS) args.gate_shares[row] = 1 / (1 + __expf(-logits[i]));
+    if (SHARED && expert == EXPERTS) {
+      const float share = args.gate_shares[row] = 1 / (1 + __expf(-logits[i]));
+      UNROLL for (int j = 0; j < CUTS; j++) ids[TOP_K + j] = EXPERTS + j, shares[TOP_K + j] = share;
+    }
   }
   u32 chosen = 0;
   UNROLL for (int place = 0; place < TOP_K; place++) {
@@ -53,10 +58,7 @@ INLINE void choose(const Args& args, int row, int lane) {
   float total = share;
   UNROLL for (int i = 0; !NORMALIZE && i < EACH; i++) if (keys[i]) total += __expf(logits[i] - top);
   total = sum_of_lanes(total);
-  if (lane < TOP_K) {
-    args.ids[row * TOP_K + lane] = 0xffff - (chosen & 0xffff);
-    args.shares[row * TOP_K + lane] = share / total;
-  }
+  if (lane < TOP_K) ids[lane] = 0xffff - (chosen & 0xffff), shares[lane] = share / total;
 }
 #endif
 

@@ -114,8 +114,14 @@ INLINE void let_next_start() {
 #endif
 }
 
-// A block without work holds its half of the SM for as long as the launch before holds the other: see `Gpu.half`.
-INLINE void keep_place() { wait_for_inputs(); }
+// A block without work holds its half of the SM until the next launch has been given the other: see `half` in
+// programs.py. That is when the launch before has ended, or about 2 us from now if none was running.
+INLINE void keep_place() {
+#ifdef KEEPS_PLACE
+  for (const i64 start = clock64(); clock64() - start < 3500;) __nanosleep(50);
+  wait_for_inputs();
+#endif
+}
 
 // ---- asynchronous copies ----
 

@@ -35,13 +35,14 @@ INLINE Matrix matrix_of(const Args& args, int tile) {
   if (MERGED && tile >= args.later[0].first_tile) return args.later[tile >= args.later[1].first_tile];
   return {args.codes, args.row_scales, args.bias, 0};
 }
-INLINE const u8* tile_at(const Args& args, int tile) {
+struct Tile {
+  const u8* codes;
+  const float* row_scales;
+};
+INLINE Tile tile_at(const Args& args, int tile) {
   const Matrix matrix = matrix_of(args, tile);
-  return matrix.codes + (tile - matrix.first_tile) * args.depth * RECORD;
-}
-INLINE const float* row_scales_at(const Args& args, int tile) {
-  const Matrix matrix = matrix_of(args, tile);
-  return matrix.row_scales + (tile - matrix.first_tile) * 16;
+  const i64 own = tile - matrix.first_tile;
+  return {matrix.codes + own * args.depth * RECORD, matrix.row_scales + own * 16};
 }
 
 // One warp starts copying one record to shared memory.

@@ -5,9 +5,10 @@
 // ROWS: 1, or 2, whose values lie side by side there, so that one pick serves both.
 #include "args.cuh"
 
-constexpr int THREADS = 256, AHEAD = 2;
+constexpr int THREADS = 512, AHEAD = 2;
+constexpr u32 LOWS = 0x5410, HIGHS = 0x7632;  // those halves of two words
 
-extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) run(const __grid_constant__ Args args) {
   extern __shared__ uint4 staged[];
   let_next_start();
   const int pieces = args.depth * 16, slot = blockIdx.x / args.n * ROWS, last = min(slot + ROWS, args.rows) - 1;
@@ -32,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
     _Pragma("unroll 4") for (int i = threadIdx.x; i < args.k / 8; i += THREADS) {
       const uint4 a = __ldcg(row(slot) + i), b = __ldcg(row(last) + i);
       auto zip = [](u32 a, u32 b, u32 c, u32 d) {
-        return uint4{pick_bytes(a, b, 0x5410), pick_bytes(a, b, 0x7632), pick_bytes(c, d, 0x5410), pick_bytes(c, d, 0x7632)};
+        return uint4{pick_bytes(a, b, LOWS), pick_bytes(a, b, HIGHS), pick_bytes(c, d, LOWS), pick_bytes(c, d, HIGHS)};
       };
       staged[2 * i] = zip(a.x, b.x, a.y, b.y), staged[2 * i + 1] = zip(a.z, b.z, a.w, b.w);
     }
@@ -51,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
       look_up(i, piece + AHEAD * stride);
       const u32 v[8] = {value(a.x), value(a.y), value(a.z), value(a.w), value(b.x), value(b.y), value(b.z), value(b.w)};
       UNROLL for (int r = 0; r < ROWS && slot + r <= last; r++) {
-        auto pair = [&](int at) { return pick_bytes(v[at], v[at + 1], r ? 0x7632 : 0x5410); };
+        auto pair = [&](int at) { return pick_bytes(v[at], v[at + 1], r ? HIGHS : LOWS); };
         ((uint4*)args.y)[(i64)(slot + r) * pieces + piece] = {pair(0), pair(2), pair(4), pair(6)};
       }
     }

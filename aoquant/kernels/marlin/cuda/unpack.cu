@@ -7,7 +7,7 @@ extern "C" __global__ void __launch_bounds__(128) run(const __grid_constant__ Ar
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, tile = blockIdx.x, index = blockIdx.y * 4 + warp;
   if (index >= args.depth) return;
   const u8* const record = (const u8*)memory[warp];
-  copy_record(args, shared_address(record), tile_at(args, tile) + index * RECORD_STRIDE, lane);
+  copy_record(args, shared_address(record), tile_at(args, tile).codes + index * RECORD_STRIDE, lane);
   commit_copies();
   wait_for_copies<0>();
   __syncwarp();
