@@ -98,7 +98,7 @@ def _gemv(product: Product) -> Gemv | None:
     blocks = max(product.lines, min(product.lines * product.out_tiles, gpu.processors))
     # A shallow ring does better when the warps take turns along one tile.
     rings = [(16, 3), (1, 3), (16, 2), (1, 2)]
-    rings = rings if product.experts or layout.spec.scheme.bits == 8 else [(1, 4), *rings[:2]]
+    rings = rings if product.summed or layout.spec.scheme.bits == 8 else [(1, 4), *rings]
     halves = [Gemv(16, team, depth, max(blocks, gpu.processors), 2) for team, depth in rings]
     for tiling in halves * overlap + [Gemv(16, 1, depth, blocks, 1) for depth in (6, 5, 4, 3)]:
         if programs.gemv_bytes(product, tiling) <= gpu.shared_for(tiling.resident):

@@ -149,7 +149,7 @@ def test_the_sanitizer_finds_nothing(tool):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     sanitizer = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kne=run", "--error-exitcode", "1"]
     sanitizer += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for functions that it may not have
-    small = "small_products or test_attention or test_stream or test_pick or test_projection"
+    small = "small_products or test_attention or test_stream or test_pick or test_projection or shared_expert"
     folders = Path(__file__).parent, Path(__file__).parents[2] / "decode" / "fused"
     tests = [sys.executable, "-m", "pytest", "-q", *folders, "-m", "gpu", "-k", small]
     # Without torch's allocator, each tensor is an allocation of its own, whose ends the sanitizer knows.
