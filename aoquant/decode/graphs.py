@@ -19,7 +19,7 @@ def can_capture(device: torch.device) -> bool:
 
 
 def capture(
-    forward: Callable[[], Tensor], pick: Callable[[Tensor], None], device: torch.device, sibling: Graph | None
+    forward: Callable[[], Tensor], pick: Callable[[Tensor], object], device: torch.device, sibling: Graph | None
 ) -> Graph:
     """A graph of `pick(forward())`, sharing its sibling's memory. `forward` is rehearsed, so it must bear repeating."""
     graph, stream = Graph(), _stream(device)

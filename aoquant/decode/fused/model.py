@@ -87,21 +87,29 @@ class FusedModel:
             for b in self._blocks
         ]
 
-    def prefill(self, ids: Tensor, starts: Tensor) -> Tensor:
-        """Fill the cache from `[B, L]` ids that are padded on the left, and give the `[B, V]` next logits."""
+    def check_orders(self) -> None:
         if pairs := [pair for each in self._projections for pair in each.same_orders]:
             firsts, others = (torch.cat(orders, 1) for orders in zip(*pairs, strict=True))
             if not firsts.equal(others):
                 raise RuntimeError("the weights were overwritten with other column orders; make a new Decoder")
+
+    def prefill(self, ids: Tensor, starts: Tensor) -> Tensor:
+        """Fill the cache from `[B, L]` ids that are padded on the left, and give the `[B, V]` next logits."""
+        self.check_orders()
+        return self.read(ids, starts, starts.new_full([1], ids.shape[1] - 1), bool(starts.any()))
+
+    def read(self, ids: Tensor, starts: Tensor, last: Tensor, padded: bool) -> Tensor:
+        """The same with no wait for the device, and for the logits after column `last`."""
         rows, length = ids.shape
-        masks = {size: attention.prompt_mask(starts, length, size) for size in {b.heads.window for b in self._blocks}}
+        windows = {block.heads.window for block in self._blocks}
+        masks = {size: attention.prompt_mask(starts, length, size, padded) for size in windows}
         stream = self._run(ids, lambda at, inputs: self._attention.prefill(at, inputs, starts, masks[at.heads.window]))
 
-        def last(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(0, (rows, length))[:, -1].clone(memory_format=torch.contiguous_format)
+        def pick(tensor: Tensor) -> Tensor:
+            return tensor.unflatten(0, (rows, length)).index_select(1, last).squeeze(1)
 
-        shares = None if stream.shares is None else last(stream.shares)
-        return self._logits(Stream(last(stream.base), tuple(map(last, stream.terms)), shares))
+        shares = None if stream.shares is None else pick(stream.shares)
+        return self._logits(Stream(pick(stream.base), tuple(map(pick, stream.terms)), shares))
 
     def __call__(self, tokens: Tensor, column: Tensor, starts: Tensor) -> Tensor:
         """Write `[B, 1]` tokens at `column`, and give the next logits. Calling it twice does no harm."""

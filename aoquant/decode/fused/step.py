@@ -10,6 +10,7 @@ from torch import Tensor
 
 from aoquant.decode import graphs
 from aoquant.decode.fused.model import FusedModel
+from aoquant.decode.fused.prefill import Prefill
 from aoquant.decode.prompts import Prompts
 from aoquant.decode.sampler import Sampler
 from aoquant.hf import anatomy, causal
@@ -28,6 +29,7 @@ class FusedStep:
     def __init__(self, model: Any, max_length: int) -> None:
         self._model, self._max_length = model, max_length
         self._fused: FusedModel | None = None
+        self._prefill: Prefill
         self._graphs: dict[tuple[Sampler, int], graphs.Graph] = {}
         self._greedy: dict[Sampler, Greedy] = {}
 
@@ -39,7 +41,8 @@ class FusedStep:
         if not self._fused.has_room(rows):
             self._graphs = {}
             self._fused.make_room(rows)
-        return self._fused.prefill(*prompts)
+            self._prefill = Prefill(self._fused, self._max_length)
+        return self._prefill(prompts)
 
     def advance(self, sampler: Sampler) -> None:
         assert self._fused is not None

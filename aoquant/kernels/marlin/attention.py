@@ -123,9 +123,9 @@ class AttentionKernels:
         )
 
 
-def prompt_mask(starts: Tensor, length: int, window: int) -> Tensor | None:
-    """Which tokens each one sees, or None if all before it. It waits for the device."""
-    if not 0 < window < length and not starts.any():
+def prompt_mask(starts: Tensor, length: int, window: int, padded: bool) -> Tensor | None:
+    """Which tokens each one sees, or None if all before it. `padded` is whether any row starts late."""
+    if not 0 < window < length and not padded:
         return None
     columns = torch.arange(length, device=starts.device)
     back = columns[:, None] - columns

@@ -148,8 +148,7 @@ def _grouped(product: Product) -> Gemm:
         return Gemm(8 if each <= 4 else 16, 4, 2, resident=2, step=8)
     if each <= 16:
         return Gemm(32, 4, 2, resident=2, step=16)
-    highest = 112, 112 if quantized else 56  # int8's wgmma has no 56 rows
-    rows, step = (64, 32) if each <= 40 else (96, 32) if each <= 85 else (160, 80) if each <= 145 else highest
+    rows, step = (64, 32) if each <= 40 else (96, 32) if each <= 85 else (160, 80) if each <= 145 else (144, 48)
     return Gemm(rows, 8, 2, quantized=quantized, step=step)
 
 

@@ -7,7 +7,9 @@ import torch
 
 from aoquant import Decoder
 from aoquant.decode import graphs
-from aoquant.decode.fused.model import why_not
+from aoquant.decode.fused.model import FusedModel, why_not
+from aoquant.decode.fused.prefill import Prefill
+from aoquant.decode.prompts import Prompts
 from aoquant.kernels.marlin.multiply import Swiglu
 from tests.decode.batches import padded
 from tests.decode.fused.models import CONFIGS, build, errors
@@ -98,6 +100,24 @@ def test_a_second_call_gives_what_a_fresh_decoder_gives(device):
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 8), value=1)
     logits = model(found, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits[:, -9:-1]
     assert (logits.amax(2) - logits.gather(2, found[:, -8:, None])[..., 0]).max() < 0.03  # near ties go either way
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", pytest.param("mistral", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("late", [0, pytest.param(2, marks=pytest.mark.slow)])
+@torch.no_grad()
+def test_short_prompts_of_nearby_lengths_share_a_graph(device, monkeypatch, family, late):
+    model, captures, capture = build(family, device), [], graphs.capture
+    monkeypatch.setattr(graphs, "capture", lambda *rest: captures.append(rest) or capture(*rest))
+    fused, starts = FusedModel(model, 30), torch.tensor([0, late], device=device)
+    fused.make_room(2)
+    prefill = Prefill(fused, 30)
+    for turn, length in enumerate([20, 17, 29]):
+        ids = torch.randint(3, VOCABULARY, (2, length + 1)).to(device)
+        mask = (torch.arange(length + 1, device=device) >= starts[:, None]).long()
+        wanted = model(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits[:, -2:].float()
+        found = [prefill(Prompts(ids[:, :-1], starts)), fused(ids[:, [-1]], starts.new_tensor([length]), starts)]
+        assert ((torch.stack(found, 1) - wanted).norm(dim=2) < 0.01 * wanted.norm(dim=2)).all()
+        assert len(captures) == min(turn, 1)
 
 
 def test_a_patched_class_is_noticed_and_left_to_the_general_path(device, monkeypatch):

@@ -45,7 +45,11 @@ def test_a_prompt_and_then_single_tokens(marlin_device, name, starts, length):
     x, starts = torch.randn(rows, total, sum(widths), **like), torch.tensor(starts, device=marlin_device)
 
     prompt = x[:, :length].flatten(0, 1).split(widths, 1)
-    outs = [own.prefill(layer, prompt, starts, prompt_mask(starts, length, heads.window)).view(rows, length, -1)]
+    outs = [
+        own.prefill(layer, prompt, starts, prompt_mask(starts, length, heads.window, bool(starts.any()))).view(
+            rows, length, -1
+        )
+    ]
     assert outs[0].isfinite().all()
     for column in range(length, total):
         arguments = layer, x[:, column].split(widths, 1), starts, starts.new_tensor([column])

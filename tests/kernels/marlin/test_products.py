@@ -139,7 +139,7 @@ def test_small_products_on_every_launch(marlin, kind):
     check_dense(marlin, kind.weight(208, 904, device="cuda"), [1, 5, 16, 300], torch.bfloat16)
     check_dense(marlin, kind.weight(2048, 2048, device="cuda"), [1, 5], torch.bfloat16)  # on half of each processor
     check_experts(marlin, kind.weight(41, 200, experts=[9], device="cuda"), 2, [2, 20], torch.bfloat16)
-    check_swiglu(marlin, kind, (9, 2, 200, 48), [2, 10, 250, 500], torch.bfloat16)
+    check_swiglu(marlin, kind, (9, 2, 200, 48), [2, 10, 250, 500, 700], torch.bfloat16)
 
 
 @pytest.mark.slow
