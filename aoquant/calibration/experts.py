@@ -16,6 +16,9 @@ from aoquant.scheme import Scheme
 from aoquant.weight import Weight
 
 _CHUNK = {"cpu": 1 << 23}  # elements of the experts that are solved side by side
+# Times GPTQ's damping, for the fit to the float model. Tokens with large shares rule an expert's sums, so it has far
+# fewer to learn from than their count says.
+_RIDGE = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Routing:
     ids: Tensor  # [T, top_k]
     shares: Tensor  # [T, top_k]
     float_inputs: Tensor | None  # the same tokens in the float model, if the experts are to be fitted to it
+    importance: Tensor | None = None  # [T, 1]: how much an error in each token's output counts, if not all alike
 
 
 def calibrate(
@@ -52,10 +56,13 @@ def _calibrate_some(
     for expert in chunk:
         rows, slots = (routing.ids == expert).nonzero(as_tuple=True)
         inputs, shares = routing.inputs[rows].to(up.device), routing.shares[rows, slots].to(up).unsqueeze(1)
-        tokens[expert] = inputs, shares
+        # A few tokens may have hidden states thousands of times the others'. Counted in full, their gaps would be
+        # learnt by heart, through channels that every other token uses. The inputs are normed, and need no such care.
+        counted = shares if routing.importance is None else shares * routing.importance[rows].to(up)
+        tokens[expert] = inputs, shares, counted
         if method != "gptq":
             source = inputs if routing.float_inputs is None else routing.float_inputs[rows].to(up.device)
-            wanted[expert] = _hidden(module, expert, source) * shares
+            wanted[expert] = _hidden(module, expert, source) * counted
         if folds:
             channels = torch.arange(down.shape[2], device=down.device)
             moments = Moments.of(wanted[expert], full=method == "awq")
@@ -65,14 +72,14 @@ def _calibrate_some(
             wanted[expert] /= scales
 
     def finish(name: str, inputs: list[Tensor], shortfall: Tensor | None = None) -> None:
-        stack = _stack(module, name)
-        found[name] = round_stack(method, stack[chunk], schemes[name], list(map(Moments.of, inputs)), shortfall)
+        stack, seen = _stack(module, name), list(map(Moments.of, inputs))
+        found[name] = round_stack(method, stack[chunk], schemes[name], seen, shortfall, _RIDGE)
         stack[chunk] = found[name].dequantize()
 
     if first_name(module) in schemes:
-        finish(first_name(module), [inputs * shares for inputs, shares in tokens.values()])
+        finish(first_name(module), [inputs * shares for inputs, shares, _ in tokens.values()])
     if "down_proj" in schemes:
-        hidden = {expert: _hidden(module, expert, inputs) * shares for expert, (inputs, shares) in tokens.items()}
+        hidden = {expert: _hidden(module, expert, inputs) * counted for expert, (inputs, _, counted) in tokens.items()}
         gaps = (down[expert] @ ((wanted[expert] - states).T @ states) for expert, states in hidden.items())
         finish("down_proj", list(hidden.values()), torch.stack(list(gaps)) if method == "best" else None)
     return found

@@ -41,6 +41,7 @@ class Fitting:
         self._routings: dict[str, list[list[Tensor]]] = defaultdict(list)
         # From the float model, for each batch: a stage's inputs, or the residual stream after a layer that adds to it.
         self._targets: dict[str, list[Tensor]] = defaultdict(list)
+        self._importances: list[Tensor] = []  # for the experts, of each batch's tokens as they leave the float block
 
     def run(self, cautions: Mapping[str, str | None], dtypes: Mapping[str, torch.dtype], floats: list[Batch]) -> None:
         """Calibrate. For "best", `floats` are the batches as they are in the float model, and move on one block."""
@@ -114,6 +115,8 @@ class Fitting:
             stream[:] = [_rows(batch.states)]
             with watching(self._modules([*self._stages, *self.wiring.writers]), after=keep):
                 floats[index] = batch.after(self.block)
+            if self._experts:
+                self._importances.append(_importance(_rows(floats[index].states)))
 
     def _write(self, stream: list[Tensor], path: str, output: Any) -> None:
         if path in self.wiring.writers:
@@ -196,7 +199,7 @@ class Fitting:
         leader = next((leader for leader, stage in self._stages.items() if path in stage), "")
         floats = torch.cat(self._targets.pop(leader)) if leader in self._targets else None
         schemes = {site.parameter: self.schemes[site.name] for site in self._pending([path])}
-        routing = experts.Routing(inputs, ids, shares, floats)
+        routing = experts.Routing(inputs, ids, shares, floats, None if floats is None else torch.cat(self._importances))
         weights, unseen = experts.calibrate(self.block.get_submodule(path), self.method, schemes, routing)
         for name, stack in weights.items():
             self.weights[f"{path}.{name}"], self.unseen[f"{path}.{name}"] = stack, unseen

@@ -123,6 +123,21 @@ def test_experts_that_see_no_token_are_rounded_plainly_and_reported(method):
     assert "saw none" not in notes(model)["model.layers.1.mlp.experts.down_proj"]
 
 
+def test_a_few_tokens_with_huge_states_do_not_spoil_the_experts_for_the_rest():
+    """As Granite's first token has: a channel of an expert fires for it alone, far more strongly than any other."""
+    reference, ids = tiny("mixtral", num_hidden_layers=1, tie_word_embeddings=False), IDS.clamp(min=4)
+    table, block = reference.model.embed_tokens.weight.data, reference.model.layers[0]
+    table[:, 0], block.self_attn.o_proj.weight.data[0] = 0, 0
+    table[:4, 0] = table[:4].norm(dim=1)
+    block.mlp.experts.gate_up_proj.data[:, :: block.mlp.experts.down_proj.shape[2], 0] = 5
+    calibration = ids.clone()
+    calibration[:, 0] = torch.arange(len(ids)) % 4
+    model = apply_quant(copy.deepcopy(reference), "int4wo-64", method="best", calibration=calibration)
+    plain = apply_quant(copy.deepcopy(reference), "int4wo-64")
+    ours, theirs = ((outputs(each, ids) - outputs(reference, ids)).norm() for each in (model, plain))
+    assert ours < 0.7 * theirs
+
+
 class Routed(torch.nn.Module):
     """A hand-written block whose experts are modules, of which the last is never chosen."""
 
