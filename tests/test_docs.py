@@ -70,7 +70,8 @@ def run(page, sources):
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
-    language_model(folder / NAME, num_hidden_layers=1)
+    # Wide enough that the rows which a kernel adds, more with AVX-512, leave room for a budget of 4.5 bits.
+    language_model(folder / NAME, num_hidden_layers=1, intermediate_size=768)
     language_model(folder / "ibm-granite/granite-3.1-1b-a400m-instruct", "granitemoe", num_hidden_layers=1)
     embedding_model(folder / "sentence-transformers/all-MiniLM-L6-v2")
     return folder
