@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cache
 
 import torch
@@ -24,7 +25,7 @@ from aoquant.kernels.operands import (
 from aoquant.kernels.reference import quantize_activations
 from aoquant.weight import Weight
 
-_TILE = 1 << 19  # weights decoded at once by each thread, so that the matmul finds them in the cache
+_TILE_BYTES = 1 << 21  # decoded at once by each thread, so that the matmul finds them in the cache
 
 
 class Cpu(Kernel):
@@ -49,7 +50,8 @@ class Cpu(Kernel):
             departures.append(loss)
         if not departures:
             return None
-        return f"up to {_few_rows(layout, dtype)} rows, cpu {' and '.join(departures)}; kernel 'reference' does not"
+        rows = (_weight_only_rows if spec.scheme.activation else _few_rows)(layout, dtype)
+        return f"up to {rows} rows, cpu {' and '.join(departures)}; kernel 'reference' does not"
 
     def pack(self, weight: Weight) -> Packed:
         return layout_of(Spec.of(weight).key).pack(weight)
@@ -66,14 +68,21 @@ class Cpu(Kernel):
         count = rows.shape[0]
         if count == 0:
             return x.new_empty(*x.shape[:-1], spec.out_features)
-        if count > _few_rows(layout, x.dtype):
-            dtype = x.dtype if x.dtype == torch.bfloat16 and _fast_bf16() else torch.float32
-            product = (_dynamic_product if spec.scheme.activation else _tiled_product)(rows, packed, layout, dtype)
-        elif layout.has_matmul and may_use_bfloat16(spec, x.dtype):
-            product = layout.matmul(padded(rows.bfloat16(), count, layout.columns), packed)
-        else:
-            product = _tiled_product(rows, packed, layout, torch.float32)
-        return finish(product, packed.scales if layout.by_row else None, bias, x, spec)
+        scales = packed.scales if layout.by_row else None
+        few = count <= _few_rows(layout, x.dtype)
+        if few and layout.has_matmul and may_use_bfloat16(spec, x.dtype):
+            return finish(layout.matmul(padded(rows.bfloat16(), count, layout.columns), packed), scales, bias, x, spec)
+        dtype = torch.bfloat16 if not few and x.dtype == torch.bfloat16 and _fast_bf16() else torch.float32
+        dynamic = spec.scheme.activation and count > _weight_only_rows(layout, x.dtype)
+        out, start = x.new_empty(count, spec.out_features), 0
+        # Each part is finished while the cache still holds it.
+        for product in (_dynamic_products if dynamic else _tiled_products)(rows, packed, layout, dtype):
+            part = slice(start, start := min(start + product.shape[1], spec.out_features))
+            product = product[:, : part.stop - part.start]
+            if scales is not None:
+                product = product.float().mul_(scales[part, 0])
+            out[:, part] = product if bias is None else product + bias[part]
+        return out.view(*x.shape[:-1], spec.out_features)
 
     def experts(self, x: Tensor, ids: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
         # Sorting in Python leaves one gather and one scatter in all, which counts when a token's products are so short.
@@ -94,31 +103,40 @@ class Cpu(Kernel):
 
 
 def _few_rows(layout: Layout, dtype: torch.dtype) -> int:
-    # A bfloat16 matmul in hardware overtakes the packed one sooner.
-    return 16 if dtype == torch.bfloat16 and _fast_bf16() else layout.few_rows
+    return layout.few_rows_bf16 if dtype == torch.bfloat16 and _fast_bf16() else layout.few_rows
 
 
-def _tiled_product(x: Tensor, packed: Packed, layout: Layout, dtype: torch.dtype) -> Tensor:
+def _weight_only_rows(layout: Layout, dtype: torch.dtype) -> int:
+    """Up to how many rows activations are left unquantized: no fewer than on a GPU."""
+    return max(_few_rows(layout, dtype), 16)
+
+
+def _tiled_products(x: Tensor, packed: Packed, layout: Layout, dtype: torch.dtype) -> Iterator[Tensor]:
+    """The product without the rows' scales, some of its columns at a time."""
     count, columns = x.shape
     x = x.to(dtype).contiguous()
-    out = x.new_empty(count, layout.rows)
+    weights = _TILE_BYTES // dtype.itemsize * torch.get_num_threads()
     # The matmul reads all of x again for each tile, so more rows need taller tiles.
-    height = round_up(max(_TILE * torch.get_num_threads() // layout.columns, min(2 * count, 1024), 1), 64)
-    gain, start = GAINS[layout.spec.scheme.element], 0
-    for tile in layout.tiles(packed, height):
-        out[:, start : start + tile.shape[1]].addmm_(x, tile[:columns].to(dtype), beta=0, alpha=gain)
-        start += tile.shape[1]
-    return out
+    height = round_up(max(weights // layout.columns, min(2 * count, 1024), 1), 64)
+    gain = GAINS[layout.spec.scheme.element]
+    for tile in layout.tiles(packed, height, dtype):
+        yield x.new_empty(count, tile.shape[1]).addmm_(x, tile[:columns], beta=0, alpha=gain)
 
 
-def _dynamic_product(x: Tensor, packed: Packed, layout: Layout, dtype: torch.dtype) -> Tensor:
+def _dynamic_products(x: Tensor, packed: Packed, layout: Layout, dtype: torch.dtype) -> Iterator[Tensor]:
+    """The same with quantized activations."""
     scheme = layout.spec.scheme
     assert scheme.activation is not None
     values, scales = quantize_activations(x, scheme)
     if scheme.activation == "int8" and layout.has_matmul and layout.columns <= INT32_COLUMNS and _fast_int8():
-        return torch._int_mm(padded(values, len(x), layout.columns), packed.codes.T) * scales
+        values = padded(values, len(x), layout.columns)
+        for codes in packed.codes.split(round_up(max(_TILE_BYTES // 4 * torch.get_num_threads() // len(x), 512), 64)):
+            yield torch._int_mm(values, codes.T).float().mul_(scales)
+        return
     values = decode(values.view(torch.int8), scheme.activation, scales.new_empty(x.shape))
-    return _tiled_product(values, packed, layout, dtype).float().mul_(scales * GAINS[scheme.activation])
+    scales = scales * GAINS[scheme.activation]
+    for product in _tiled_products(values, packed, layout, dtype):
+        yield product.float().mul_(scales)
 
 
 @cache

@@ -25,6 +25,7 @@ class Layout(ABC):
     columns: int
     has_matmul = False
     few_rows: int  # beyond this, decoding the weight once costs less than the packed matmul's slower arithmetic
+    few_rows_bf16: int  # the same where the decoded weight meets a bfloat16 matmul in hardware
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -41,8 +42,8 @@ class Layout(ABC):
         """Some rows."""
 
     @abstractmethod
-    def tiles(self, packed: Packed, height: int) -> Iterator[Tensor]:
-        """The weight's transpose over its gain, in float32 `[columns, height]` tiles that share their memory."""
+    def tiles(self, packed: Packed, height: int, dtype: torch.dtype) -> Iterator[Tensor]:
+        """The weight's transpose over its gain, rounded once, in `[columns, height]` tiles that may share memory."""
 
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
         """aten's packed product, from aligned bfloat16 `[M, columns]` to bfloat16 `[M, rows]`."""
@@ -59,6 +60,7 @@ class Int4(Layout):
 
     has_matmul = True
     few_rows = 48
+    few_rows_bf16 = 96
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
@@ -89,18 +91,19 @@ class Int4(Layout):
         assert packed.zeros is not None
         return torch._weight_int4pack_mm_for_cpu(x, packed.codes, self.group_size, packed.zeros)
 
-    def tiles(self, packed: Packed, height: int) -> Iterator[Tensor]:
+    def tiles(self, packed: Packed, height: int, dtype: torch.dtype) -> Iterator[Tensor]:
         assert packed.zeros is not None
         zeros = int4_table.zero_points(packed.zeros).unsqueeze(1)
-        scales = None if self.by_row else int4_table.group_scales(packed, self.spec, self.group_size).unsqueeze(1)
+        exact = dtype if self.by_row or self.spec.scale_dtype == dtype else torch.float32
+        scales = None if self.by_row else int4_table.group_scales(packed, self.spec, self.group_size)[:, None].to(exact)
         height = min(round_up(height, self.block), self.rows)
-        scratch = packed.codes.new_empty(height * self.columns, dtype=torch.float32)
+        scratch = packed.codes.new_empty(height * self.columns, dtype=exact)
         for start in range(0, self.rows, height):
             part = slice(start, start + height)
             steps = _nibbles(packed.codes[part], self.block, self.run).view(torch.int8)
             steps = steps.view(len(zeros), self.group_size, -1).sub_(zeros[..., part])
             tile = scratch[: steps.numel()].view(steps.shape).copy_(steps)
-            yield (tile if scales is None else tile.mul_(scales[..., part])).flatten(0, 1)
+            yield (tile if scales is None else tile.mul_(scales[..., part])).flatten(0, 1).to(dtype)
 
 
 def _nibbles(codes: Tensor, block: int, run: int) -> Tensor:
@@ -135,6 +138,7 @@ class Rows(Layout):
     """Codes row by row, which is what aten's int8 matmul reads. fp4 has two a byte: column j, and j + columns / 2."""
 
     few_rows = 24
+    few_rows_bf16 = 8
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
@@ -165,11 +169,13 @@ class Rows(Layout):
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
         return torch._weight_int8pack_mm(x, packed.codes, self.ones)
 
-    def tiles(self, packed: Packed, height: int) -> Iterator[Tensor]:
+    def tiles(self, packed: Packed, height: int, dtype: torch.dtype) -> Iterator[Tensor]:
         assert packed.scales is not None
         scales = None if self.by_row else packed.scales.float().unsqueeze(2)
         zeros = None if packed.zeros is None else packed.zeros.unsqueeze(2) - 128.0
-        scratch = packed.codes.new_empty(min(height, self.rows), self.columns, dtype=torch.float32)
+        # bfloat16 holds an integer code less its zero point. From float16, aten gets there fastest through float32.
+        exact = dtype if self.by_row and self.spec.scheme.is_integer else torch.float32
+        scratch = packed.codes.new_empty(min(height, self.rows), self.columns, dtype=exact)
         for start in range(0, self.rows, height):
             part = slice(start, start + height)
             codes = packed.codes[part]
@@ -179,11 +185,11 @@ class Rows(Layout):
                 groups.sub_(zeros[part])
             if scales is not None:
                 groups.mul_(scales[part])
-            yield tile.T
+            yield tile.to(dtype).T
 
 
 def decode(codes: Tensor, element: str, out: Tensor) -> Tensor:
-    """Fill float32 `out` with the values of codes in the `Rows` layout, divided by their element's gain.
+    """Fill `out` with the values of codes in the `Rows` layout, divided by their element's gain.
 
     aten converts fp8 one number at a time. Moving the bits into a float16 is ten times faster, and right but for a
     power of two. Widening an int8 spreads its sign to the top bit, and the mask clears the copies in between.

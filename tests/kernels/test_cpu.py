@@ -21,11 +21,12 @@ def check(text, rows, dtype, shape=(200, 577)):
     weight, x = random_weight(parse(text), *shape), torch.randn(rows, shape[1]).to(dtype)
     packed, spec = KERNEL.pack(weight), Spec.of(weight)
     assert KERNEL.unpack(packed, spec).same_as(weight)
-    out = KERNEL.linear(x, packed, spec, None)
-    if weight.scheme.activation:
+    bias = torch.randn(shape[0]).to(dtype)
+    out = KERNEL.linear(x, packed, spec, bias)
+    if weight.scheme.activation and rows > 16:
         values, scales = quantize_activations(x, weight.scheme)
         x = values.double() * scales
-    assert_product(out, x, exact(weight))
+    assert_product(out, x, exact(weight), bias)
 
 
 @pytest.fixture
@@ -74,14 +75,28 @@ def test_an_unknown_int4_layout_is_refused(replace_packer):
     assert "does not know" in KERNEL.why_not(spec, torch.device("cpu"), torch.float32)
 
 
-@pytest.mark.parametrize("fast", [False, True])
+@pytest.fixture(params=[False, True], ids=["plain", "fast"])
+def hardware(request, monkeypatch):
+    """A processor with and one without bfloat16 and int8 arithmetic. A matrix takes several tiles, the last short."""
+    monkeypatch.setattr(cpu, "_fast_bf16", lambda: request.param)
+    monkeypatch.setattr(cpu, "_fast_int8", lambda: request.param)
+    monkeypatch.setattr(cpu, "_TILE_BYTES", 1)
+
+
 @pytest.mark.parametrize("text", ["int4wo-32", "int8wo", "fp8wo", "int8dq", "fp8dq"])
-def test_with_and_without_hardware_for_bfloat16_and_int8(monkeypatch, text, fast):
-    monkeypatch.setattr(cpu, "_fast_bf16", lambda: fast)
-    monkeypatch.setattr(cpu, "_fast_int8", lambda: fast)
-    monkeypatch.setattr(cpu, "_TILE", 1)  # several tiles, the last one short
-    check(text, 50, torch.bfloat16)
-    check(text, 50, torch.float32)
+def test_every_way_to_multiply(hardware, text):
+    for rows in 8, 12, 100:
+        check(text, rows, torch.bfloat16, (600, 577))
+    check(text, 50, torch.float32, (600, 577))
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("element", ["int4", "int8"])
+@pytest.mark.parametrize("group_size", [None, 32])
+def test_tiles_round_a_weight_once(hardware, element, group_size, scale_dtype):
+    weight = random_weight(Scheme(element, group_size, symmetric=False), 300, 128, scale_dtype=scale_dtype)
+    out = KERNEL.linear(torch.eye(128).bfloat16(), KERNEL.pack(weight), Spec.of(weight), None)
+    assert torch.equal(out.T, exact(weight).float().bfloat16())
 
 
 @pytest.mark.parametrize(("element", "bits"), [("fp8", (4, 3)), ("fp4", (2, 1))])
