@@ -1,51 +1,25 @@
 """The CUDA kernels against float64."""
 
-import os
-import shutil
-import subprocess
-import sys
 import threading
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
 from aoquant.calibration.rounding import round_to_nearest
 from aoquant.kernels.base import Packed, Spec
-from aoquant.kernels.marlin import Marlin, plan
+from aoquant.kernels.marlin import plan
 from aoquant.kernels.marlin.launch import Gpu
 from aoquant.kernels.marlin.packing import Layout
 from aoquant.kernels.marlin.programs import Product
-from aoquant.kernels.reference import quantize_activations
 from benchmarks.shapes import AWKWARD, DENSE, EXPERTS, ROWS
 from tests.kernels.marlin.cases import ACT_ORDER, KINDS, own
+from tests.kernels.marlin.checks import Watched, check_dense, check_experts, check_swiglu, pack, randn
 from tests.weights import assert_product, exact
 
 pytestmark = pytest.mark.gpu
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 MAIN = pytest.mark.parametrize("string", ["int4wo-128", "int8wo", "fp8wo", "fp8dq", "int8dq"])
-
-
-class Watched(Marlin):
-    """Remembers which launches quantized their input, so that the float64 side can do the same."""
-
-    def __init__(self, describe):
-        super().__init__(describe, self.choose)
-        self.quantized, self.forced, self.gpu = {}, None, describe(0)
-
-    def choose(self, product):
-        tiling = self.forced or plan.choose(product)
-        self.quantized[product.layout.spec, product.rows] = getattr(tiling, "quantized", False)
-        return tiling
-
-    def seen(self, x, spec, rows):
-        """x as the product took it, and the slack for fp8 tensor cores, whose sums keep only 14 bits."""
-        if not self.quantized.get((spec, rows)):
-            return x.double(), 1
-        values, scales = quantize_activations(x.reshape(-1, x.shape[-1]), spec.scheme)
-        loose = 2**-11 * (4 + x.shape[-1] ** 0.5) / torch.finfo(x.dtype).eps
-        return (values.double() * scales).view(x.shape), 1 + loose * (spec.scheme.activation == "fp8")
 
 
 @pytest.fixture(params=["native", "sm80"])
@@ -56,37 +30,6 @@ def marlin(request):
     if not Gpu.of(0).hopper:
         pytest.skip("this GPU's own path is the sm_80 one")
     return Watched(lambda index: replace(Gpu.of(index), hopper=False, shared_bytes=164 * 1024))
-
-
-def pack(marlin, weight):
-    if weight.codes.ndim == 2:
-        packed = marlin.pack(weight)
-    else:
-        each = [marlin.pack(weight.expert(index)) for index in range(len(weight.codes))]
-        packed = Packed._make(None if parts[0] is None else torch.stack(parts) for parts in zip(*each, strict=True))
-    marlin.written(packed)
-    return packed, Spec.of(weight)
-
-
-def randn(*shape, dtype=torch.bfloat16):
-    return torch.randn(shape, device="cuda").to(dtype)
-
-
-def poison(size):
-    """Leave NaN in the memory that the next result will get, so that a missed element shows."""
-    torch.full([size], torch.nan, dtype=torch.float16, device="cuda").view(torch.int16).fill_(-1)
-
-
-def check_dense(marlin, weight, rows_list, dtype):
-    (packed, spec), matrix = pack(marlin, weight), exact(weight)
-    for rows in rows_list:
-        x = randn(rows, spec.in_features, dtype=dtype)
-        bias = randn(spec.out_features, dtype=dtype) if rows % 2 else None
-        poison(rows * spec.out_features)
-        out = marlin.linear(x, packed, spec, bias)
-        seen, slack = marlin.seen(x, spec, rows)
-        assert_product(out, seen, matrix, bias, slack=slack)
-        assert torch.equal(out, marlin.linear(x, packed, spec, bias))
 
 
 @MAIN
@@ -142,20 +85,6 @@ def test_small_products_on_every_launch(marlin, kind):
     check_swiglu(marlin, kind, (9, 2, 200, 48), [2, 10, 250, 500, 700], torch.bfloat16)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_sanitizer_finds_nothing(tool):
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
-    sanitizer = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kne=run", "--error-exitcode", "1"]
-    sanitizer += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for functions that it may not have
-    small = "small_products or test_attention or test_stream or test_pick or test_projection or shared_expert"
-    folders = Path(__file__).parent, Path(__file__).parents[2] / "decode" / "fused"
-    tests = [sys.executable, "-m", "pytest", "-q", *folders, "-m", "gpu", "-k", small]
-    # Without torch's allocator, each tensor is an allocation of its own, whose ends the sanitizer knows.
-    subprocess.run(sanitizer + tests, env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, check=True)
-
-
 def test_a_shape_that_cublas_refuses(marlin):
     marlin.forced = plan.Cublas(quantized=True)
     check_dense(marlin, own("fp8dq").weight(64, 7392, device="cuda"), [2047], torch.bfloat16)
@@ -185,54 +114,6 @@ def test_rows_of_extreme_values(marlin, rows):
     for size in 1e30, 1e-25:
         x = randn(rows, 1160) * size
         assert_product(marlin.linear(x, packed, spec, None), x, exact(weight))
-
-
-def choices(tokens, experts, top_k):
-    """Uneven routing: expert 0 is overloaded, expert 1 is empty, and the last slot names no expert."""
-    scores = torch.rand(tokens, experts, device="cuda")
-    scores[:, 0] += 0.5
-    scores[:, 1] = -1
-    ids = scores.topk(top_k).indices
-    if tokens > 1:
-        ids[-1, -1] = experts
-    return ids
-
-
-def check_experts(marlin, weight, top_k, tokens_list, dtype):
-    (packed, spec), experts = pack(marlin, weight), len(weight.codes)
-    for tokens in tokens_list:
-        ids = choices(tokens, experts, top_k)
-        x = randn(tokens, *[top_k] * (tokens % 3 == 2), spec.in_features, dtype=dtype)
-        bias = randn(experts, spec.out_features, dtype=dtype)
-        poison(ids.numel() * spec.out_features)
-        out = marlin.experts(x, ids, packed, spec, bias)
-        seen, slack = marlin.seen(x, spec, ids.numel())
-        seen = seen if x.ndim == 3 else seen[:, None].expand(-1, top_k, -1)
-        assert not out[ids == experts].any()
-        for expert in ids[ids < experts].unique().tolist():
-            chosen = ids == expert
-            assert_product(out[chosen], seen[chosen], exact(weight.expert(expert)), bias[expert], slack=slack)
-        assert torch.equal(out, marlin.experts(x, ids, packed, spec, bias))
-
-
-def check_swiglu(marlin, kind, shape, tokens_list, dtype):
-    experts, top_k, hidden, inner = shape
-    gate_up = kind.weight(2 * inner, hidden, experts=[experts], device="cuda")
-    down = kind.weight(hidden, inner, experts=[experts], device="cuda")
-    packed = pack(marlin, gate_up), pack(marlin, down)
-    for tokens in tokens_list:
-        x, ids = randn(tokens, hidden, dtype=dtype), choices(tokens, experts, top_k)
-        shares = torch.rand(ids.shape, device="cuda").to(dtype if tokens % 2 else torch.float32)
-        out = marlin.swiglu_experts(x, ids, shares, *packed)
-        expected = torch.zeros(tokens, hidden, dtype=torch.float64, device="cuda")
-        for expert in ids[ids < experts].unique().tolist():
-            rows, slots = (ids == expert).nonzero(as_tuple=True)
-            gate, up = (x[rows].double() @ exact(gate_up.expert(expert)).T).chunk(2, 1)
-            expected[rows] += (gate * gate.sigmoid() * up) @ exact(down.expert(expert)).T * shares[rows, slots, None]
-        # Each token's error comes from a few roundings to x's type, or to 8 bits where the scheme does that.
-        allowed = 0.2 if kind.scheme.activation else 2 * torch.finfo(dtype).eps
-        assert ((out - expected).norm(dim=1) <= allowed * expected.norm(dim=1)).all(), tokens
-        assert torch.equal(out, marlin.swiglu_experts(x, ids, shares, *packed))
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)

@@ -1,6 +1,7 @@
 """Runs the CUDA sources on the CPU, as they are compiled for sm_80, so that their logic is tested without a GPU.
 
-It knows nothing of overlapping launches, of memory that arrives late, of sm_90's instructions or of 8-bit activations.
+Each launch is also checked for races in shared memory: see races.cpp. The emulator knows nothing of overlapping
+launches, of races between blocks, of sm_90's instructions or of 8-bit activations.
 """
 
 import ctypes
@@ -19,6 +20,7 @@ from aoquant import kernels
 from aoquant.kernels.marlin import Marlin, attention, compiler, launch, multiply, pick, stream
 
 GPU = launch.Gpu((8, 0), 4, 164 * 1024, hopper=False)
+_HERE = Path(__file__).parent
 _FUNCTION = re.compile(r"^(?:template [^\n]*)?INLINE [^\n{]*\{(?:[^\n]*\}$|.*?^\})", re.MULTILINE | re.DOTALL)
 
 
@@ -36,35 +38,26 @@ def _as_cpp(name, done):
     return re.sub(r'#include "(.*)"', lambda found: _as_cpp(found[1], done), text)
 
 
-@cache
-def _library(program):
-    text = f'#include "ptx.h"\n{_as_cpp(f"{program.source}.cu", set())}\n'
-    text += "static void call_kernel() { run(*(const Args*)argument); }"
-    flags = [
-        "-std=c++20",
-        "-O1",
-        "-w",
-        "-Wno-narrowing",
-        "-fno-strict-aliasing",
-        "-U_FORTIFY_SOURCE",
-        "-shared",
-        "-fPIC",
-    ]
+def _build(text, flags, mode=ctypes.RTLD_LOCAL):
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            "g++",
-            *flags,
-            "-fno-gnu-unique",
-            f"-I{Path(__file__).parent}",
-            *program.options[2:],
-            "-xc++",
-            "-",
-            "-o",
-            f"{folder}/run.so",
-        ]
-        subprocess.run(command, input=text, text=True, check=True)
-        library = ctypes.CDLL(f"{folder}/run.so")
-    library.launch.restype = ctypes.c_bool
+        command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{_HERE}", "-xc++", "-", "-o", f"{folder}/run.so"]
+        subprocess.run(command + flags, input=text, text=True, check=True)
+        return ctypes.CDLL(f"{folder}/run.so", mode)
+
+
+@cache
+def _load_race_finder():
+    _build('#include "races.cpp"', ["-O3"], ctypes.RTLD_GLOBAL)
+
+
+@cache
+def _library(text, options):
+    _load_race_finder()
+    flags = "-O1 -w -Wno-narrowing -fno-strict-aliasing -U_FORTIFY_SOURCE -fno-gnu-unique"
+    watched = "-fsanitize=thread --param=tsan-instrument-func-entry-exit=0 -nodefaultlibs -lm -lc -lgcc"
+    text = f'#include "ptx.h"\n{text}\nstatic void call_kernel() {{ run(*(const Args*)argument); }}'
+    library = _build(text, [*options, *flags.split(), *watched.split()])
+    library.launch.restype = ctypes.c_char_p
     return library
 
 
@@ -72,15 +65,17 @@ class Launcher(launch.Launcher):
     def __init__(self, launch, device):
         self._launch, self._lock, self._args = launch, threading.Lock(), ctypes.create_string_buffer(256)
         struct.pack_into("8i", self._args, 96, *launch.sizes)
+        self._source = _as_cpp(f"{launch.program.source}.cu", set()), tuple(launch.program.options[2:])
 
     def _send(self):
         own = self._launch
-        assert _library(own.program).launch(self._args, *own.grid, own.threads, own.shared_bytes), own
+        fault = _library(*self._source).launch(self._args, *own.grid, own.threads, own.shared_bytes)
+        assert not fault, f"{fault.decode()} in {own}"
 
 
 @cache
 def _has_compiler():
-    command = ["g++", "-std=c++20", "-fsyntax-only", "-DBF16=0", "-xc++", str(Path(__file__).with_name("ptx.h"))]
+    command = ["g++", "-std=c++20", "-fsyntax-only", "-DBF16=0", "-xc++", _HERE / "ptx.h"]
     return shutil.which("g++") and not subprocess.run(command, capture_output=True).returncode
 
 

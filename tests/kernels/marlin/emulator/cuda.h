@@ -8,12 +8,15 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include "races.h"
+
 #define __device__
 #define __global__
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __shared__ static
+#define __shared__ static __attribute__((section("shared"), used))
+#define UNWATCHED __attribute__((no_sanitize("thread")))  // hidden from races.cpp
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) int4 { int x, y, z, w; };
@@ -22,36 +25,44 @@ struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(8) float2 { float x, y; };
 
 static uint2 threadIdx, blockIdx, blockDim, gridDim;
-alignas(1024) static unsigned char shared_memory[228 * 1024];
+alignas(1024) __shared__ unsigned char shared_memory[228 * 1024];
+extern "C" char __start_shared[], __stop_shared[];  // from the linker
 
 struct Fiber { jmp_buf state; bool started, done; unsigned exchanges; };
-struct Meeting { unsigned expected, arrived, number; };
+struct Meeting { unsigned expected, arrived, number; bool orders; };
 static Fiber fibers[1024];
 static Meeting warp_meetings[32], block_meeting;
 static jmp_buf scheduler;
 static unsigned long events;  // a whole turn without one is a deadlock
 
-static void yield() { if (!_setjmp(fibers[threadIdx.x].state)) _longjmp(scheduler, 1); }
-static void end_if_all_came(Meeting& meeting) {
+UNWATCHED static void yield() { if (!_setjmp(fibers[threadIdx.x].state)) _longjmp(scheduler, 1); }
+UNWATCHED static void end_if_all_came(Meeting& meeting) {
   events++;
-  if (meeting.arrived == meeting.expected) meeting.arrived = 0, meeting.number++;
+  if (meeting.arrived != meeting.expected) return;
+  if (meeting.orders) end_phase(&meeting);
+  meeting.arrived = 0, meeting.orders = false, meeting.number++;
 }
-static void meet(Meeting& meeting) {
+UNWATCHED static void meet(Meeting& meeting) {
   const unsigned number = meeting.number;
   meeting.arrived++, end_if_all_came(meeting);
   while (meeting.number == number) yield();
 }
-static void __syncthreads() { meet(block_meeting); }
-static void __syncwarp() { meet(warp_meetings[threadIdx.x / 32]); }
+static void synchronize(Meeting& meeting) {
+  release_to(&meeting), meeting.orders = true;
+  meet(meeting);
+  acquire_from(&meeting);
+}
+static void __syncthreads() { synchronize(block_meeting); }
+static void __syncwarp() { synchronize(warp_meetings[threadIdx.x / 32]); }
 static void __threadfence() {}
 
 // What every lane of the warp offered. Two buffers take turns, so one meeting is enough.
 struct Offer { unsigned words[6]; };
-static const Offer* exchange(const Offer& offer) {
+UNWATCHED static const Offer* exchange(const Offer& offer) {
   static Offer offers[32][2][32];
   Offer* const all = offers[threadIdx.x / 32][fibers[threadIdx.x].exchanges++ % 2];
   all[threadIdx.x % 32] = offer;
-  __syncwarp();
+  meet(warp_meetings[threadIdx.x / 32]);
   return all;
 }
 
@@ -86,8 +97,8 @@ template <typename T> T __ldcg(const T* from) {
   if ((size_t)from % alignof(T)) fputs("misaligned load\n", stderr), abort();
   return *from;
 }
-static int atomicAdd(int* to, int value) { return (*to += value) - value; }
-template <typename T> void atomicMax(T* to, T value) { *to = max(*to, value); }
+UNWATCHED static int atomicAdd(int* to, int value) { return note_atomic(to, 4), (*to += value) - value; }
+template <typename T> UNWATCHED void atomicMax(T* to, T value) { note_atomic(to, sizeof(T)), *to = max(*to, value); }
 static unsigned atomicInc(unsigned* to, unsigned limit) {
   const unsigned old = *to;
   *to = old >= limit ? 0 : old + 1;
@@ -105,7 +116,7 @@ static void start_thread() {
   }
 }
 
-static __attribute__((noinline)) void resume(Fiber& fiber) {
+UNWATCHED static __attribute__((noinline)) void resume(Fiber& fiber) {
   constexpr size_t STACK = 32 * 1024;
   static char stacks[1024][STACK];
   static ucontext_t context;
@@ -118,12 +129,14 @@ static __attribute__((noinline)) void resume(Fiber& fiber) {
   setcontext(&context);
 }
 
-// False on a deadlock, or on a write past the shared memory that the launch asked for.
-extern "C" bool launch(const void* args, unsigned across, unsigned down, unsigned threads, unsigned shared_bytes) {
+// Says what went wrong, if anything did.
+extern "C" UNWATCHED const char* launch(
+    const void* args, unsigned across, unsigned down, unsigned threads, unsigned shared_bytes) {
   argument = args, gridDim = {across, down}, blockDim = {threads, 1};
   for (unsigned block = 0; block < across * down; block++) {
     blockIdx = {block % across, block / across}, block_meeting = {threads};
     memset(shared_memory, 0xff, shared_bytes + 4096);
+    watch_block(__start_shared, __stop_shared, &threadIdx.x, threads);
     for (Meeting& meeting : warp_meetings) meeting = {32};
     for (unsigned i = 0; i < threads; i++) fibers[i].done = false, fibers[i].exchanges = 0;
     while (block_meeting.expected) {
@@ -136,9 +149,12 @@ extern "C" bool launch(const void* args, unsigned across, unsigned down, unsigne
           }
         }
       }
-      if (events == at_turn) return false;
+      if (events == at_turn) return "a deadlock";
     }
-    for (size_t i = shared_bytes; i < shared_bytes + 4096; i++) if (shared_memory[i] != 0xff) return false;
+    if (first_race()) return first_race();
+    for (size_t i = shared_bytes; i < shared_bytes + 4096; i++) {
+      if (shared_memory[i] != 0xff) return "a write past the shared memory that the launch asked for";
+    }
   }
-  return true;
+  return nullptr;
 }

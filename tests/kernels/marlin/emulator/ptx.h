@@ -7,8 +7,8 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-static float from_f16(u16 bits) { return bits_as<_Float16>(bits); }
-static float from_half(u32 bits) { return BF16 ? __uint_as_float(bits << 16) : from_f16(bits); }
+UNWATCHED static float from_f16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+UNWATCHED static float from_half(u32 bits) { return BF16 ? __builtin_bit_cast(float, bits << 16) : from_f16(bits); }
 static u32 to_half(double value) {
   if (!BF16) return bits_as<u16>((_Float16)(float)value);
   const u32 bits = __float_as_uint(value);
@@ -32,34 +32,38 @@ static u32 pick_bytes(u32 a, u32 b, u32 which) {
 static void pin(u32&) {}
 template <int COUNT> void sync_first() {
   static Meeting meeting = {COUNT * 32};
-  meet(meeting);
+  synchronize(meeting);
 }
 static void wait_for_inputs() {}
 static void let_next_start() {}
 static u64 cache_policy(bool) { return 0; }
 
-static void copy16_or_zero(u32 to, const void* from, bool inside) {
+UNWATCHED static void copy16_or_zero(u32 to, const void* from, bool inside) {
   // Static shared arrays may lie before the dynamic memory.
-  *(uint4*)(shared_memory + (int)to) = inside ? __ldcg((const uint4*)from) : uint4{};
+  uint4* const place = (uint4*)(shared_memory + (int)to);
+  note_copy(place, 16), *place = inside ? __ldcg((const uint4*)from) : uint4{};
 }
 static void copy16(u32 to, const void* from) { copy16_or_zero(to, from, true); }
-static void commit_copies() {}
-template <int> void wait_for_copies() {}
+static void commit_copies() { note_commit(); }
+template <int PENDING> void wait_for_copies() { note_wait(PENDING); }
 
 struct Barrier { u16 expected, arrived, phase; };
 static void init_barrier(u32 at, int arrivals) { *(Barrier*)(shared_memory + at) = {(u16)arrivals}; }
-static void arrive_if(u32 at, bool wanted) {
+UNWATCHED static void arrive(u32 at) {
   Barrier& barrier = *(Barrier*)(shared_memory + at);
-  if (wanted && ++barrier.arrived == barrier.expected) barrier.arrived = 0, barrier.phase ^= 1, events++;
+  note_atomic(&barrier, sizeof barrier);
+  if (++barrier.arrived == barrier.expected) end_phase(&barrier), barrier.arrived = 0, barrier.phase ^= 1, events++;
 }
-static void arrive_after_copies(u32 at) { arrive_if(at, true); }
-static void wait_for_phase(u32 at, u32 parity) {
+static void arrive_if(u32 at, bool wanted) { if (wanted) release_to(shared_memory + at), arrive(at); }
+static void arrive_after_copies(u32 at) { release_copies_to(shared_memory + at), arrive(at); }
+UNWATCHED static void wait_for_phase(u32 at, u32 parity) {
+  note_atomic(shared_memory + at, sizeof(Barrier));
   while (((volatile Barrier*)(shared_memory + at))->phase == parity) yield();
-  events++;
+  acquire_from(shared_memory + at), events++;
 }
 
 // Result i of lane 4g + t is row g + 8 * (i / 2) and column 2t + i % 2. `product` multiplies a word of A by one of B.
-template <typename Sum, typename Product> void multiply_fragments(Sum* c, const Offer& own, Product product) {
+template <typename Sum, typename Product> UNWATCHED void multiply_fragments(Sum* c, const Offer& own, Product product) {
   const Offer* const all = exchange(own);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; i++) {
@@ -69,12 +73,12 @@ template <typename Sum, typename Product> void multiply_fragments(Sum* c, const 
   }
 }
 static void mma(float* c, const u32* a, u32 b0, u32 b1) {
-  multiply_fragments(c, {a[0], a[1], a[2], a[3], b0, b1}, [](u32 x, u32 y) {
+  multiply_fragments(c, {a[0], a[1], a[2], a[3], b0, b1}, [](u32 x, u32 y) UNWATCHED {
     return from_half(x) * from_half(y) + from_half(x >> 16) * from_half(y >> 16);
   });
 }
 static void mma_bytes(int* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  multiply_fragments(c, {a0, a1, a2, a3, b0, b1}, [](u32 x, u32 y) {
+  multiply_fragments(c, {a0, a1, a2, a3, b0, b1}, [](u32 x, u32 y) UNWATCHED {
     int sum = 0;
     for (int at = 0; at < 32; at += 8) sum += (u8)(x >> at) * (signed char)(y >> at);
     return sum;

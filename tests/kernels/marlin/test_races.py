@@ -1,0 +1,45 @@
+"""The sm_80 products in the emulator, which looks for races in shared memory, and proof that it finds them."""
+
+import pytest
+import torch
+
+from aoquant.kernels.marlin import compiler
+from aoquant.kernels.marlin.programs import Gemm
+from tests.kernels.marlin import emulator
+from tests.kernels.marlin.cases import ACT_ORDER, own
+from tests.kernels.marlin.checks import Watched, check_dense, check_experts, check_swiglu
+
+INT4 = own("int4wo-128")
+
+
+@pytest.fixture
+def marlin(monkeypatch):
+    emulator.emulate(monkeypatch)
+    return Watched(lambda _: emulator.GPU, "cpu")
+
+
+@pytest.mark.parametrize("kind", [INT4, ACT_ORDER, pytest.param(own("fp8wo"), marks=pytest.mark.slow)], ids=str)
+def test_every_launch(marlin, kind):
+    check_dense(marlin, kind.weight(80, 1160), [1, 5, 16, 20, 300], torch.bfloat16)
+    check_experts(marlin, kind.weight(41, 200, experts=[9]), 2, [2, 20], torch.bfloat16)
+    check_swiglu(marlin, kind, (9, 2, 200, 48), [2, 10, 90], torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("source", "right", "wrong", "tiling"),
+    [
+        ("gemv.cu", "  }\n  __syncthreads();\n\n  for (int output", "  }\n  for (int output", None),
+        ("gemv.cu", "wait_for_copies<DEPTH - 1>", "wait_for_copies<DEPTH>", None),
+        ("gemv.cu", "__syncwarp();\n    ask(", "ask(", None),
+        ("gemm_load.cuh", "arrive_after_copies(ring.full())", "arrive_if(ring.full(), true)", Gemm(16, 4, 1)),
+        ("gemm.cu", "if (!CLUSTERED) sync_first<WARPS>();", "", Gemm(8, 8, 1, teams=2, spread=True)),
+    ],
+    ids=["block barrier", "late copy", "warp barrier", "ring", "teams"],
+)
+def test_a_missing_wait_is_found(marlin, monkeypatch, source, right, wrong, tiling):
+    sources = compiler._sources()
+    assert sources[source].count(right) == 1
+    monkeypatch.setattr(compiler, "_sources", lambda: {**sources, source: sources[source].replace(right, wrong)})
+    marlin.forced = tiling
+    with pytest.raises(AssertionError, match="races with"):
+        check_dense(marlin, INT4.weight(256, 8192), [1], torch.bfloat16)

@@ -1,0 +1,48 @@
+"""The small GPU tests again, under NVIDIA's compute-sanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.kernels.marlin.wide_matmuls import WideMatmuls
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing(tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kne=run", "--error-exitcode", "1"]
+    sanitizer += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for functions that it may not have
+    small = "small_products or test_attention or test_stream or test_pick or test_projection or shared_expert"
+    folders = Path(__file__).parent, Path(__file__).parents[2] / "decode" / "fused"
+    tests = [sys.executable, "-m", "pytest", "-q", *folders, "-m", "gpu", "-k", small]
+    if tool == "racecheck":
+        tests += ["-p", WideMatmuls.__module__]
+    # Without torch's allocator, each tensor is an allocation of its own, whose ends the sanitizer knows.
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    subprocess.run(sanitizer + tests, env=environment, cwd=Path(__file__).parents[3], check=True)
+
+
+@pytest.mark.parametrize("grad", [torch.no_grad, torch.inference_mode])
+def test_matmuls_are_widened(grad):
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((2, 3, 8), (5, 8), (5,)))
+    seen = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.overloadpacket.__name__.endswith(("mm", "matmul", "linear")):
+                seen.append(args[0].dtype)
+            return function(*args, **(kwargs or {}))
+
+    with grad(), Recording(), WideMatmuls():
+        out, _ = torch.nn.functional.linear(x, weight, bias), x @ x.mT
+    assert seen == [torch.float64] * 2
+    assert torch.equal(out, (x.double() @ weight.double().T + bias).bfloat16())

@@ -1,0 +1,25 @@
+"""A pytest plugin that runs torch's own 16-bit matmuls in float64.
+
+racecheck has ended with an internal error in the tests that run one of cuBLAS's 16-bit products, and in no other.
+"""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+# Under inference_mode the first two arrive whole.
+MATMULS = aten.linear.default, aten.matmul.default, aten.mm.default, aten.addmm.default, aten.bmm.default
+
+
+class WideMatmuls(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function not in MATMULS or types or args[0].dtype not in (torch.float16, torch.bfloat16):
+            return function(*args, **(kwargs or {}))
+        return function(*(None if arg is None else arg.double() for arg in args), **(kwargs or {})).to(args[0].dtype)
+
+
+@pytest.fixture(autouse=True)
+def wide_matmuls():
+    with WideMatmuls():
+        yield
