@@ -37,9 +37,11 @@ def test_every_launch(marlin, kind):
     ids=["block barrier", "late copy", "warp barrier", "ring", "teams"],
 )
 def test_a_missing_wait_is_found(marlin, monkeypatch, source, right, wrong, tiling):
-    sources = compiler._sources()
+    marlin.forced, weight, sources = tiling, INT4.weight(256, 8192), compiler._sources()
+    check_dense(marlin, weight, [1], torch.bfloat16)
     assert sources[source].count(right) == 1
     monkeypatch.setattr(compiler, "_sources", lambda: {**sources, source: sources[source].replace(right, wrong)})
-    marlin.forced = tiling
+    broken = Watched(marlin.describe, "cpu")
+    broken.forced = tiling
     with pytest.raises(AssertionError, match="races with"):
-        check_dense(marlin, INT4.weight(256, 8192), [1], torch.bfloat16)
+        check_dense(broken, weight, [1], torch.bfloat16)
