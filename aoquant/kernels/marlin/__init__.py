@@ -127,7 +127,7 @@ class Marlin(Kernel):
         residual: bool = False,
         shared: int = 0,
     ) -> Swiglu | None:
-        """Only the GEMV does the last two. `residual` is a wish, but without `shared` there is no result."""
+        """Only the GEMV does the last two. Where the GEMM runs, `residual` is ignored and `shared` gives None."""
         slots, top_k = ids.numel(), ids[1]
         common = {"experts": experts, "shared": shared}
         first = self._product(gate_up, dtype, device, slots, fan=top_k, gated=True, **common)
