@@ -8,7 +8,7 @@ import struct
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from aoquant.kernels.marlin.compiler import Program, machine_code
 
 _POINTERS = struct.Struct("12q")  # the first part of `Args` in cuda/args.cuh
 _FUSED_AT = 128  # where its third part starts
+_MAP, _MAP_AT = struct.Struct("128s"), 256  # its tensor map, and where that starts
 
 
 class Sizes(NamedTuple):
@@ -30,6 +31,14 @@ class Sizes(NamedTuple):
     experts: int = 1
     fan: int = 1
     batches: int = 0
+
+
+class Boxes(NamedTuple):
+    """How the copy engine cuts up x: into boxes of 128 bytes by `height` rows."""
+
+    row_bytes: int
+    rows: int
+    height: int
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,7 @@ class Launch:
     sizes: Sizes = Sizes()  # noqa: RUF009
     shared_bytes: int = 0
     cluster: int = 1
+    boxes: Boxes | None = None
 
 
 class Launcher:
@@ -91,11 +101,11 @@ class Launcher:
         config.sharedMemBytes = launch.shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)
 
-        self._args = ctypes.create_string_buffer(256)  # the driver takes as much as the kernel declares
+        self._args = ctypes.create_string_buffer(_MAP_AT + _MAP.size)  # the driver takes as much as the kernel declares
         struct.pack_into(f"{len(launch.sizes)}i", self._args, _POINTERS.size, *launch.sizes)
         self._arg_list = ctypes.c_void_p(ctypes.addressof(self._args))
         self._arg_list_address = ctypes.addressof(self._arg_list)
-        self._stream = 0
+        self._stream, self._boxes = 0, launch.boxes
         self._lock = threading.Lock()  # the driver reads the arguments with the GIL released
 
     def __call__(
@@ -121,6 +131,8 @@ class Launcher:
             )
             if fused:
                 struct.pack_into(f"{len(fused)}q", self._args, _FUSED_AT, *fused)
+            if self._boxes:
+                _MAP.pack_into(self._args, _MAP_AT, _tensor_map(self._device, x, x_stride, self._boxes))
             self._send()
 
     def with_words(self, *words: int) -> None:
@@ -165,6 +177,27 @@ def _context(device: int) -> Iterator[None]:
         yield
     finally:
         driver.cuCtxPopCurrent()
+
+
+@lru_cache(4096)  # torch hands out the same addresses again and again
+def _tensor_map(device: int, address: int, stride: int, boxes: Boxes) -> bytes:
+    from cuda.bindings import driver
+
+    with _context(device):
+        result = driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2,
+            address,
+            [driver.cuuint64_t(boxes.row_bytes), driver.cuuint64_t(boxes.rows)],
+            [driver.cuuint64_t(stride)],
+            [driver.cuuint32_t(128), driver.cuuint32_t(boxes.height)],
+            [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(_checked(result).getPtr(), _MAP.size)
 
 
 @cache

@@ -105,7 +105,7 @@ class Multiply:
         x = x.reshape(-1, self._width)
         if self._width % 8:
             return torch.nn.functional.pad(x, (0, -self._width % 8)).contiguous()
-        if x.stride(1) != 1 or x.stride(0) % 8 or x.stride(0) >= 2**30 or x.data_ptr() % 16:
+        if x.stride(1) != 1 or x.stride(0) % 8 or not self._width <= x.stride(0) < 2**30 or x.data_ptr() % 16:
             return x.clone(memory_format=torch.contiguous_format)
         return x
 

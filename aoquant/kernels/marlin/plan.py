@@ -29,8 +29,9 @@ _WGMMA_BLOCKS = {
     32: [(8, 1, 2), (4, 1, 3)],
     64: [(8, 1, 2), (4, 1, 2), (8, 2, 1), (12, 1, 1), (8, 1, 1)],
     **{rows: [(8, 1, 1), (8, 2, 1)] for rows in (80, 96, 112)},
-    128: [(8, 1, 1), (8, 2, 1), (12, 1, 1)],
+    **{rows: [(8, 1, 1), (8, 2, 1), (12, 1, 1)] for rows in (128, 144)},
     160: [(8, 1, 1), (8, 2, 1)],
+    **{rows: [(8, 1, 1)] for rows in (176, 208)},
 }
 _MMA_BLOCKS = {rows: [(8, 1, 1), (4, 2, 1), (4, 1, 1)] for rows in (16, 32, 64)}
 # The share of the processors that clusters of each size can occupy: a cluster cannot straddle two groups of them.
@@ -179,11 +180,11 @@ def microseconds(product: Product, tiling: Gemm) -> float:
     blocks = max(blocks, _CROWDING * tiling.resident)
     tiles, rows = tiling.warps * tiling.tiles, tiling.rows / (2 if tiling.quantized else 1)
     limits = (
-        blocks * stages * (tiles * math.hypot(0 if tiling.quantized else 0.033, 0.00057 * rows) + 0.001 * rows),  # sums
-        waves * stages * (0.17 + 0.0015 * tiling.tiles * rows),  # one warp's latency
+        blocks * stages * (tiles * math.hypot(0 if tiling.quantized else 0.045, 0.0005 * rows) + 0.0008 * rows),  # sums
+        waves * stages * (0.16 + 0.0014 * tiling.tiles * rows),  # one warp's latency
         layout.tiles * layout.depth * layout.record_bytes / 2.6e6,  # memory
-        blocks * stages * tiles * layout.record_bytes / 7.8e4,  # one processor's link to it
+        blocks * stages * tiles * layout.record_bytes / 6.1e4,  # one processor's link to it
     )
     results = blocks * tiling.rows * tiles / 1000
-    exchange = 0.95 * waves + 1.6 * results if tiling.split > 1 else 0
-    return 1.7 + sum(limit**4 for limit in limits) ** 0.25 + 0.085 * results / tiling.split + exchange
+    exchange = 1.3 * waves + 1.4 * results if tiling.split > 1 else 0
+    return 1.6 + sum(limit**4 for limit in limits) ** 0.25 + 0.093 * results / tiling.split + exchange

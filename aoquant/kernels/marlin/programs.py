@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from aoquant.kernels.marlin.compiler import Program
-from aoquant.kernels.marlin.launch import Gpu, Launch, Sizes
+from aoquant.kernels.marlin.launch import Boxes, Gpu, Launch, Sizes
 from aoquant.kernels.marlin.packing import COLUMNS, Layout
 
 MMA_ROWS = 16  # up to here mma.sync is faster than wgmma
+UNMAPPED_ROWS = 48  # up to here x arrives sooner through cp.async than through a tensor map
 
 
 @dataclass(frozen=True)
@@ -198,6 +199,10 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
     for_consumers = min(248, (at_launch * threads - 128 * for_producers) // (32 * tiling.warps) // 8 * 8)
     for_producers = min(at_launch, (at_launch * threads - 32 * tiling.warps * for_consumers) // 128 // 8 * 8)
     steps = 4 if tiling.quantized else 8
+    eight_bits = layout.spec.scheme.bits == 8
+    # Beside this many sums there are registers to decode only one step ahead.
+    crowded = tiling.rows * tiling.tiles > (128 if product.experts and layout.group and eight_bits else 256)
+    mapped = gpu.hopper and not product.experts and product.rows > UNMAPPED_ROWS
     code = program(
         "gemm",
         gpu,
@@ -211,10 +216,11 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
         SPLIT=tiling.split,
         TEAMS=tiling.teams,
         WGMMA=gpu.hopper and tiling.rows > MMA_ROWS,
+        MAPPED=mapped,
         SPREAD=tiling.spread,
         RESIDUAL=product.residual and not product.experts,
         RESIDENT=tiling.resident,
-        RUN=1 if tiling.rows * tiling.tiles > 256 else steps // (2 * tiling.tiles),
+        RUN=1 if crowded else steps // (2 * tiling.tiles),
         REGISTERS=for_consumers if gpu.hopper and for_consumers > at_launch else 0,
         PRODUCER_REGISTERS=for_producers,
         EVICT=product.rows <= tiling.rows * max(1, product.experts // 2),
@@ -231,7 +237,9 @@ def gemm(product: Product, tiling: Gemm) -> Launch:
     )
     cluster = tiling.split if gpu.hopper else 1
     shared_bytes = stages(product, tiling) * stage_bytes(layout, tiling)
-    launch = Launch(code, (blocks, 1), threads, sizes, shared_bytes, cluster)
+    row_bytes = layout.depth * COLUMNS if tiling.quantized else 2 * sizes.k
+    boxes = Boxes(row_bytes, product.rows, tiling.rows) if mapped else None
+    launch = Launch(code, (blocks, 1), threads, sizes, shared_bytes, cluster, boxes)
     return half(gpu, launch, product.widens) if tiling.spread and tiling.resident == 2 else launch
 
 

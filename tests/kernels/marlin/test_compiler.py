@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from aoquant.kernels.marlin import attention, compiler, pick, plan, programs, stream
 from aoquant.kernels.marlin.multiply import launches
-from tests.kernels.marlin.cases import ACT_ORDER, GPUS, KINDS, own, product
+from aoquant.scheme import Scheme
+from tests.kernels.marlin.cases import ACT_ORDER, GPUS, KINDS, Kind, own, product
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings, which the test extra installs on Linux")
 
@@ -52,6 +54,14 @@ def test_every_kind_of_weight_compiles(gpu):
     turn = list(GPUS).index(gpu)
     products = [product(kind, gpu, (1, 16)[(i + turn) % 2], bf16=(i + turn) % 3 > 0) for i, kind in enumerate(KINDS)]
     assert compile_all((each, plan.choose(each)) for each in products) >= {"gemv", "gemm"}
+
+
+def test_high_blocks_keep_their_products_asynchronous():
+    """These are the shortest of registers: 8-bit weights with groups, in float16."""
+    kind = Kind(Scheme("fp8", 128), torch.float32)
+    products = [product(kind, "sm_90", 1000, (n, 4096), bf16=False) for n in (9728, 10240, 28672)]
+    products.append(product(kind, "sm_90", 4000, bf16=False, experts=60, fan=4, gated=True))
+    assert "gemm" in compile_all((each, plan.choose(each)) for each in products)
 
 
 @pytest.fixture

@@ -26,6 +26,10 @@ def assert_launchable(each, tiling):
             assert programs.work(each, tiling) * launch.cluster <= launch.grid[0], "the sums overwrite the ring"
             sums = defines["WARPS"] * defines["TILES"] * defines["ROWS"] * 64
             assert sums <= defines["STAGES"] * (programs.stage_bytes(each.layout, tiling) - 16)
+        assert bool(launch.boxes) == bool(defines.get("MAPPED"))
+        if launch.boxes:
+            assert each.gpu.hopper
+            assert launch.boxes.height <= 256
         assert defines.get("STAGES", 2) >= 2, "a stage is released only while the next is in use"
         assert defines.get("SPLIT", 1) <= each.layout.depth
         if defines.get("REGISTERS"):

@@ -1,5 +1,6 @@
 """The CUDA kernels against float64."""
 
+import itertools
 import threading
 from dataclasses import replace
 
@@ -51,9 +52,11 @@ def test_awkward_shapes(marlin, shape, string):
     check_dense(marlin, own(string).weight(*shape, device="cuda"), [0, 1, 7, 9, 17, 129, 2047], torch.bfloat16)
 
 
-@pytest.mark.parametrize("rows", [32, 64, 80, 96, 112, 128, 160])
+@pytest.mark.parametrize("rows", [32, 64, 80, 96, 112, 128, 144, 160, 176, 208])
 def test_small_products_on_every_tiling(marlin, rows):
     """Other cards and shapes pick other tilings. Two processors make each block walk through several pieces of work."""
+    if not marlin.gpu.hopper and rows > 80:
+        pytest.skip("blocks are at most 64 rows high here")
     weight = own("int4wo-128").weight(1000, 904, device="cuda")
     tilings = plan.dense_tilings(Product(Layout.of(Spec.of(weight)), marlin.gpu, True, rows), quantized=False)
     highest = rows if marlin.gpu.hopper else 64
@@ -63,8 +66,7 @@ def test_small_products_on_every_tiling(marlin, rows):
         check_dense(forced, weight, [rows - 1], torch.bfloat16)
 
 
-@pytest.mark.parametrize("warps", [8, 12, 16])
-@pytest.mark.parametrize("rows", [7, 15, 31])
+@pytest.mark.parametrize(("rows", "warps"), [*itertools.product([7, 15, 31], [8, 12, 16]), (63, 8), (63, 12)])
 def test_small_products_spread_over_the_processors(marlin, rows, warps):
     """13 tiles leave some of 14 processors idle and some warps of 4, and 9 records leave some teams short."""
     weight = own("int4wo-128").weight(200, 1096, device="cuda")
@@ -132,7 +134,7 @@ def test_gate_and_up_that_share_a_tile(marlin):
     check_swiglu(marlin, own("int4wo-128"), (5, 2, 100, 108), [0, 1, 50], torch.bfloat16)
 
 
-@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("rows", [1, 40, 100])
 def test_inputs_with_any_strides(marlin, rows):
     weight = own("int4wo-128").weight(64, 256, device="cuda")
     packed, spec = pack(marlin, weight)
@@ -144,10 +146,20 @@ def test_inputs_with_any_strides(marlin, rows):
         flat[: rows * 260].view(rows, 260)[:, :256],
         flat[: rows * 256].view(256, rows).T,
         flat[:256].expand(rows, 256),
+        flat.as_strided((rows, 256), (8, 1)),
         flat[: rows * 256].view(1, rows, 1, 256),
     ):
         bias = randn(128)[::2]
         assert_product(marlin.linear(x, packed, spec, bias), x, exact(weight), bias)
+
+
+@pytest.mark.parametrize("rows", [1, 20, 100])
+def test_what_lies_beside_the_input_is_not_read(marlin, rows):
+    """Blocks are padded with zero weights, which a NaN would get past."""
+    weight = own("int4wo-128").weight(64, 200, device="cuda")
+    around = torch.full((rows + 200, 512), torch.nan, dtype=torch.bfloat16, device="cuda")
+    x = around[8 : 8 + rows, 8:208].copy_(randn(rows, 200))
+    assert_product(marlin.linear(x, *pack(marlin, weight), None), x, exact(weight))
 
 
 @MAIN

@@ -1,6 +1,6 @@
 """A pytest plugin that runs torch's own 16-bit matmuls in float64.
 
-racecheck has ended with an internal error in the tests that run one of cuBLAS's 16-bit products, and in no other.
+CUDA 13.0's racecheck ends with an internal error on sm_90 in cuBLAS's 16-bit products, even with no other kernel run.
 """
 
 import pytest

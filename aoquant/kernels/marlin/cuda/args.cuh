@@ -35,6 +35,9 @@ struct Args {
   const u16* norm;      // the weight of an RMS norm of x
   const u16* residual;  // added to y
   Matrix later[2];      // those after the first
+#if MAPPED
+  alignas(128) u8 x_map[128];  // the driver's tensor map of x
+#endif
 };
 
 #ifdef FLOAT_SHARES

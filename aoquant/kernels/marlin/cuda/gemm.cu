@@ -8,59 +8,7 @@
 // without clusters through float32 copies of y that combine.cu adds. TEAMS do the same inside a block.
 #include "gemm_load.cuh"
 #include "gemm_multiply.cuh"
-
-constexpr int RESULTS = GATED ? 1 : TILES;
-
-// Turns a lane's sums into its two neighbouring columns of y, for each of its tiles.
-struct Output {
-  float2 scale[TILES], bias[RESULTS];
-  int column[RESULTS];
-
-  INLINE Output(const Args& args, const Work& work, int warp, int lane) {
-    const bool real = !GROUPED || work.expert < args.experts;
-    const bool biased = !GATED && !WEIGHTED && real && (CLUSTERED || blockIdx.x % SPLIT == 0);
-    UNROLL for (int tile = 0; tile < TILES; tile++) {
-      const int stored = work.stored_tile(args, warp * TILES + tile);
-      scale[tile] = !GROUP && real ? ((const float2*)tile_at(args, stored).row_scales)[lane / 4] : float2{1, 1};
-    }
-    UNROLL for (int i = 0; i < RESULTS; i++) {
-      column[i] = work.has(warp * TILES + i) ? work.out_tile(warp * TILES + i) * 16 + lane / 4 * 2 : args.n;
-      const Matrix matrix = matrix_of(args, column[i] / 16);
-      const u16* from = matrix.bias + (i64)work.expert * args.n + column[i] - matrix.first_tile * 16;
-      bias[i].x = biased && matrix.bias && column[i] < args.n ? low(from[0]) : 0;
-      bias[i].y = biased && matrix.bias && column[i] + 1 < args.n ? low(from[1]) : 0;
-    }
-  }
-
-  // `sums` is one m16n8 result a tile: {first column, second column} by {even row, odd row}.
-  INLINE void store(const Args& args, const float4 (&sums)[TILES], int odd, int slot, float factor) const {
-    float2 values[TILES];
-    UNROLL for (int tile = 0; tile < TILES; tile++) {
-      values[tile] = {(odd ? sums[tile].y : sums[tile].x) * scale[tile].x * factor,
-                      (odd ? sums[tile].w : sums[tile].z) * scale[tile].y * factor};
-    }
-    if (GATED) values[0] = {silu(values[0].x) * values[TILES - 1].x, silu(values[0].y) * values[TILES - 1].y};
-    UNROLL for (int i = 0; i < RESULTS; i++) {
-      const int left = args.n - column[i];
-      const i64 at = (i64)slot * args.n + column[i];
-      // Left to itself, the compiler fuses this sum for some rows only, and an expert's rows come in any order.
-      float2 value = {__fadd_rn(values[i].x, bias[i].x), __fadd_rn(values[i].y, bias[i].y)};
-      if (RESIDUAL && left > 0) value.x += low(__ldcg(args.residual + at));
-      if (RESIDUAL && left > 1) value.y += low(__ldcg(args.residual + at + 1));
-      if (SPLIT > 1 && !CLUSTERED) {
-        float* to = (float*)args.y + ((i64)slot * SPLIT + blockIdx.x % SPLIT) * args.n + column[i];
-        if (left > 0) to[0] = value.x;
-        if (left > 1) to[1] = value.y;
-      } else {
-        u16* to = (u16*)args.y + at;
-        const u32 pair = pair_of(value.x, value.y);
-        if (!ODD_WIDTH && left > 0) *(u32*)to = pair;
-        if (ODD_WIDTH && left > 0) to[0] = pair;
-        if (ODD_WIDTH && left > 1) to[1] = pair >> 16;
-      }
-    }
-  }
-};
+#include "gemm_store.cuh"
 
 template <int N> INLINE void consume(const Args& args, const Work& work, Ring& ring, int warp, int lane) {
   const int team = team_of(warp), member = member_of(warp);
@@ -81,8 +29,9 @@ template <int N> INLINE void consume(const Args& args, const Work& work, Ring& r
     return float4{(float)four[0], (float)four[1], (float)four[2], (float)four[3]};
   };
 
-  constexpr int SHARERS = CLUSTERED ? SPLIT : 1;
-  constexpr bool EXCHANGED = SHARERS * TEAMS > 1;
+  constexpr int SHARERS = CLUSTERED ? SPLIT : 1, TAKERS = SHARERS * TEAMS;
+  constexpr bool EXCHANGED = TAKERS > 1;
+  static_assert(!EXCHANGED || !GROUPED);
   // [team][member][tile][N / 8][lane]
   auto exchange = [&](int its_team, int i) {
     return (float4*)ring.memory + ((its_team * MEMBERS + member) * TILES * N / 8 + i) * 32 + lane;
@@ -95,21 +44,24 @@ template <int N> INLINE void consume(const Args& args, const Work& work, Ring& r
     if (CLUSTERED) sync_cluster();
 #endif
   }
-  UNROLL for (int j = 0; j < N / 8; j++) {
-    const int turn = (member * (N / 8) + j) % (SHARERS * TEAMS);
-    if (EXCHANGED && (j * 8 >= work.rows || turn != blockIdx.x % SHARERS * TEAMS + team)) continue;
+  // Those that share the work take its runs of eight rows in turn.
+  const int first = (blockIdx.x % SHARERS * TEAMS + team + member * (N / 8)) % TAKERS;
+  UNROLL for (int turn = 0; turn < N / 8; turn += TAKERS) {
+    const int j = EXCHANGED ? turn + first : turn;
+    if (EXCHANGED && turn + TAKERS > N / 8 && j * 8 >= work.rows) break;
     float4 totals[TILES];
     UNROLL for (int tile = 0; tile < TILES; tile++) {
-      totals[tile] = EXCHANGED ? float4{} : own(tile, j);
+      totals[tile] = EXCHANGED ? float4{} : own(tile, turn);
       UNROLL for (int i = 0; EXCHANGED && i < TEAMS; i++) {
         add_from_cluster<SHARERS>(totals[tile], exchange(i, tile * N / 8 + j));
       }
     }
+    float held = factors[turn / 4];
+    UNROLL for (int i = turn / 4 + 1; EXCHANGED && i * 32 < N; i++) held = j >= 4 * i ? factors[i] : held;
     UNROLL for (int odd = 0; odd < 2; odd++) {
       const int row = j * 8 + lane % 4 * 2 + odd;
-      const int slot = GROUPED ? __shfl_sync(~0u, slots[j / 4], row % 32) : work.first_row + row;
-      const float factor = QUANTIZED || WEIGHTED ? __shfl_sync(~0u, factors[j / 4], row % 32) : 1;
-      if (row < work.rows) output.store(args, totals, odd, slot, factor);
+      const int slot = GROUPED ? __shfl_sync(~0u, slots[turn / 4], row % 32) : work.first_row + row;
+      output.store(args, totals, j, odd, slot, QUANTIZED || WEIGHTED ? __shfl_sync(~0u, held, row % 32) : 1);
     }
   }
 }
@@ -129,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid
   Ring ring = {memory};
   if (threadIdx.x < STAGES) {
     const Ring at = {memory, (int)threadIdx.x};
-    init_barrier(at.full(), PRODUCERS + (BULK ? 4 : 0));
+    init_barrier(at.full(), BY_LANES * PRODUCERS + BULK * 4 + MAPPED);
     init_barrier(at.empty(), WARPS * 32);
 #if HOPPER
     fence_for_bulk_copies();

@@ -7,6 +7,7 @@
 // GROUPED: the rows are slots, gathered by expert.  GATED: a warp's two tiles are a gate's and an up projection's.
 // WEIGHTED: each row of y is multiplied by its slot's share.  EVICT: each weight is read only once.
 // RESIDUAL: that is added last.  WGMMA: sm_90's instruction is used, not mma.sync.
+// MAPPED: the copy engine reads x, through a tensor map.
 #pragma once
 #include "record.cuh"
 
@@ -15,6 +16,7 @@ constexpr int MEMBERS = WARPS / TEAMS, BLOCK_TILES = MEMBERS * TILES, OUT_TILES 
 constexpr int X_BYTES = QUANTIZED ? 128 : 256, X_RECORD = ROWS * X_BYTES;  // of 128 columns: one row, and all
 constexpr int X_STAGE = TEAMS * X_RECORD, W_TILE = TEAMS * RECORD, W_STAGE = BLOCK_TILES * W_TILE;
 constexpr bool BULK = HOPPER && !ROW_MAJOR;
+constexpr bool BY_LANES = !BULK || !MAPPED;  // some of a stage comes through cp.async
 constexpr bool CLUSTERED = HOPPER && SPLIT > 1;
 // Blocks of rows that are worked on together, so that their x and their weights stay in L2.
 constexpr int BAND = EVICT ? 1 : 2048 / ROWS;

@@ -2,11 +2,58 @@
 #pragma once
 #include "gemm.cuh"
 
+// Starts copying x's part of each stage, for one piece of work. Rows and columns past the last become zeros.
+#if MAPPED
+struct Input {
+  INLINE Input(const Args&, const Work&, int, int) {}
+
+  INLINE void ask(const Args& args, const Work& work, const Ring& ring, int record, int warp) const {
+    constexpr int BOXES = X_BYTES / 128;
+    const int boxes = BOXES * (TEAMS == 1 ? 1 : min(TEAMS, work.records - record));
+    if (warp > 0 || !elected()) return;
+    arrive_expecting(ring.full(), boxes * ROWS * 128);
+    UNROLL for (int i = 0; i < TEAMS * BOXES; i++) {
+      const int byte = (work.first_record + record) * X_BYTES + i * 128;
+      if (i < boxes) copy_box(ring.x() + i * ROWS * 128, args.x_map, byte, work.first_row, ring.full());
+    }
+  }
+};
+#else
+struct Input {
+  static constexpr int PIECES = X_BYTES / 16, AT_ONCE = PRODUCERS / PIECES, PASSES = ROWS / AT_ONCE;
+  static_assert(ROWS % AT_ONCE == 0);
+  int piece, first_row;
+  int gathered[(PASSES + PIECES - 1) / PIECES];  // the lanes that copy the same rows each look up one of them
+
+  INLINE Input(const Args& args, const Work& work, int warp, int lane) {
+    piece = lane % PIECES, first_row = (warp * 32 + lane) / PIECES;
+    UNROLL for (int i = 0; GROUPED && i * PIECES < PASSES; i++) {
+      gathered[i] = work.slot(args, min(first_row + (i * PIECES + piece) * AT_ONCE, work.rows - 1)) / args.fan;
+    }
+  }
+
+  INLINE void ask(const Args& args, const Work& work, const Ring& ring, int record, int) const {
+    const u32 stride = args.x_stride, place = piece / 8 * ROWS * 128 + first_row * 128 + (piece ^ first_row) % 8 * 16;
+    UNROLL for (int team = 0; team < TEAMS; team++) {
+      if (team > 0 && record + team >= work.records) break;
+      const u32 offset = (work.first_record + record + team) * X_BYTES + piece * 16;
+      const int rows = QUANTIZED || offset < 2 * args.k ? work.rows - first_row : 0;
+      const u8* const from = pinned(args.x + (GROUPED ? 0 : (u64)(work.first_row + first_row) * stride) + offset);
+      UNROLL for (int i = 0; i < PASSES; i++) {
+        const u32 row = GROUPED ? __shfl_sync(~0u, gathered[i / PIECES], i % PIECES, PIECES) : i * AT_ONCE;
+        const u32 to = ring.x() + team * X_RECORD + place + i * AT_ONCE * 128;
+        copy16_or_zero(to, from + (u64)row * stride, i * AT_ONCE < rows);
+      }
+    }
+  }
+};
+#endif
+
 INLINE void produce(const Args& args, Ring ring, int warp, int lane) {
-  constexpr int OWN_TILES = (BLOCK_TILES + 3) / 4, PIECES = X_BYTES / 16, AT_ONCE = PRODUCERS / PIECES;
-  constexpr int PASSES = (ROWS + AT_ONCE - 1) / AT_ONCE;
-  const int piece = lane % PIECES, first_row = (warp * 32 + lane) / PIECES;
-  const u32 x_place = piece / 8 * ROWS * 128 + first_row * 128 + (piece ^ first_row) % 8 * 16;
+  constexpr int OWN_TILES = (BLOCK_TILES + 3) / 4;
+#if MAPPED
+  if (warp == 0 && elected()) prefetch_map(args.x_map);
+#endif
   const u64 policy = cache_policy(EVICT);
 
   bool waited = false;
@@ -46,32 +93,14 @@ INLINE void produce(const Args& args, Ring ring, int warp, int lane) {
       waited = true;
     }
 
-    // The lanes that copy the same rows each look up one of them, which spares registers.
-    int gathered[(PASSES + PIECES - 1) / PIECES];
-    UNROLL for (int i = 0; GROUPED && i * PIECES < PASSES; i++) {
-      gathered[i] = work.slot(args, min(first_row + (i * PIECES + piece) * AT_ONCE, work.rows - 1)) / args.fan;
-    }
-    const u32 stride = args.x_stride;
+    const Input input(args, work, warp, lane);
     for (int record = 0; record < work.records; record += TEAMS, ring.advance()) {
       if (record >= early) {
         wait_for_phase(ring.empty(), ring.lap ^ 1);
         ask_for_weights(ring, record);
       }
-      // Rows past the last keep whatever the stage held: their results are never stored.
-      UNROLL for (int team = 0; team < TEAMS; team++) {
-        if (team > 0 && record + team >= work.records) break;
-        const int offset = (work.first_record + record + team) * X_BYTES + piece * 16;
-        const bool inside = QUANTIZED || offset < 2 * args.k;
-        const u8* from = args.x + (inside ? offset : 0) + (GROUPED ? 0 : (u64)(work.first_row + first_row) * stride);
-        UNROLL for (int i = 0; i < PASSES; i++) {
-          const u32 row = GROUPED ? __shfl_sync(~0u, gathered[i / PIECES], i % PIECES, PIECES) : 0;
-          if (!GROUPED && i > 0) from += (u64)AT_ONCE * stride;
-          if (first_row + i * AT_ONCE < work.rows) {
-            copy16_or_zero(ring.x() + team * X_RECORD + x_place + i * AT_ONCE * 128, from + (u64)row * stride, inside);
-          }
-        }
-      }
-      arrive_after_copies(ring.full());
+      input.ask(args, work, ring, record, warp);
+      if (BY_LANES) arrive_after_copies(ring.full());
     }
   }
   commit_copies();

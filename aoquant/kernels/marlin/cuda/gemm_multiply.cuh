@@ -49,7 +49,7 @@ template <int N> INLINE void multiply(Sum (&sums)[TILES][N / 2], Ring& ring, int
   const int team = team_of(warp), own = records_of(warp);
   _Pragma("unroll 1") for (int record = team; record < records; record += TEAMS, ring.advance()) {
     wait_for_phase(ring.full(), ring.lap);
-    fence_for_bulk_copies();
+    if (!MAPPED) fence_for_bulk_copies();
     const u64 descriptor = SWIZZLED_128 | ((ring.x() + team * X_RECORD) & 0x3ffff) >> 4;
     Operands operands;
     UNROLL for (int run = 0; run < STEPS / RUN; run++) {

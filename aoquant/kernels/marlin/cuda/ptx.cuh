@@ -59,6 +59,11 @@ INLINE u32 pick_bytes(u32 a, u32 b, u32 which) {  // a digit of 8 or more spread
 }
 // Has the value worked out by here. The compiler would rather keep what it is made of, in more registers.
 INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+// The same for an address that many offsets are added to, which the compiler would add its parts to one by one.
+template <typename T> INLINE T* pinned(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
 INLINE u32 word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 // Four neighbouring lanes hold a 4 x 4 matrix of words, a row each, and get its columns.
@@ -70,6 +75,11 @@ INLINE uint4 transpose_quad(uint4 v) {
   };
   exchange(v.x, v.y, 1), exchange(v.z, v.w, 1), exchange(v.x, v.z, 2), exchange(v.y, v.w, 2);
   return v;
+}
+
+INLINE void store_if(u32* to, u32 value, bool wanted) {  // a predicate, where the compiler would branch
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b32 [%0], %1;}"
+               ::"l"(to), "r"(value), "r"((u32)wanted) : "memory");
 }
 
 // ---- between lanes ----
@@ -177,6 +187,12 @@ INLINE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier, u64 poli
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1], %2, [%3], %4;"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+}
+INLINE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+// The map gives the box's size and swizzle. What lies outside the tensor arrives as zeros.
+INLINE void copy_box(u32 to, const void* map, int byte, int row, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               ::"r"(to), "l"(map), "r"(byte), "r"(row), "r"(barrier) : "memory");
 }
 INLINE bool elected() {  // true in one lane of the warp
   u32 chosen;

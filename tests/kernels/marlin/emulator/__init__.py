@@ -64,6 +64,7 @@ def _library(text, options):
 class Launcher(launch.Launcher):
     def __init__(self, launch, device):
         self._launch, self._lock, self._args = launch, threading.Lock(), ctypes.create_string_buffer(256)
+        self._boxes = None
         struct.pack_into("8i", self._args, 96, *launch.sizes)
         self._source = _as_cpp(f"{launch.program.source}.cu", set()), tuple(launch.program.options[2:])
 

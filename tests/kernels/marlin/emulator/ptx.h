@@ -30,6 +30,8 @@ static u32 pick_bytes(u32 a, u32 b, u32 which) {
 }
 
 static void pin(u32&) {}
+template <typename T> T* pinned(T* address) { return address; }
+static void store_if(u32* to, u32 value, bool wanted) { if (wanted) *to = value; }
 template <int COUNT> void sync_first() {
   static Meeting meeting = {COUNT * 32};
   synchronize(meeting);
