@@ -189,7 +189,7 @@ def main():
                 results["microseconds"].setdefault(model, {})[rows] = times
                 results["weights_read"].setdefault(model, {})[rows] = weights
                 print(model, rows, *(f"{name}={us}" for name, us in times.items()), flush=True)
-            torch.cuda.empty_cache()
+                torch.cuda.empty_cache()  # a deleted graph keeps its memory, and a capture cannot reclaim it
             args.output.write_text(json.dumps(results, indent=1) + "\n")
         if not args.matmuls_only:
             results["host_microseconds"], results["first_use_seconds"] = host_times(args.contenders), first_use_times()
