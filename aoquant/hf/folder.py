@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -32,13 +34,41 @@ def output_path(name: str | os.PathLike[str]) -> Path:
     return folder
 
 
+def check_save_finished(folder: Path) -> None:
+    """Refuse a folder that holds parts of two checkpoints, because a save is at its last renames or died there."""
+    if not _is_half_exchanged(folder):
+        return
+    remedy = "Save the model again."
+    if (folder / _WORKSPACE / "old" / _KEYSTONE).exists():
+        command = shlex.join([sys.executable, "-m", __name__, str(folder)])
+        remedy = f"Save the model again, or get the old checkpoint back with: {command}"
+    raise ValueError(f"a save into {folder} was cut short, unless it is still running. {remedy}")
+
+
+def restore(folder: Path) -> None:
+    """Put back the checkpoint that a killed save was replacing."""
+    if not (folder / _WORKSPACE).is_dir():
+        raise FileNotFoundError(f"no save into {folder} was cut short, so there is nothing to put back.")
+    with _workspace(folder):
+        pass
+
+
 @contextmanager
 def replacing(folder: Path, obsolete: Callable[[Path], Iterable[str]]) -> Iterator[Path]:
     """Give an empty folder to write in. Its files then move to `folder`, and those that `obsolete` names there go.
 
     Nothing of the old checkpoint is touched until the new one is on the disk. The exchange is a series of renames that
-    is undone if it is interrupted, or by the next save if the process was killed.
+    is undone if it is interrupted, or by the next save or `restore` if the process was killed.
     """
+    with _workspace(folder) as workspace:
+        (workspace / "new").mkdir()
+        yield workspace / "new"
+        _exchange(folder, workspace, obsolete(workspace / "new"))
+
+
+@contextmanager
+def _workspace(folder: Path) -> Iterator[Path]:
+    """The folder's workspace, locked, and cleared before and after."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     workspace = folder / _WORKSPACE
     with ExitStack() as cleanup:
@@ -55,9 +85,7 @@ def replacing(folder: Path, obsolete: Callable[[Path], Iterable[str]]) -> Iterat
         cleanup.callback(lock.release)
         _settle(folder, workspace)
         cleanup.callback(_settle, folder, workspace)
-        (workspace / "new").mkdir()
-        yield workspace / "new"
-        _exchange(folder, workspace, obsolete(workspace / "new"))
+        yield workspace
 
 
 def _exchange(folder: Path, workspace: Path, obsolete: Iterable[str]) -> None:
@@ -77,10 +105,16 @@ def _exchange(folder: Path, workspace: Path, obsolete: Iterable[str]) -> None:
         _move(new / name, folder / name)
 
 
+def _is_half_exchanged(folder: Path) -> bool:
+    workspace = folder / _WORKSPACE
+    began = os.path.isdir(workspace / "old") and os.path.exists(workspace / "new" / _KEYSTONE)
+    return began and not os.path.lexists(folder / _KEYSTONE)
+
+
 def _settle(folder: Path, workspace: Path) -> None:
     """Undo an exchange that began and did not end, and clear the workspace. It can itself be interrupted."""
     new, old, journal = workspace / "new", workspace / "old", workspace / "arriving"
-    if old.exists() and (new / _KEYSTONE).exists():
+    if _is_half_exchanged(folder):
         if journal.exists():
             for name in json.loads(journal.read_text()):
                 if not (new / name).exists():
@@ -107,3 +141,7 @@ def _move(source: Path, destination: Path) -> None:
 def _remove_if_empty(path: Path) -> None:
     with suppress(OSError):
         path.rmdir()
+
+
+if __name__ == "__main__":
+    restore(Path(sys.argv[1]))

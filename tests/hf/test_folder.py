@@ -1,10 +1,13 @@
 import itertools
 import os
+import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
-from aoquant.hf.folder import replacing
+from aoquant.hf.folder import check_save_finished, replacing
 from tests.hf.checkpoints import contents
 
 OLD = {"config.json": b"old", "both": b"old", "obsolete": b"old", "mine": b"mine"}
@@ -69,3 +72,48 @@ def test_a_users_folder_in_the_way_is_kept(tmp_path):
     with pytest.raises(IsADirectoryError):
         save(tmp_path)
     assert contents(tmp_path) == {"added": False, "added/mine": b"mine"}
+
+
+KILLED_SAVE = """
+import itertools, os, signal, sys
+from pathlib import Path
+from aoquant.hf.folder import replacing
+
+steps = itertools.count()
+
+def kill(event, arguments):
+    if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") and next(steps) == int(sys.argv[2]):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+for stop in itertools.count():
+    sys.argv[2:] = [stop]
+    if not os.fork():
+        sys.addaudithook(kill)
+        with replacing(Path(sys.argv[1], str(stop)), lambda new: ["obsolete"]) as new:
+            for name in ("config.json", "both", "added"):
+                (new / name).write_text("new")
+        os._exit(0)
+    if not os.WIFSIGNALED(status := os.wait()[1]):
+        sys.exit(status or print(stop))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
+def test_after_a_kill_at_any_step_the_folder_is_whole_or_the_error_says_how_to_restore_it(tmp_path):
+    root = fill(tmp_path / "it's here", {})
+    for stop in range(40):
+        fill(root / str(stop), OLD)
+    steps = int(subprocess.run([sys.executable, "-c", KILLED_SAVE, root], capture_output=True, check=True).stdout)
+    saved, cut_short = NEW | {"mine": b"mine"}, 0
+    for folder in (root / str(stop) for stop in range(steps)):
+        try:
+            check_save_finished(folder)
+            assert {name: data for name, data in contents(folder).items() if name[0] != "."} in (OLD, saved)
+        except ValueError as error:
+            cut_short += 1
+            if cut_short % 2:  # the others are left to the next save
+                subprocess.run(shlex.split(str(error).partition("back with: ")[2]), check=True)
+                assert contents(folder) == OLD
+        save(folder)
+        assert contents(folder) == saved
+    assert cut_short >= 5
