@@ -11,7 +11,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 CONFIGS = {
     "llama": {"attention_bias": True, "rope_parameters": LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
     "mistral": {"sliding_window": 9},
-    "qwen2": {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen2": {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 14, "max_window_layers": 1},
     "qwen3": {"head_dim": 64, "tie_word_embeddings": True},
     "mixtral": {},
     "qwen2_moe": {"num_experts": 8},

@@ -18,17 +18,16 @@ from tests.models import VOCABULARY
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("steps", [2, pytest.param(64, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", CONFIGS)
-def test_logits_match_at_each_of_64_steps(marlin_device, family):
+def test_logits_match_at_each_step(marlin_device, family, steps):
     model = build(family, marlin_device)
     assert why_not(model) is None
-    assert errors(model, padded(device=marlin_device), 64).max() < 0.01
+    assert errors(model, padded(device=marlin_device), steps).max() < 0.01
 
 
-@pytest.mark.slow
 def test_the_check_fails_on_a_wrong_position(marlin_device):
-    assert errors(build("llama", marlin_device), padded(device=marlin_device), 4, shift=1)[:, 1:].min() > 0.03
+    assert errors(build("llama", marlin_device), padded(device=marlin_device), 2, shift=1)[:, 1:].min() > 0.03
 
 
 @pytest.mark.slow
