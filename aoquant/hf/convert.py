@@ -12,9 +12,10 @@ from typing import Any
 from transformers.utils import logging
 
 from aoquant import formats
-from aoquant.budget import parse_budget
+from aoquant.budget import Budget, parse_budget
 from aoquant.calibration import blocks, data
 from aoquant.hf import calibrated, hub, load, save
+from aoquant.hf.destination import require_other_folder
 from aoquant.hf.folder import output_path
 from aoquant.hf.quantizer import Request
 from aoquant.hf.writing import Contents, Export, check_budget, parse_size
@@ -48,9 +49,9 @@ def convert(
     **options: Any,
 ) -> tuple[dict[str, Spec], list[str]]:
     """Write what `load` and then `save` would. Returns what is quantized, and remarks. `options` are `load`'s."""
-    destination, source = output_path(folder), Path(name).expanduser()
-    if destination.exists() and source.exists() and destination.samefile(source):
-        raise ValueError(f"{folder} is the model's own folder, whose weights would be lost. Write to another.")
+    destination = output_path(folder)
+    require_other_folder(destination, name)
+    save.check_folder(destination, {}, 0)
     format, max_shard_size = formats.written_name(format), parse_size(max_shard_size)
     whole = calibrated.needs_float_model(torchao_config, method, calibration)
     items = data.read(calibration)
@@ -60,17 +61,25 @@ def convert(
         choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include}
         # What the format cannot hold is refused before the long part.
         if budget:
-            choices["check"] = partial(check_budget, budget=budget, format=format, exclude=exclude, include=include)
+            choices["check"] = partial(_check_budget, destination, budget, format, exclude, include)
         else:
-            Export(contents, format)
+            save.check_folder(destination, save.companions(contents.source), Export(contents, format).nbytes)
         with blocks.using_gpu(device != "cpu"):
             plain = partial(load.load, name, **options)
             model = calibrated.load_and_apply(plain, torchao_config, items, device, move=False, **choices)
         found = report(model)
         gaps = [f"{w.name}: {note}" for w in found.weights for note in w.notes if "plain rounding" in note]
-        contents, notes = save.contents_of(model), [*found.notes, *gaps]
-    notes += save.write(contents, destination, format, max_shard_size, save.companions(hub.folder_of(contents.model)))
+        contents, notes = save.contents_of(model, source=hub.folder_of(model)), [*found.notes, *gaps]
+    notes += save.write(contents, destination, format, max_shard_size, save.companions(contents.source))
     return contents.specs, notes
+
+
+def _check_budget(
+    destination: Path, budget: Budget, format: str, exclude: list[str] | None, include: list[str] | None, model: Any
+) -> None:
+    check_budget(model, budget, format, exclude, include)
+    size = min(budget.bytes_for(sum(each.numel() for each in model.parameters())), report(model).bytes_after)
+    save.check_folder(destination, save.companions(hub.folder_of(model)), size)
 
 
 def _streamed(
@@ -96,5 +105,6 @@ def _streamed(
         specs,
         lambda name: plan.weights(name, device, specs[name]),
         lambda name: plan.sources[name].floats("cpu"),
+        hub.folder_of(model),
     )
     return contents, plan.notes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import shlex
@@ -24,7 +25,9 @@ def output_path(name: str | os.PathLike[str]) -> Path:
     if not os.fspath(name).strip():
         raise ValueError("the folder's name is empty. For the current folder, write '.'.")
     folder = Path(name).expanduser()
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if ".." in folder.parts or folder.is_symlink():  # which may pass through, or point to, a folder not yet made
+        folder = folder.resolve()
+    existing = _nearest_existing(folder)
     if not existing.is_dir():
         raise NotADirectoryError(f"{existing} is a file, and a checkpoint needs a folder.")
     try:
@@ -32,6 +35,21 @@ def output_path(name: str | os.PathLike[str]) -> Path:
     except OSError as error:
         raise OSError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     return folder
+
+
+def require_room(folder: Path, nbytes: int) -> None:
+    """Refuse to start writing `nbytes` to a folder, which need not exist yet, on a disk that cannot take them."""
+    usage = shutil.disk_usage(_nearest_existing(folder))
+    if usage.total and usage.free < nbytes:  # some network file systems report no size
+        raise OSError(
+            errno.ENOSPC,
+            f"writing to {folder} takes at least {nbytes / 1e6:,.1f} MB, and its disk has {usage.free / 1e6:,.1f} MB "
+            "of space left. Make room, or choose another folder.",
+        )
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
 
 
 def check_save_finished(folder: Path) -> None:
@@ -46,11 +64,10 @@ def check_save_finished(folder: Path) -> None:
 
 
 def restore(folder: Path) -> None:
-    """Put back the checkpoint that a killed save was replacing."""
-    if not (folder / _WORKSPACE).is_dir():
-        raise FileNotFoundError(f"no save into {folder} was cut short, so there is nothing to put back.")
-    with _workspace(folder):
-        pass
+    """Put back the checkpoint that a killed save was replacing, if there is one, and delete what that save wrote."""
+    if (folder / _WORKSPACE).is_dir():
+        with _workspace(folder):
+            pass
 
 
 @contextmanager
@@ -144,4 +161,4 @@ def _remove_if_empty(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    restore(Path(sys.argv[1]))
+    restore(Path(sys.argv[1]).resolve(strict=True))

@@ -12,15 +12,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from accelerate.utils import align_module_device, has_offloaded_params
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 
-from aoquant import formats
-from aoquant.hf import files, hub, plain
+from aoquant.hf import hub, plain
 from aoquant.hf.activation import ScaledActivation
-from aoquant.hf.folder import output_path, replacing
+from aoquant.hf.destination import Destination, has_other_vocabulary, has_tokenizer
+from aoquant.hf.folder import output_path, replacing, require_room, restore
+from aoquant.hf.origin import source_folder
 from aoquant.hf.plan import clear_tie_flag
 from aoquant.hf.writing import Contents, Export, parse_size
 from aoquant.structure import foreign_type, require_whole
@@ -28,7 +30,6 @@ from aoquant.tensor import QuantTensor
 from aoquant.weight import Weight
 
 SHARD_SIZE = "2GB"
-_STALE = (files.SINGLE, files.INDEX, "generation_config.json", *formats.CONFIG_FILES)
 
 
 def save(
@@ -52,6 +53,7 @@ def save(
 
     Raises:
         ValueError: If the format cannot hold the weights exactly. It names the format that can.
+        FileExistsError: If a file in the folder is no part of a checkpoint, and would be replaced.
     """
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     if not isinstance(model, transformers.PreTrainedModel):
@@ -61,14 +63,15 @@ def save(
         )
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer= takes a loaded tokenizer or processor, not a {type(tokenizer).__name__}")
-    source = hub.folder_of(model)
+    source = source_folder(model)
     extras = {
         name: path for name, path in companions(source).items() if tokenizer is None or not hub.is_tokenizer_file(name)
     }
-    write(contents_of(model), folder, format, max_shard_size, extras, tokenizer)
+    write(contents_of(model, source=source), folder, format, max_shard_size, extras, tokenizer)
     if tokenizer is None and source is None and model.name_or_path:
         warnings.warn(
-            f"no tokenizer was saved, because the files of {model.name_or_path} were not found. Pass tokenizer=.",
+            f"no tokenizer was saved, because the files of {model.name_or_path} were not found, or it is not clear "
+            "which revision the model is. Pass tokenizer=.",
             stacklevel=2,
         )
 
@@ -76,6 +79,14 @@ def save(
 def companions(source: Path | None) -> dict[str, Path]:
     """The files to copy from a model's old folder to its new one."""
     return {name: source / name for name in (*hub.companions(source), *hub.tokenizer_code(source))} if source else {}
+
+
+def check_folder(folder: Path, extras: Mapping[str, Path], nbytes: int) -> None:
+    """Refuse, before any long work, a folder where `write` would harm the user's files or run out of room."""
+    restore(folder)
+    destination = Destination(folder)
+    destination.check(destination.wanted(extras))
+    require_room(folder, nbytes)
 
 
 def write(
@@ -90,33 +101,45 @@ def write(
     keep_companions: bool = False,
 ) -> list[str]:
     """Write a checkpoint, with copies of the `extras`. Returns the format's remarks, none of which is of a loss."""
-    destination, shard_size = output_path(folder), parse_size(max_shard_size)
+    path, shard_size = output_path(folder), parse_size(max_shard_size)
     export = Export(contents, format, original_names)
-    repairs = {name: plain.repaired(path) for name, path in extras.items()}  # other engines read only plain UTF-8
-    with replacing(destination, lambda new: _obsolete(destination, new, keep_companions)) as new:
+    check_folder(path, extras, export.nbytes)
+    destination = Destination(path)
+    wanted = destination.wanted(extras, keep_companions)
+    repairs = {name: plain.repaired(file) for name, file in wanted.items()}  # other engines read only plain UTF-8
+    embeds = any(name in extras or (path / name).exists() for name in hub.EMBEDDING_FILES)
+    with replacing(path, lambda new: Destination(path).obsolete(new, keep_companions)) as new:
         export.write(new, shard_size)
-        for name, path in extras.items():
+        for name, file in wanted.items():
             (new / name).parent.mkdir(parents=True, exist_ok=True)
-            (new / name).write_bytes(repairs[name] or path.read_bytes())
+            (new / name).write_bytes(repairs[name] or file.read_bytes())
         if tokenizer is not None:
             tokenizer.save_pretrained(new)
-        _write_configs(contents, export.writer, new)
+        _write_configs(export, new, embeds)
+    if "tokenizer.json" in extras.keys() - wanted.keys() and has_other_vocabulary(
+        path, extras["tokenizer.json"].parent
+    ):
+        export.warnings.append(f"the tokenizer that was in {path} is kept, and its vocabulary is not the model's own.")
     for warning in export.warnings:
         warnings.warn(warning, stacklevel=3)
     notes = export.writer.notes if export.writer else []
     for note in notes:
-        logging.getLogger("aoquant").info("%s: %s", destination, note)
+        logging.getLogger("aoquant").info("%s: %s", path, note)
     return notes
 
 
-def _write_configs(contents: Contents, writer: formats.Writer | None, folder: Path) -> None:
-    model = contents.model
+def _write_configs(export: Export, folder: Path, embeds: bool) -> None:
+    contents, writer, model = export.contents, export.writer, export.contents.model
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     for part in (config.get_text_config(), config):
         vars(part).pop("quantization_config", None)
     if writer:
         config.quantization_config = writer.config
+        if writer.name == "compressed-tensors" and (embeds or not model.can_generate()):
+            # transformers otherwise unpacks in a forward hook, which sentence-transformers' direct call passes by.
+            config.quantization_config |= {"dequantize": True}
+    export.carried.clear_lost_drafts(config)
     ties = model.all_tied_weights_keys
     untied = {
         name
@@ -133,19 +156,7 @@ def _write_configs(contents: Contents, writer: formats.Writer | None, folder: Pa
     config.to_json_file(folder / "config.json", use_diff=True)
 
 
-def _obsolete(folder: Path, new: Path, keep_companions: bool) -> Iterator[str]:
-    """The files of an older checkpoint that would be taken for part of the new one."""
-    yield from _STALE
-    yield from (name for name in os.listdir(folder) if (shard := files.SHARD.fullmatch(name)) and shard[1] == "model")
-    if not keep_companions and _has_tokenizer(new):
-        yield from hub.companions(folder, stages=False)
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    return any(map(hub.is_tokenizer_file, hub.companions(folder, stages=False)))
-
-
-def contents_of(model: Any, state: Mapping[str, Tensor] | None = None) -> Contents:
+def contents_of(model: Any, state: Mapping[str, Tensor] | None = None, source: Path | None = None) -> Contents:
     require_whole(model, "saved")
     if getattr(model, "peft_config", None):
         raise ValueError("the model has PEFT adapters. Merge them first, or save them alone with save_pretrained.")
@@ -181,12 +192,20 @@ def contents_of(model: Any, state: Mapping[str, Tensor] | None = None) -> Conten
         tensor = fetch(name)
         if isinstance(tensor, QuantTensor):
             specs[name] = tensor.spec
-        elif kind := foreign_type(tensor):
+        elif (kind := foreign_type(tensor)) and not _is_plain_data(name, tensor):
             raise ValueError(
                 f"{name} is a {kind}, which no format here holds. Quantize with a config string such as 'int8wo', or "
                 "keep torchao's own tensors with torch.save(model.state_dict())."
             )
-    return Contents(model, names, specs, weights, fetch)
+    return Contents(model, names, specs, weights, fetch, source)
+
+
+def _is_plain_data(name: str, tensor: Tensor) -> bool:
+    """Whether a tensor that is not float is a count, an index or a mask, and not the codes of another quantizer."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_floating_point():
+        return False
+    is_codes = "weight" in name.rpartition(".")[2] or (isinstance(tensor, nn.Parameter) and tensor.element_size() == 1)
+    return tensor.ndim < 2 or tensor.dtype == torch.bool or not is_codes
 
 
 @functools.cache
@@ -223,14 +242,14 @@ def _save_pretrained(
         return
     # Its callers often save a tokenizer of their own, before or after. So files that are there are kept, and the
     # model's tokenizer is written by transformers, in the very files that a later call replaces.
-    folder, source, tokenizer = output_path(save_directory), hub.folder_of(model, offline=True), None
-    if source and _has_tokenizer(source) and not _has_tokenizer(folder):
+    folder, source, tokenizer = output_path(save_directory), source_folder(model, offline=True), None
+    restore(folder)
+    if source and any(map(hub.is_tokenizer_file, hub.companions(source))) and not has_tokenizer(folder):
         with suppress(ValueError, OSError, ImportError):
             readable = plain.view(source, ["config.json", *hub.companions(source, stages=False)])
             tokenizer = transformers.AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
     extras = {name: path for name, path in companions(source).items() if not hub.is_tokenizer_file(name)}
-    extras = {name: path for name, path in extras.items() if not (folder / name).exists()}
-    contents = contents_of(model, state_dict)
+    contents = contents_of(model, state_dict, source)
     # They cannot name a format, so what only one format holds goes back to that one.
     if format is None and any(spec.reordered for spec in contents.specs.values()):
         format = "gptq"

@@ -21,7 +21,9 @@ from aoquant.budget import Budget
 from aoquant.calibration import allocation
 from aoquant.hf import files, specs
 from aoquant.hf.activation import ScaledActivation
+from aoquant.hf.carried import Carried
 from aoquant.hf.names import Outgoing
+from aoquant.hf.origin import Origin
 from aoquant.hf.survey import consumers, some
 from aoquant.kernels.base import Spec
 from aoquant.progress import progress
@@ -45,6 +47,7 @@ class Contents:
     specs: dict[str, Spec]  # of the quantized ones
     weights: Callable[[str], Iterable[Weight]]
     floats: Callable[[str], Tensor]
+    source: Path | None = None  # the folder that the model was loaded from
 
 
 class Export:
@@ -56,7 +59,10 @@ class Export:
         self.names = Outgoing(model, (found[name] for name in contents.specs), original_names)
         self.modules = {name: self.names.modules(found[name]) for name in contents.specs}
         self.writer = None
-        self.warnings: list[str] = []
+        self.origin = Origin.open(model, contents.source)
+        taken = {*contents.names, *(module for rows in self.modules.values() for row in rows for module in row)}
+        self.carried = Carried(model, self.origin, taken, {spec.scheme for spec in contents.specs.values()})
+        self.warnings = list(self.carried.warnings)
         self._swollen: list[str] = []
         if original_names and not self.names.original:
             self.warnings.append(
@@ -71,14 +77,14 @@ class Export:
                 for name, spec in contents.specs.items()
                 for row in self.modules[name]
                 for module in row
-            }
+            } | self.carried.specs
             floats: list[str] = []
             for name, site in found.items():
                 linear = not is_table(site.module) and site.obstacle != CONVOLUTION and site.tensor.ndim < 4
                 if linear and name not in contents.specs:
                     # transformers matches a skip list against its own names, and other engines against the file's.
                     floats += [*(module for row in self.names.modules(site) for module in row), name]
-            floats = list(dict.fromkeys(name.removesuffix(".weight") for name in floats))
+            floats = list(dict.fromkeys(name.removesuffix(".weight") for name in (*floats, *self.carried.linears)))
             self.writer = formats.plan(format, planned, model.dtype, floats)
             self.writer.tables = [self.modules[name][0][0] for name in contents.specs if is_table(found[name].module)]
             _check_tables(self.writer)
@@ -98,6 +104,21 @@ class Export:
             )
         if self.writer is None or self.writer.name != "awq":
             self._fold_divisors()
+
+    @property
+    def nbytes(self) -> int:
+        """A close lower bound on the size of the shards."""
+        state, size = self.contents.model.state_dict(), self.carried.nbytes
+        matrices = [(1, spec) for spec in self.carried.specs.values()]
+        for name in self.contents.names:
+            if name in self.contents.specs:
+                matrices.append((len(self.modules[name]), self.contents.specs[name]))
+            elif name in state:
+                size += state[name].numel() * min(state[name].element_size(), self.contents.model.dtype.itemsize)
+        for count, spec in matrices:
+            groups = spec.in_features // (spec.scheme.group_size or spec.in_features)
+            size += count * spec.out_features * (spec.in_features * spec.scheme.bits // 8 + groups)
+        return size
 
     def _is_foreign(self, site: Site) -> bool:
         """transformers unpacks `nn.Linear`, and a model's experts if it has a rule for them and all are quantized."""
@@ -134,7 +155,7 @@ class Export:
         for name in progress("Writing", len(contents.names), items=contents.names):
             if name in groups:
                 tensors = self.names.floats({member: self._floats(member) for member in groups[name]})
-                yield from (({key: tensors.pop(key)}, {}) for key in list(tensors))
+                yield from (({key: self._as_stored(name, key, tensors.pop(key))}, {}) for key in list(tensors))
             elif name in contents.specs and self.writer:
                 record = specs.record(contents.specs[name])
                 for row, weight in zip(self.modules[name], contents.weights(name), strict=True):
@@ -145,6 +166,15 @@ class Export:
                             self._swollen.append(module)
                         yield {f"{module}.{suffix}": tensor for suffix, tensor in packed.items()}, {module: record}
                     del weight
+        for key, value in self.carried:
+            if isinstance(value, Tensor):
+                yield {key: value}, {}
+            elif self.writer:
+                packed, record = self.writer.write(key, value), specs.record(self.carried.specs[key])
+                yield {f"{key}.{suffix}": tensor for suffix, tensor in packed.items()}, {key: record}
+
+    def _as_stored(self, name: str, key: str, tensor: Tensor) -> Tensor:
+        return self.origin.as_stored(self.origin.keys.get(name, key), tensor) if self.origin else tensor
 
     @torch.no_grad()
     def write(self, folder: Path, shard_size: int) -> None:

@@ -374,3 +374,29 @@ def test_projections_that_vllm_joins_get_a_warning_if_they_differ(tmp_path, recw
     aoquant.save(aoquant.apply_quant(tiny("llama"), config), tmp_path, format=format)
     said = [str(warning.message) for warning in recwarn if "vLLM" in str(warning.message)]
     assert len(said) == bool(clash) and all(re.search(clash, each) for each in said)
+
+
+@pytest.mark.parametrize("string", ["int4wo-128", "fp8wo"])
+@pytest.mark.parametrize("kind", ["SentenceTransformer", "CrossEncoder", "causal CrossEncoder"])
+def test_sentence_transformers_runs_what_its_own_save_wrote(tmp_path, kind, string):
+    pytest.importorskip("compressed_tensors")
+    cls = getattr(pytest.importorskip("sentence_transformers"), kind.split()[-1])
+    if kind == "SentenceTransformer":
+        embedding_model(tmp_path / "float")
+    elif kind == "CrossEncoder":
+        transformers.BertForSequenceClassification(tiny("bert").config).save_pretrained(tmp_path / "float")
+        letter_tokenizer("<s> $A </s>").save_pretrained(tmp_path / "float")
+    else:
+        language_model(tmp_path / "float", chat_template=None)
+
+    def run(model):
+        texts = ["A cat", "Hi"]
+        return torch.tensor(model.encode(texts) if kind == "SentenceTransformer" else model.predict([texts]))
+
+    model = aoquant.apply_quant(cls(str(tmp_path / "float"), device="cpu"), string, kernel="reference")
+    model.save(str(tmp_path / "out"), create_model_card=False)
+    loaded, expected = cls(str(tmp_path / "out"), device="cpu"), run(model)
+    # compressed-tensors dequantizes in the dtype of the scales, which is bfloat16 for int4.
+    rounding = torch.finfo(torch.bfloat16).eps / 2
+    torch.testing.assert_close(loaded.state_dict(), aoquant.dequantize(model).state_dict(), rtol=rounding, atol=0)
+    torch.testing.assert_close(run(loaded), expected, rtol=0, atol=rounding / 4)

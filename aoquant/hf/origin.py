@@ -1,0 +1,172 @@
+"""The checkpoint that a model in memory came from, and the tensors of it that the model does not hold as stored."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from huggingface_hub.file_download import repo_folder_name
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from aoquant import formats
+from aoquant.hf import files, hub, specs
+from aoquant.hf.names import Incoming, Match
+from aoquant.tensor import QuantTensor
+from aoquant.weight import Weight
+
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_SAMPLE = 4096  # elements of each tensor that are compared, to tell one checkpoint from another
+
+
+class Origin:
+    """A folder's tensors, matched with a model's parameters."""
+
+    def __init__(self, model: Any, folder: Path) -> None:
+        self.model, self.folder = model, folder
+        self.files = files.open_folder(folder / files.main_file(os.listdir(folder), str(folder)))
+        self.format = formats.detect(folder, None, self.files.entries.keys())
+        self._config = formats.read_json(folder / "config.json")
+        transforms = getattr(model, "_weight_conversions", None)
+        self._names = Incoming(model, copy.deepcopy(transforms or get_model_conversion_mapping(model)))
+        self._places = {key: self._names.find(key) for key in self.files.entries}
+        # The key of each parameter that is one stored tensor
+        self.keys = {to.name: key for key, to in self._places.items() if isinstance(to, Match) and not to.converter}
+
+    @classmethod
+    def open(cls, model: Any, folder: Path | None) -> Origin | None:
+        """None if the folder's weights are gone, cannot be read, or have been replaced by another model's."""
+        if recorded := getattr(model, hub.SOURCE, None):  # with cache_dir=, the tokenizer's folder has no weights
+            folder = Path(recorded)
+        with suppress(OSError, ValueError):
+            if folder and (origin := cls(model, folder)):
+                same, different = origin.compare()
+                return origin if same or not different else None
+        return None
+
+    def compare(self) -> tuple[int, int]:
+        """How many of the model's float tensors match the files, and how many differ without an in-place update."""
+        same = different = 0
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if name not in self.keys or tensor.is_meta or isinstance(tensor, QuantTensor) or not tensor.ndim:
+                continue
+            entry = self.files.entries[self.keys[name]]
+            if entry.shape != tensor.shape or not {entry.dtype, tensor.dtype} <= {*_FLOATS} or not tensor.numel():
+                continue
+            rows = slice(len(tensor) // 2, len(tensor) // 2 + max(1, _SAMPLE * len(tensor) // tensor.numel()))
+            stored, held = self.files.read(self.keys[name], box=[rows]), tensor.detach()[rows].cpu()
+            if any(stored.to(dtype).to(held.dtype).equal(held) for dtype in _FLOATS):
+                same += bool(stored.min() != stored.max())  # a norm of all ones could be any model's
+            elif tensor.is_inference() or not tensor._version:
+                different += 1
+        return same, different
+
+    def as_stored(self, key: str, tensor: Tensor) -> Tensor:
+        """The stored tensor if loading has only cast it to make this one, and not to a dtype that was asked for."""
+        entry = self.files.entries.get(key)
+        if entry is None or entry.dtype == tensor.dtype or entry.dtype not in _FLOATS or entry.shape != tensor.shape:
+            return tensor
+        if entry.dtype == self._dtype != self.model.dtype:
+            return tensor
+        stored = self.files.read(key)
+        return stored if stored.to(tensor.dtype).equal(tensor.cpu()) else tensor
+
+    @cached_property
+    def _dtype(self) -> torch.dtype | None:
+        """The dtype that the checkpoint loads in by default."""
+        for part in (self._config, self._config.get("text_config") or {}):
+            if (dtype := getattr(torch, str(part.get("dtype") or part.get("torch_dtype")), None)) in _FLOATS:
+                return dtype
+        sizes: Counter[torch.dtype] = Counter()
+        for key, entry in self.files.entries.items():
+            if key.endswith("weight") and entry.dtype in _FLOATS:
+                sizes[entry.dtype] += entry.nbytes
+        return max(sizes, key=sizes.__getitem__, default=None)
+
+    def unused(self) -> Iterator[tuple[str, dict[str, str], bool]]:
+        """Each module with tensors that the model has no place for: their keys by suffix, and if it is quantized."""
+        modules: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for key, place in self._places.items():
+            if place is None and not (self.format and self.format.unused(key)):
+                module, suffix = self.format.split(key) if self.format else key.rpartition(".")[::2]
+                modules[module][suffix] = key
+        for module, keys in sorted(modules.items()):
+            dtypes = {suffix: self.files.entries[key].dtype for suffix, key in keys.items()}
+            quantized = bool(self.format and self.format.is_quantized(dtypes))
+            if quantized and (self._names.find(f"{module}.weight") or self._names.find(module)):
+                continue
+            if not self._was_cut_off(next(iter(keys.values()))):
+                yield module, keys, quantized
+
+    def _was_cut_off(self, key: str) -> bool:
+        """Whether a key is of a layer past the model's last, other than a draft layer that still follows it."""
+        module = self.model
+        for part in self._names.rename(key).name.split("."):
+            if isinstance(module, nn.ModuleList) and part.isdigit() and int(part) >= len(module):
+                return self.has_fewer_layers or len(module) != self._layers
+            if isinstance(child := getattr(module, part, None), nn.Module):
+                module = child
+            elif module is self.model and part == module.base_model_prefix:
+                continue
+            elif module is self.model and isinstance(child := getattr(module.base_model, part, None), nn.Module):
+                module = child
+            else:
+                break
+        return False
+
+    @cached_property
+    def _layers(self) -> int | None:
+        text = self.model.config.get_text_config()
+        stored = self._config.get("text_config") or self._config
+        return stored.get("num_hidden_layers") or stored.get(text.attribute_map.get("num_hidden_layers"))
+
+    @property
+    def has_fewer_layers(self) -> bool:
+        """Whether the model was loaded, or cut, to another number of layers than the checkpoint's."""
+        return self._layers not in (None, getattr(self.model.config.get_text_config(), "num_hidden_layers", None))
+
+    def weight(self, module: str, keys: dict[str, str]) -> Weight:
+        """A quantized module of `unused`."""
+        assert self.format is not None
+        weight = self.format.read(module, {suffix: self.files.read(key) for suffix, key in keys.items()})
+        return specs.recall(weight, self.files.metadata.get(module))
+
+
+def source_folder(model: Any, offline: bool = False) -> Path | None:
+    """The folder of the very revision that a model was loaded from, or None if that cannot be told."""
+    name = model.name_or_path
+    recorded = getattr(model, hub.SOURCE, None) or getattr(model.config, "_commit_hash", None)
+    if not name or recorded or os.path.isdir(os.path.expanduser(name)):
+        return hub.folder_of(model, offline)
+    # transformers keeps no note of the revision, but its weights are in the hub's cache.
+    folders = []
+    for snapshot in _snapshots_of(model):
+        try:
+            folders.append(hub.locate(name, revision=snapshot.name, local_files_only=offline))
+        except (OSError, ValueError):
+            folders.append(snapshot)
+    companions = [{file: (folder / file).read_bytes() for file in hub.companions(folder)} for folder in folders]
+    return folders[0] if folders and all(each == companions[0] for each in companions) else None
+
+
+def _snapshots_of(model: Any) -> Iterator[Path]:
+    """The cached revisions whose weights may be the model's."""
+    try:
+        repository = repo_folder_name(repo_id=model.name_or_path, repo_type="model")
+    except ValueError:  # the path of a folder that is gone
+        return
+    for snapshot in sorted(Path(huggingface_hub.constants.HF_HUB_CACHE, repository).glob("snapshots/*")):
+        try:
+            if not Origin(model, snapshot).compare()[1]:
+                yield snapshot
+        except (OSError, ValueError):
+            if any(snapshot.glob("pytorch_model*.bin")):  # which is not opened, so it cannot be ruled out
+                yield snapshot
