@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 import sys
@@ -15,14 +14,6 @@ from typing import Any
 
 FORMATS = ("auto", "lines", "json")
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _BLOCK = 1 << 18  # bytes
@@ -48,22 +39,31 @@ def read_config(path: Path, *, legacy: bool) -> str:
     try:
         text = data.decode(encoding := _encoding_of(data, None))
     except UnicodeDecodeError as error:
-        problem = _undecodable(data, encoding, error, path)
-        if not legacy or encoding != "utf-8":
+        problem = _undecodable(error, encoding, path)
+        if not legacy or error.encoding != "utf-8":
             raise ValueError(f"{problem}. Save the file as UTF-8, or get it again.") from None
         warnings.warn(f"{problem}, so the file is read as cp1252. Save it as UTF-8 to be sure.", stacklevel=1)
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
-    return text.removeprefix("\ufeff").removesuffix("\x1a")
-
-
-def _undecodable(data: bytes, encoding: str, error: UnicodeDecodeError, path: str | Path, first_line: int = 1) -> str:
-    line = data[: error.start].decode(encoding, "replace").count("\n") + first_line
-    return f"{_label(path)}, line {line}: byte {data[error.start]:#04x} is not {encoding} text"
+        text = error.object.decode("cp1252", "replace")
+    return text.removesuffix("\x1a")
 
 
 def _encoding_of(data: bytes, named: str | None) -> str:
-    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    return marked or named or _unmarked_encoding(data)
+    """The encoding that a byte-order mark gives, or else the named one, or else UTF-16 or UTF-8.
+
+    chardet and charset-normalizer misread short files without a word, and `json` knows unmarked UTF-16 only if it opens
+    in ASCII. In a Latin script, UTF-16 has a zero in every other byte.
+    """
+    if (marked := json.detect_encoding(data)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
+    even, odd = (half.count(0) / max(len(half), 1) for half in (data[:4096:2], data[1:4096:2]))
+    wide = max(even, odd) > 1 / 2 and min(even, odd) < 1 / 8
+    return named or ("utf-8" if not wide else "utf-16-be" if even > odd else "utf-16-le")
+
+
+def _undecodable(error: UnicodeDecodeError, encoding: str, path: str | Path, first_line: int = 1) -> str:
+    line = error.object[: error.start].decode(encoding, "replace").count("\n") + first_line
+    byte = error.object[error.start]
+    return f"{_label(path)}, line {line}: byte {byte:#04x} is not {encoding.removesuffix('-sig')} text"
 
 
 def _decode(data: bytes, encoding: str, path: str | Path, first_line: int = 1) -> str:
@@ -72,7 +72,7 @@ def _decode(data: bytes, encoding: str, path: str | Path, first_line: int = 1) -
     except LookupError:
         raise ValueError(f"unknown encoding {encoding!r:.60}. Usual ones are utf-8, utf-16 and cp1252.") from None
     except UnicodeDecodeError as error:
-        problem = f"{_undecodable(data, encoding, error, path, first_line)}. Save the file as UTF-8 text"
+        problem = f"{_undecodable(error, encoding, path, first_line)}. Save the file as UTF-8 text"
         raise _Unreadable(problem, "name its encoding (such as --encoding cp1252)") from None
     if first_line == 1 and text.startswith("{\\rtf1"):
         raise ValueError(
@@ -164,15 +164,6 @@ def _label(path: str | Path) -> str:
     return "standard input" if path == "-" else str(path)
 
 
-def _unmarked_encoding(data: bytes) -> str:
-    """UTF-16 in a Latin script has a zero in every other byte, and UTF-8 text has none."""
-    even, odd = data[:4096:2], data[1:4096:2]
-    for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        if high.count(0) > len(high) / 2 and low.count(0) < len(low) / 8:
-            return name
-    return "utf-8"
-
-
 def _lines(text: str, label: str) -> list[str]:
     # Not `splitlines`, which also splits at form feeds and U+2028, and so would shift every later row.
     lines = [line.strip() for line in text.removesuffix("\n").split("\n")]
@@ -213,6 +204,8 @@ def _records(text: str, label: str, first_line: int = 1) -> Iterator[tuple[str, 
                 "Correct it",
                 "pass --input-format lines if each line is one text",
             ) from None
+        except RecursionError:
+            raise ValueError(f"{label}, line {line}: the JSON is nested too deeply to be a record of text.") from None
         after = _skip_space(text, end)
         if isinstance(value, list) and (start, after) == (first, len(text)):
             yield from ((f"{label}, item {number}", item) for number, item in enumerate(value, 1))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aoquant.texts import read_text, read_texts
+from aoquant.texts import read_config, read_text, read_texts
 
 TEXTS = ["Why is the sky blue?", "naïve café", "天空 🌍", "tab\there, form\x0cfeed, next\x85line, sep\u2028arator"]
 JSON_LINES = "".join(json.dumps({"id": n, "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS))
@@ -117,3 +117,21 @@ def test_json_lines_carry_any_text_exactly(tmp_path_factory, texts, escaped, enc
 def test_a_whole_file_keeps_its_blank_lines_and_indents(tmp_path):
     (path := tmp_path / "prompt.txt").write_text("  one\n\ntwo\n", "utf-16", newline="\r\n")
     assert read_text(path) == "  one\n\ntwo\n"
+
+
+@pytest.mark.parametrize("text", ["a", "Hi", "café", "“Quoted,” he said.", '"Quoted"', "Příliš žluťoučký"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"])
+def test_short_files_which_detectors_misread(read, text, encoding):
+    assert read(text.encode(encoding)) == [text]
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_a_config_in_cp1252_is_read_with_a_warning_that_names_the_byte(tmp_path, mark):
+    (path := tmp_path / "config.json").write_bytes(mark + '{\n"a": "“José” €"}'.encode("cp1252"))
+    with pytest.warns(UserWarning, match="line 2: byte 0x93 is not utf-8 text"):
+        assert read_config(path, legacy=True) == '{\n"a": "“José” €"}'
+
+
+def test_deeply_nested_json_is_refused_with_its_place(read):
+    with pytest.raises(ValueError, match=r"a.jsonl, line 2: .* nested too deeply"):
+        read('"a"\n' + "[" * 200_000, "a.jsonl")
