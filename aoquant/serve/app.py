@@ -28,6 +28,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 def create_app(worker: Generation | Embedding, name: str, *, api_key: str | None, max_request_bytes: int) -> FastAPI:
     routes = _Routes(worker, name, api_key, max_request_bytes)
     app = FastAPI(openapi_url=None)
+    app.state.max_request_bytes = max_request_bytes
     app.get("/health")(routes.health)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(routes.check_key)])
     v1.get("/models")(routes.models)

@@ -10,6 +10,9 @@ from aoquant.serve import bodies
 from aoquant.serve.errors import ApiError, not_finite, too_long
 from aoquant.serve.worker import Job, Row, Worker, check_ids
 
+_SPARE_TOKENS = 256  # between those that are kept and the cut, which changes the tokens next to it
+_TOKEN_CHARACTERS = 8  # few texts average more
+
 
 class Embedding(Worker[Row]):
     """Sends each row's job `(index, vector)`."""
@@ -36,7 +39,8 @@ class Embedding(Worker[Row]):
 
     def _encode(self, item: str | list[int], cut: int | None, param: str) -> list[int]:
         if isinstance(item, str):
-            (ids,) = self._embedder.tokenize([item], cut or self.max_length + 1)
+            limit = cut or self.max_length + 1
+            (ids,) = self._embedder.tokenize([self._enough_of(item, limit)], limit)
         elif not self._is_framed(ids := item):
             raise ApiError(
                 400,
@@ -51,6 +55,17 @@ class Embedding(Worker[Row]):
             raise ApiError(400, f"{param} has no tokens.", param)
         check_ids(ids, self._vocabulary, param)
         return ids
+
+    def _enough_of(self, text: str, limit: int) -> str:
+        """A part of the text that truncates to the same `limit` tokens. Megabytes take seconds to tokenize."""
+        wanted = limit + _SPARE_TOKENS
+        size = wanted * _TOKEN_CHARACTERS
+        while 2 * size < len(text):
+            part = text[-size:] if self._embedder.tokenizer.truncation_side == "left" else text[:size]
+            if len(self._embedder.tokenize([part], wanted)[0]) == wanted:
+                return part
+            size *= 4
+        return text
 
     def _is_framed(self, ids: list[int]) -> bool:
         """Whether the ids have the special tokens that a text gets. Some clients send the ids of OpenAI's models."""

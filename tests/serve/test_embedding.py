@@ -79,3 +79,18 @@ def test_nan_is_an_error_and_so_is_asking_for_text(server, embedder, monkeypatch
         server.embed(input="Hi")
     with pytest.raises(openai.BadRequestError, match="Use /v1/embeddings"):
         server.text("Hi", 1)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("filler", ["", "語" * 3000], ids=["words", "few tokens at the ends"])
+def test_only_as_much_of_a_long_text_is_tokenized_as_gives_the_same_tokens(folder, monkeypatch, side, filler):
+    embedder = Embedder(folder, tokenizer=letter_tokenizer("<s> $A </s>", truncation_side=side), max_length=20)
+    text = filler + " ".join(map(str, range(12_000))) + filler
+    tokenize, sizes = embedder.tokenize, []
+    expected = embedder.forward(tokenize([text], 20))
+    monkeypatch.setattr(embedder, "tokenize", lambda texts, most: sizes.append(len(texts[0])) or tokenize(texts, most))
+    with serving(Embedding(embedder, max_batch_size=1, max_requests=8)) as server:
+        assert_vectors(server.embed(input=text, extra_body={"truncate_prompt_tokens": -1}), expected)
+        with pytest.raises(openai.BadRequestError, match="more than 20 tokens"):
+            server.embed(input=text)
+    assert max(sizes) < 10_000
