@@ -226,6 +226,15 @@ def _slice(
     return _view(weight, _some_experts(weight, slice(start, end)), experts=kept)
 
 
+@_handles(aten.split.Tensor)
+def _split(cls: Class, *_: Any, **__: Any) -> None:
+    raise NotImplementedError(
+        "a quantized weight does not support being split into chunks, which is how FSDP shards a parameter. Leave the "
+        "frozen weights out, in each call: fully_shard(module, ignored_params={p for p in model.parameters() if not "
+        "p.requires_grad}). For its float values, use weight.dequantize() or aoquant.dequantize(model)."
+    )
+
+
 @_handles(aten.view.default, aten.expand.default)
 def _same_shape(cls: Class, weight: QuantTensor, size: list[int], implicit: bool = False) -> QuantTensor:
     if tuple(size) != weight.shape:

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from aoquant import calls, experts, hf, stored
+from aoquant import calls, ddp, experts, hf, stored
 from aoquant.imports import after_import
 from aoquant.tensor import QuantTensor
 
@@ -40,6 +40,7 @@ def restore(module: nn.Module, parameter_name: str) -> None:
 
 def quantized_class(cls: type) -> type[nn.Module]:
     hf.extend_save_pretrained()
+    ddp.extend_ddp()
     _extend_peft()
     return _subclass(cls)
 
