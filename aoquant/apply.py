@@ -244,7 +244,15 @@ def _restore(site: Site) -> None:
 
 
 def warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
-    """Warn if much of a model stays float for a reason that the caller did not give and would not expect."""
+    """Warn of what stays float where the caller would not expect it: half of a tied pair, or much of the model."""
+    staying = {choice.site.name for choice in choices if choice.scheme is None}
+    for site in (choice.site for choice in choices if choice.scheme is not None):
+        if tied := next((other.name for other in site.shared if other.name in staying), None):
+            warnings.warn(
+                f"{site.name} is tied to {tied}, which stays float, so its quantized copy adds memory and saves none. "
+                f"To quantize the two as one tensor, name {tied.removesuffix('.weight')!r} in include= (--include).",
+                stacklevel=3,
+            )
     gaps = [choice for choice in choices if choice.unable and choice.reason not in (TABLE, CONVOLUTION)]
     share = sum(choice.site.elements for choice in gaps) / sum(choice.site.elements for choice in choices)
     if share > _NOTABLE_SHARE:
