@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by famil
 # Families whose own `prepare_inputs_for_generation` does nothing for text under a fixed rotary embedding.
 _USUAL_INPUTS = ("phi3", "phimoe", "gemma3")
 _TRACEABLE_HOOKS = ("transformers.", "aoquant.parallel.")  # by the module that defines them
+PREFILL_CHUNK = 2048  # tokens; a padded batch's attention mask is [batch, chunk, length], not [batch, length, length]
 
 
 def check_model(model: Any) -> None:
@@ -66,13 +68,19 @@ def why_not_static(model: Any) -> str | None:
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if any(not str(getattr(hook, "__module__", "")).startswith(_TRACEABLE_HOOKS) for hook in hooks):
             return f"{path or name} has a hook, which must run for every token"
-        kinds = getattr(module, "rope_type", None)
-        if any(kind in str(kinds) for kind in ("dynamic", "longrope")):
-            return "the model's rotary frequencies change with the length"
-    if not {type(layer) for layer in DynamicCache(config=text).layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
-        return f"{name} keeps other state than keys and values"
     if text._attn_implementation not in ("sdpa", "eager"):
         return f"{text._attn_implementation} attention cannot mask a static cache; sdpa can"
+    return _why_not_chunked(model)
+
+
+def _why_not_chunked(model: Any) -> str | None:
+    """Why a prompt that is read in chunks, over a KV cache, might give other logits than in one pass."""
+    text, name = model.config.get_text_config(decoder=True), type(model).__name__
+    kinds = {str(getattr(module, "rope_type", None)) for module in model.modules()}
+    if any("dynamic" in kind or "longrope" in kind for kind in kinds):
+        return "the model's rotary frequencies change with the length"
+    if not {type(layer) for layer in DynamicCache(config=text).layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        return f"{name} keeps other state than keys and values"
     own_inputs = _overrides(model, "prepare_inputs_for_generation") and model.config.model_type not in _USUAL_INPUTS
     if own_inputs or _overrides(model, "_prepare_position_ids_for_generation"):
         return f"{name} prepares each token's inputs in its own way"
@@ -100,14 +108,26 @@ class _Forward:
         found = {"attention_mask": (positions >= 0).long(), "position_ids": positions.clamp(min=0)}
         return found if "position_ids" in self._takes else {"attention_mask": found["attention_mask"]}
 
+    def _chunks(self, length: int, starts: Tensor) -> list[tuple[int, int]]:
+        """The ranges of columns in which to read prompts. With no padding there is no mask to keep small."""
+        if length <= PREFILL_CHUNK or not starts.any() or _why_not_chunked(self.model):
+            return [(0, length)]
+        return list(pairwise([*range(0, length, PREFILL_CHUNK), length]))
+
 
 class OwnCacheForward(_Forward):
     def __call__(self, ids: Tensor, starts: Tensor, cache: Any) -> tuple[Tensor, Any]:
         """The next logits and the new cache. `cache` is None, or holds all of `ids` but the last column."""
+        length = ids.shape[1]
+        for begin, end in self._chunks(length, starts) if cache is None else [(length - 1, length)]:
+            logits, cache = self._extend(ids[:, :end], starts, cache, end - begin)
+        return logits, cache
+
+    def _extend(self, ids: Tensor, starts: Tensor, cache: Any, new: int) -> tuple[Tensor, Any]:
         fresh = cache is None
         inputs = self.model.prepare_inputs_for_generation(
             ids,
-            next_sequence_length=None if fresh else 1,
+            next_sequence_length=None if fresh else new,
             is_first_iteration=fresh,
             **self._placement(ids, starts),
             **self._fixed,
@@ -128,7 +148,10 @@ class StaticCacheForward(_Forward):
     def prefill(self, ids: Tensor, starts: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The next logits, and each layer's keys and values in turn."""
         cache: Any = DynamicCache()
-        logits = self._run(ids, cache, **self._placement(ids, starts))
+        for begin, end in self._chunks(ids.shape[1], starts):
+            placement = self._placement(ids[:, :end], starts)
+            placement["position_ids"] = placement["position_ids"][:, begin:]
+            logits = self._run(ids[:, begin:end], cache, **placement)
         return logits, [state for layer in cache.layers for state in (layer.keys, layer.values)]
 
     def __call__(self, tokens: Tensor, column: Tensor, starts: Tensor, span: Tensor, states: list[Tensor]) -> Tensor:

@@ -1,8 +1,10 @@
 """Each step against transformers' own `generate`."""
 
 import pytest
+import torch
 
 from aoquant import Decoder, apply_quant
+from aoquant.hf import causal
 from aoquant.hf.causal import StaticCacheForward
 from tests.decode.batches import assert_as_transformers, lively, padded
 from tests.models import FAMILIES, tokens
@@ -123,3 +125,23 @@ def test_inductor(family, string):
     decoder = Decoder(model, compile=True)
     assert_as_transformers(decoder, model, padded(250), 12)
     assert decoder.path == "compiled"
+
+
+@pytest.mark.parametrize("family", [*STATIC, "mamba"])
+def test_padded_prompts_are_read_in_chunks_so_that_the_mask_is_small(family, monkeypatch):
+    model, (ids, mask) = windowed(family), padded().values()
+    expected = model.generate(
+        ids, attention_mask=mask, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
+    )
+    starts, lengths = (mask == 0).sum(1), []
+    monkeypatch.setattr(causal, "PREFILL_CHUNK", 4)  # less than one row's padding
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    with torch.no_grad():
+        logits, cache = (forward := causal.OwnCacheForward(model))(ids, starts, None)
+        assert lengths == ([13] if family == "mamba" else [4, 4, 4, 1])
+        found = logits, forward(expected.sequences[:, :-1], starts, cache)[0]
+        torch.testing.assert_close(found, expected.logits, atol=1e-4, rtol=1e-4)
+        if family != "mamba":
+            logits, _ = StaticCacheForward(model).prefill(ids, starts)
+            torch.testing.assert_close(logits, expected.logits[0], atol=1e-4, rtol=1e-4)
+            assert lengths[-4:] == [4, 4, 4, 1]
