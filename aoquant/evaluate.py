@@ -179,7 +179,8 @@ class _Tally:
         for name, values in self.samples.items():
             weights = self.weights or [1] * len(values)
             mean = statistics.fmean(values, weights)
-            figures[name] = torch.tensor(mean, dtype=torch.float64).exp().item() if "perplexity" in name else mean
+            exact = torch.tensor(mean, dtype=torch.float64, device="cpu")  # math.exp raises where this gives inf
+            figures[name] = exact.exp().item() if "perplexity" in name else mean
             if (count := len(values)) > 1:
                 spread = math.hypot(*(weight * (value - mean) for weight, value in zip(weights, values, strict=True)))
                 error = spread / sum(weights) * math.sqrt(count / (count - 1))
