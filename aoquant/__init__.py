@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from aoquant.cli.script import add_arguments, from_args
     from aoquant.compare import compare
     from aoquant.config import config
-    from aoquant.decode.decoder import Decoder
+    from aoquant.engine.decoder import Decoder
     from aoquant.evaluate import evaluate
     from aoquant.hf.embed import embed
     from aoquant.hf.load import load
@@ -46,7 +46,7 @@ __all__ = [
 _HOMES = {
     "AoQuantConfig": "hf.quantizer",
     "ColumnParallelLinear": "parallel.linear",
-    "Decoder": "decode.decoder",
+    "Decoder": "engine.decoder",
     "RowParallelLinear": "parallel.linear",
     "add_arguments": "cli.script",
     "apply_quant": "apply",

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 
 from aoquant import running
-from aoquant.decode import timing
-from aoquant.decode.engine import Engine
+from aoquant.engine import timing
+from aoquant.engine.engine import Engine
 from aoquant.hf import causal
 from aoquant.hf.embed import Embedder
 

@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import aoquant
 from aoquant import shapes
-from aoquant.decode import timing
+from aoquant.engine import timing
 from aoquant.hf.dummy import random_model
 
 TINY = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "vocab_size": 256}

@@ -18,7 +18,7 @@ from aoquant.cli import options, ranks
 from aoquant.cli.options import number
 
 if TYPE_CHECKING:
-    from aoquant.decode.timing import Timing
+    from aoquant.engine.timing import Timing
 
 Row = dict[str, Any]
 _WARM_UP_TOKENS, _STEPS_SHOWN = 32, 5
@@ -120,8 +120,8 @@ def _length(args: argparse.Namespace) -> int:
 
 
 def _measure(model: Any, string: str | None, args: argparse.Namespace) -> Iterator[Row]:
-    from aoquant.decode import timing
-    from aoquant.decode.engine import Engine
+    from aoquant.engine import timing
+    from aoquant.engine.engine import Engine
     from aoquant.hf.causal import check_model
     from aoquant.report import report
 

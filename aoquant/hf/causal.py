@@ -14,7 +14,7 @@ from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin, Pre
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from aoquant import experts
-from aoquant.decode.settings import UnsupportedError
+from aoquant.engine.settings import UnsupportedError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version of transformers
 # Families whose own `prepare_inputs_for_generation` does nothing for text under a fixed rotary embedding.

@@ -9,8 +9,8 @@ import jinja2
 import torch
 from transformers import TextStreamer
 
-from aoquant.decode.decoder import Decoder
-from aoquant.decode.settings import UnsupportedError
+from aoquant.engine.decoder import Decoder
+from aoquant.engine.settings import UnsupportedError
 from aoquant.hf.causal import length_limit
 from aoquant.hf.load import read_config
 from aoquant.hf.tokenizer import check_texts

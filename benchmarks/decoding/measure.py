@@ -10,10 +10,10 @@ import torch
 from torch._dynamo.utils import counters
 
 from aoquant import layer
-from aoquant.decode import graphs, timing
-from aoquant.decode.engine import Engine, check_finite
-from aoquant.decode.settings import Settings
-from aoquant.decode.steps import StaticStep
+from aoquant.engine import graphs, timing
+from aoquant.engine.engine import Engine, check_finite
+from aoquant.engine.settings import Settings
+from aoquant.engine.steps import StaticStep
 from aoquant.hf.dummy import find_config, random_model
 from aoquant.tensor import QuantTensor
 from benchmarks.decoding import blocks, humming, peers

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from aoquant.hf import anatomy
+from aoquant.engine import anatomy
 from tests.models import outputs, tiny
 
 

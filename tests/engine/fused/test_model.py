@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from aoquant import Decoder
-from aoquant.decode import graphs
-from aoquant.decode.fused.model import FusedModel, why_not
-from aoquant.decode.fused.prefill import Prefill
-from aoquant.decode.prompts import Prompts
+from aoquant.engine import graphs
+from aoquant.engine.fused.model import FusedModel, why_not
+from aoquant.engine.fused.prefill import Prefill
+from aoquant.engine.prompts import Prompts
 from aoquant.kernels.marlin.multiply import Swiglu
-from tests.decode.batches import padded
-from tests.decode.fused.models import CONFIGS, build, errors
+from tests.engine.batches import padded
+from tests.engine.fused.models import CONFIGS, build, errors
 from tests.models import VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")

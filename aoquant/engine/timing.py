@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from aoquant.decode.engine import Engine, check_finite
-from aoquant.decode.prompts import Prompts
-from aoquant.decode.settings import Settings
+from aoquant.engine.engine import Engine, check_finite
+from aoquant.engine.prompts import Prompts
+from aoquant.engine.settings import Settings
 from aoquant.hf import causal
 from aoquant.stock import stored_bytes
 from aoquant.structure import sites

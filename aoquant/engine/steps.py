@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from aoquant.decode import graphs
-from aoquant.decode.prompts import Prompts
-from aoquant.decode.sampler import Sampler
+from aoquant.engine import graphs
+from aoquant.engine.prompts import Prompts
+from aoquant.engine.sampler import Sampler
 from aoquant.hf import causal
 
 SHORTEST_SPAN = 256

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from aoquant.hf import anatomy
+from aoquant.engine import anatomy
 from aoquant.kernels.base import Spec
 from aoquant.kernels.marlin import Marlin
 from aoquant.kernels.marlin.multiply import Routing, address_of

@@ -6,7 +6,7 @@ import torch
 from aoquant import Decoder, apply_quant
 from aoquant.hf import causal
 from aoquant.hf.causal import StaticCacheForward
-from tests.decode.batches import assert_as_transformers, lively, padded
+from tests.engine.batches import assert_as_transformers, lively, padded
 from tests.models import FAMILIES, tokens
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")

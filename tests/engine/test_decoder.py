@@ -6,7 +6,7 @@ import transformers
 
 import aoquant
 from aoquant import Decoder
-from tests.decode.batches import assert_as_transformers, lively, padded
+from tests.engine.batches import assert_as_transformers, lively, padded
 from tests.models import outputs, tiny, tokens
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks.decoding import humming
-from tests.decode.benchmark import fake_humming
+from tests.engine.benchmark import fake_humming
 from tests.models import outputs, tiny, tokens
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from aoquant import kernels, layer
-from aoquant.decode.fused.projection import Projection
+from aoquant.engine.fused.projection import Projection
 from aoquant.kernels.marlin import multiply
 from aoquant.kernels.marlin.stream import Norm, Stream, StreamKernels
 from aoquant.tensor import QuantTensor

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant, report
-from aoquant.decode.timing import Timing, bytes_per_step
+from aoquant.engine.timing import Timing, bytes_per_step
 from aoquant.hf.dummy import random_model
 from tests.models import tiny, tokens
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from aoquant import kernels
-from aoquant.decode.fused.block import Block
-from aoquant.decode.fused.projection import Projection
-from aoquant.hf import anatomy
+from aoquant.engine.fused.block import Block
+from aoquant.engine.fused.projection import Projection
+from aoquant.engine import anatomy
 from aoquant.kernels.base import Spec
 from aoquant.kernels.marlin import Marlin, attention
 from aoquant.kernels.marlin.attention import AttentionKernels, Layer
