@@ -1,137 +1,260 @@
-"""Running the best step that works, and moving to the next best when it fails."""
+"""The engine: continuous batching for one model.
+
+    requests ─▶ Scheduler ─▶ Batch ─▶ Runner ─▶ logits ─▶ Sampler ─▶ tokens
+
+On a GPU a step is queued before the tokens of the last one are read, so the device never waits for the host. A request
+that meets an end token therefore runs one step too many, whose token is dropped.
+"""
 
 from __future__ import annotations
 
-import itertools
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from aoquant.engine import graphs
-from aoquant.engine.fused.model import why_not as why_not_fused
-from aoquant.engine.fused.step import FusedStep
-from aoquant.engine.prompts import Prompts
-from aoquant.engine.sampler import NOT_FINITE, Sampler
-from aoquant.engine.settings import Settings
-from aoquant.engine.steps import PlainStep, StaticStep, Step
-from aoquant.hf import causal
+from aoquant.engine import paths
+from aoquant.engine.batch import Batch, Runner
+from aoquant.engine.pages import PagePool, pages_for
+from aoquant.engine.request import Request
+from aoquant.engine.sampler import Sampled, Sampler
+from aoquant.engine.scheduler import Scheduler
+from aoquant.engine.snapshot import Snapshot
 
-Result = TypeVar("Result")
+
+class NoRunnerError(RuntimeError):
+    """An engine that is `fused_only` cannot run its model. Its message is the reason."""
+
+
+class _Queued(NamedTuple):
+    requests: list[Request]
+    sampled: Sampled
 
 
 class Engine:
-    """One model's steps and samplers. A batch is `with running():`, one `start` and any number of `advance`."""
+    """One thread at a time enters `running()`, and there adds requests and calls `step` for as long as it is `busy`.
 
-    def __init__(self, model: Any, max_length: int, compile: bool | None, *, fuse: bool = True) -> None:
-        self.model, self.max_length, self._compile = model, max_length, compile
-        self._fuse = fuse and not compile
-        self._footprint: object = None
+    Args:
+        model: A causal transformers model, which the caller keeps alive.
+        max_length: The most tokens in a request.
+        compile: As for `Decoder`.
+        max_num_seqs: The most requests in a step.
+        max_batch_tokens: The most tokens in a step of a paged runner.
+        max_padded_tokens: The most tokens, padding included, that another runner holds unless one request needs more.
+        num_pages: The most pages of the KV cache. The default is what the requests need and the memory allows.
+        cached_tokens: How many tokens' pages outlast their requests and `running()`, for prefixes that come again.
+        repeatable: See `Scheduler`.
+        fused_only: Take the fused runner or raise `NoRunnerError`, and hold no reference to the model.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        max_length: int,
+        compile: bool | None = None,
+        *,
+        max_num_seqs: int = 256,
+        max_batch_tokens: int = 2048,
+        max_padded_tokens: int = 2**62,
+        num_pages: int | None = None,
+        cached_tokens: int = 0,
+        repeatable: bool = False,
+        fused_only: bool = False,
+    ) -> None:
+        self._model = weakref.ref(model)
+        self.limits = paths.Limits(max_length, max_num_seqs, max_batch_tokens)
+        self._compile, self._fused_only, self._repeatable = compile, fused_only, repeatable
+        self._max_padded_tokens, self._num_pages, self._retain = max_padded_tokens, num_pages, pages_for(cached_tokens)
+        self._runners: list[Runner] = []
+        self._queued: _Queued | None = None
         self._plan()
 
     @property
-    def step(self) -> Step:
-        return self._steps[0]
+    def model(self) -> Any:
+        return self._model()
+
+    @property
+    def runner(self) -> Runner:
+        if not self._runners:
+            raise NoRunnerError(self.reason)
+        return self._runners[0]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # The buffers outlive the call, and one made in inference mode could not be written outside it.
+        """Get ready for the model as it is now. At the end, requests that have not finished are cancelled."""
+        # Buffers outlive the call, and one made in inference mode could not be written outside it.
         with torch.inference_mode(False), torch.no_grad():
-            self._plan()
+            if self._is_stale():
+                self._plan()
+            while not self._prepared:
+                with self._or_next_runner():
+                    self.runner.prepare(self.model)
+                    self._prepared = True
+            if pool := self.scheduler.pool:
+                if self._retain and not self._snapshot.same_values():
+                    pool.forget_prefixes()
+                self._fit(pool)
             try:
                 yield
             finally:
-                self.step.finish()
+                self._end()
 
-    def start(self, prompts: Prompts, settings: Settings) -> Sampler:
-        """Read the prompts, and pick each one's first token."""
-        logits = self._prefill(prompts)
-        if len(logits) not in self._samplers:
-            self._samplers[len(logits)] = Sampler(len(logits), logits.shape[1], self.max_length, logits.device)
-        sampler = self._samplers[len(logits)]
-        sampler.start(prompts, settings)
-        sampler.draw()
-        sampler.pick(logits)
-        sampler.length += 1
-        return sampler
+    def warm_up(self) -> None:
+        """Do now all that a later step would wait for, and on a GPU take the memory for the retained pages."""
+        pool = self.scheduler.pool
+        self.runner.warm_up(min(pool.retain, pool.capacity) if pool else 0)
 
-    def advance(self, sampler: Sampler) -> None:
-        """Queue one more token for each row."""
-        sampler.draw()
-        if not self._worked(self.step.advance, sampler):
-            sampler.pick(self._prefill(sampler.so_far()))
-        sampler.length += 1
+    def add(self, request: Request) -> None:
+        """Queue a request, whose ids and length the caller has checked."""
+        sampling = request.sampling
+        if sampling and sampling.temperature and sampling.seed is None:
+            request.sampling = replace(sampling, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
+        self.scheduler.waiting.append(request)
 
-    def _prefill(self, prompts: Prompts) -> Tensor:
-        while not (found := self._worked(self.step.prefill, prompts)):
-            pass
-        return found[0]
+    def cancel(self, request: Request) -> None:
+        self.scheduler.finish(request, "cancelled")
 
-    def _worked(self, method: Callable[[Any], Result], argument: Any) -> list[Result]:
-        """The result in a list, or an empty list after the step that failed was dropped for the next."""
-        try:
-            return [method(argument)]
-        except torch.OutOfMemoryError as error:
-            # This batch is at fault, and later ones should not lose the step for it.
-            error.add_note(f"Pass fewer or shorter prompts, or lower max_length from {self.max_length}.")
-            raise
-        except Exception as error:
-            if len(self._steps) == 1:
-                raise
-            cause = str(error).strip().partition("\n")[0][:300]
-            failure = f"the {self.step.path} step failed ({type(error).__name__}: {cause})"
-        del self._steps[0]
-        self._failures.append(failure)
-        self.reason = "; ".join(self._failures)
-        warnings.warn(f"{failure}, so decoding goes on with the {self.step.path} step.", stacklevel=2)
+    def step(self) -> list[Request]:
+        """Run a step, and give the requests that gained a token or finished. If it raises, no request is lost."""
+        last, self._queued = self._queued, None
+        with self._or_next_runner():
+            sources = {request: row for row, request in enumerate(last.requests)} if last else {}
+            if batch := self.scheduler.schedule(sources):
+                logits = self.runner.forward(batch, last.sampled.tokens if last else None)
+                if requests := batch.sampled:
+                    self._queued = _Queued(requests, self._sampler(logits, requests))
+            changed = self._commit(last)
+            if not self.runner.runs_ahead:
+                changed += self._commit(self._queued)
+                self._queued = None
+            changed += self.scheduler.refused
+            self.scheduler.refused = []
+            return changed
         return []
 
+    def next_logits(self, requests: Sequence[Request]) -> Tensor:
+        """The `[len(requests), vocabulary]` logits for requests with no `sampling`, which must be all that there are.
+
+        The caller then appends a token to each. The result is valid until the next call.
+        """
+        parts: list[Tensor] = []
+        rows: dict[Request, int] = {}
+        while len(rows) < len(requests):
+            with self._or_next_runner():
+                if not (batch := self._schedule_all()):
+                    continue
+                logits, sampled = self.runner.forward(batch, None), batch.sampled
+                if sampled == list(requests):
+                    return logits
+                rows.update({request: sum(map(len, parts)) + row for row, request in enumerate(sampled)})
+                parts.append(logits.clone())
+        return torch.cat(parts)[[rows[request] for request in requests]]
+
+    def _schedule_all(self) -> Batch | None:
+        batch = self.scheduler.schedule({})
+        if self.scheduler.refused:
+            raise out_of_memory(self.scheduler.refused[0])
+        if not batch:
+            self.scheduler.preempt_idle()
+        return batch
+
+    def _commit(self, queued: _Queued | None) -> list[Request]:
+        if queued is None:
+            return []
+        pairs = zip(queued.requests, queued.sampled.tolist(), strict=True)
+        live = [(request, token) for request, token in pairs if not request.finish_reason]
+        for request, token in live:
+            self.scheduler.commit(request, token)
+        return [request for request, _ in live]
+
+    @contextmanager
+    def _or_next_runner(self) -> Iterator[None]:
+        """After a failure every request waits again, and the runner gives way to the next if that might help."""
+        try:
+            return (yield)
+        except BaseException as error:
+            self._queued, self._sampler = None, Sampler()
+            self.scheduler.restart()
+            # Lack of memory is the batch's fault, and later ones should not lose the runner for it.
+            if isinstance(error, torch.OutOfMemoryError):
+                error.add_note(f"Pass fewer or shorter prompts, or lower max_length from {self.limits.max_length}.")
+                raise
+            if not isinstance(error, Exception) or len(self._runners) <= (0 if self._fused_only else 1):
+                raise
+            cause = str(error).strip().partition("\n")[0][:300]
+            failure = f"the {self.runner.path} step failed ({type(error).__name__}: {cause})"
+        del self._runners[0]
+        self._failures.append(failure)
+        self.reason = "; ".join(self._failures)
+        waiting = self.scheduler.waiting
+        self._start_runner()
+        self.scheduler.waiting = waiting
+        following = f"the {self.runner.path} step" if self._runners else "transformers' own loop"
+        warnings.warn(f"{failure}, so decoding goes on with {following}.", stacklevel=2)
+        if not self._runners:
+            raise NoRunnerError(self.reason)
+
+    def _is_stale(self) -> bool:
+        if self._autocast != torch.is_autocast_enabled(self._device.type) or not self._snapshot.same_structure():
+            return True
+        # The other runners read the weights through the model, and a compilation would be dear to lose.
+        return self.scheduler.pool is not None and not self._snapshot.same_versions()
+
     def _plan(self) -> None:
-        """List the steps, best first. A graph holds addresses, so this starts afresh once the model has changed."""
         model = self.model
-        capture = graphs.can_capture(model.device)
-        compile = capture if self._compile is None else self._compile
-        obstacle = causal.why_not_static(model) if compile or capture else None
-        fuse = self._fuse and capture and not obstacle
-        unfused = why_not_fused(model) if fuse else None
-        footprint = obstacle, unfused, model.device, _addresses(model) if compile or capture else None
-        if footprint == self._footprint:
-            return
-        self._footprint = footprint
-        self._samplers: dict[int, Sampler] = {}
+        self._runners = []  # frees the old cache first
+        self._device, self._snapshot = model.device, Snapshot(model)
+        self._autocast = torch.is_autocast_enabled(self._device.type)
+        if self._fused_only:
+            self._runners, self.reason = paths.fused_only(model, self.limits)
+        else:
+            self._runners, self.reason = paths.every(model, self.limits, self._compile)
         self._failures: list[str] = []
-        ways = [] if obstacle else [way for way in dict.fromkeys([(compile, capture), (False, capture)]) if any(way)]
-        self._steps: list[Step] = [StaticStep(model, self.max_length, compile=a, capture=b) for a, b in ways]
-        self._steps.append(PlainStep(model))
-        compiling = "asked for" if self._compile else "not asked for" if not compile else "the default there"
-        self.reason = obstacle or f"the model is on {model.device}, and compiling is {compiling}"
-        if unfused:
-            self.reason = f"the fused step cannot run ({unfused}); {self.reason}"
-        elif fuse:
-            self._steps.insert(0, FusedStep(model, self.max_length))
-            self.reason = f"the model is a {model.config.model_type} on {model.device}"
+        self._start_runner()
+
+    def _start_runner(self) -> None:
+        paged = bool(self._runners) and self.runner.paged
+        pool = PagePool(0, self._retain) if paged else None
+        budget = self.limits.max_batch_tokens if paged else self._max_padded_tokens
+        self.scheduler = Scheduler(pool, self.limits.max_num_seqs, budget, repeatable=self._repeatable)
+        self._sampler, self._prepared = Sampler(), False
+
+    def _fit(self, pool: PagePool) -> None:
+        affordable = self.runner.affordable_pages()
+        pool.capacity = self._num_pages or (2**62 if affordable is None else affordable)
+
+    def _end(self) -> None:
+        scheduler, last, self._queued = self.scheduler, self._queued, None
+        for request in (*scheduler.running, *scheduler.waiting):
+            self.cancel(request)
+        scheduler.refused = []
+        if pool := scheduler.pool:
+            pool.shrink()
+        if last:
+            last.sampled.tolist()  # the next call may come on another CUDA stream
+        if self._runners:
+            self.runner.shrink(pool.size if pool else 0)
 
 
-def check_finite(tokens: Tensor) -> None:
-    """Raise if any of these tokens came from broken logits. It waits for the device."""
-    if (tokens == NOT_FINITE).any():
+def out_of_memory(request: Request) -> torch.OutOfMemoryError:
+    return torch.OutOfMemoryError(
+        f"the free memory cannot hold the KV cache of one sequence of {request.length} tokens. Shorten it, or free some."
+    )
+
+
+def raise_if_failed(request: Request) -> None:
+    if request.finish_reason == "out_of_memory":
+        raise out_of_memory(request)
+    if request.finish_reason == "not_finite":
         raise RuntimeError(
             "the model gave NaN or infinite logits. If it is in float16, which overflows easily, load it in bfloat16."
         )
-
-
-def _addresses(model: torch.nn.Module) -> list[object]:
-    found: list[object] = [(id(module), type(module)) for module in model.modules()]
-    pending: list[Any] = list(itertools.chain(model.parameters(), model.buffers()))
-    while pending:
-        tensor = pending.pop()
-        if hasattr(tensor, "__tensor_flatten__"):
-            names, layout = tensor.__tensor_flatten__()
-            found.append(str(layout))
-            pending.extend(getattr(tensor, name) for name in names)
-        else:
-            found.append((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()))
-    return found

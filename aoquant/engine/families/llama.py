@@ -1,17 +1,17 @@
-"""The parts of a Llama-like transformers model, for code that runs them without the model's own forward pass."""
+"""The adapter for Llama, and for the families whose layers differ from it only in what a `LayerSpec` holds."""
 
 from __future__ import annotations
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from aoquant import experts
+from aoquant.engine.spec import Attention, LayerSpec, Mlp, ModelSpec, Moe, RmsNorm
 
-# Their blocks differ only in what `read` looks at. A window holds for the layers that have one in the attention
-# module, or in the families marked True for every layer that the config gives one.
+# A sliding window holds for the layers that have one in their attention module. In the families marked True, the
+# config's window holds for every layer.
 _WINDOW_IN_CONFIG = {
     "llama": False,
     "mistral": True,
@@ -27,69 +27,25 @@ _IDLE_HOOKS = "transformers.utils.output_capturing"  # they act only when output
 _SHARD_HOOKS = "aoquant.parallel."
 
 
-class Attention(NamedTuple):
-    inputs: tuple[nn.Linear, nn.Linear, nn.Linear]
-    output: nn.Linear
-    width: int
-    scale: float
-    window: int  # 0 for none
-    norms: tuple[tuple[Tensor, float], ...]  # of queries and keys, if it has them
-
-
-class Mlp(NamedTuple):
-    """`down(silu(gate(x)) * up(x))`"""
-
-    gate: nn.Linear
-    up: nn.Linear
-    down: nn.Linear
-
-
-class Moe(NamedTuple):
-    whole: nn.Module
-    router: Any  # has `weight` and `top_k`, and gives logits, shares and ids
-    normalize: bool
-    experts: Any
-    shared: Mlp | None
-    shared_gate: nn.Linear | None
-
-
-class Block(NamedTuple):
-    attention_norm: tuple[Tensor, float]  # an RMS norm's weight and epsilon
-    attention: Attention
-    mlp_norm: tuple[Tensor, float]
-    mlp: Mlp | Moe
-
-
-class Anatomy(NamedTuple):
-    embed: nn.Embedding
-    rotary: nn.Module
-    blocks: list[Block]
-    norm: tuple[Tensor, float]
-    head: nn.Linear
-
-    def turns(self, length: int) -> Tensor:
-        """The model's own cosines and sines, as `[length, head width / 2, 2]`."""
-        like = self.norm[0]
-        cos, sin = self.rotary(like, torch.arange(length, device=like.device)[None])
-        return torch.stack([cos[0], sin[0]], 2)[:, : cos.shape[2] // 2].contiguous()
-
-
 def why_not(model: Any) -> str | None:
     """Why `read` might not tell all that the model does. None if it will."""
     family = model.config.model_type
     if family not in _WINDOW_IN_CONFIG:
-        return f"it knows the {', '.join(_WINDOW_IN_CONFIG)} families, and not {family}"
+        return f"the engine has layers for {', '.join(_WINDOW_IN_CONFIG)}, and not {family}"
     for path, module in model.named_modules():
         cls, where = vars(type(module)).get("float_class", type(module)), path or "the model"
         plain = cls.__name__ in _PLAIN and cls.__module__.startswith(_PLAIN_HOMES)
         if not plain and cls.__module__ != f"transformers.models.{family}.modeling_{family}":
-            return f"{where} is a {cls.__name__}, which it does not know"
+            return f"{where} is a {cls.__name__}, which {family} models do not have"
         may_be_split = isinstance(module, nn.Linear) or hasattr(module, "experts") or experts.follows_convention(cls)
         known = (_IDLE_HOOKS, _SHARD_HOOKS) if may_be_split else _IDLE_HOOKS
         if "forward" in vars(module) or not all(home.startswith(known) for home in _hook_homes(module)):
             return f"{where} has a hook"
         if experts.follows_convention(cls) and not experts.is_swiglu(module):
             return f"{where} is not gated by SiLU"
+    for name, weight in model.named_parameters():
+        if weight.dtype != model.dtype:
+            return f"{name} is in {weight.dtype}, unlike the rest"
     return None if getattr(model.config, "is_causal", True) else "the model's attention is not causal"
 
 
@@ -103,11 +59,11 @@ def _hook_homes(module: nn.Module) -> list[str]:
     return [str(getattr(hook, "__module__", "")) for hook in hooks]
 
 
-def read(model: Any) -> Anatomy:
+def read(model: Any) -> ModelSpec:
     body, config = model.model, model.config
     window = config.sliding_window if _WINDOW_IN_CONFIG[config.model_type] else None
-    blocks = [
-        Block(
+    layers = [
+        LayerSpec(
             _norm(layer.input_layernorm),
             _attention(layer.self_attn, window),
             _norm(layer.post_attention_layernorm),
@@ -115,11 +71,11 @@ def read(model: Any) -> Anatomy:
         )
         for layer in body.layers[: config.num_hidden_layers]
     ]
-    return Anatomy(body.embed_tokens, body.rotary_emb, blocks, _norm(body.norm), model.lm_head)
+    return ModelSpec(body.embed_tokens, body.rotary_emb, layers, _norm(body.norm), model.lm_head)
 
 
 def shallow(model: Any) -> Any:
-    """A model that shares this one's modules, but ends after two blocks, or after the first of each kind."""
+    """A model that shares this one's modules, but ends after two layers, or after the first of each kind."""
     kinds = [type(layer.mlp) for layer in model.model.layers]
     depth = max(2, *(kinds.index(kind) + 1 for kind in kinds))
     whole, body = copy.copy(model), copy.copy(model.model)
@@ -128,15 +84,15 @@ def shallow(model: Any) -> Any:
     return whole
 
 
-def _norm(module: Any) -> tuple[Tensor, float]:
-    return module.weight, module.variance_epsilon
+def _norm(module: Any) -> RmsNorm:
+    return RmsNorm(module.weight, module.variance_epsilon)
 
 
 def _attention(module: Any, window: int | None) -> Attention:
     norms = (_norm(module.q_norm), _norm(module.k_norm)) if hasattr(module, "q_norm") else ()
     window = window or getattr(module, "sliding_window", None) or 0
-    inputs = module.q_proj, module.k_proj, module.v_proj
-    return Attention(inputs, module.o_proj, module.head_dim, module.scaling, window, norms)
+    qkv = module.q_proj, module.k_proj, module.v_proj
+    return Attention(qkv, module.o_proj, module.head_dim, module.scaling, window, norms)
 
 
 def _mlp(module: Any) -> Mlp:

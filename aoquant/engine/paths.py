@@ -1,0 +1,57 @@
+"""Which runners can serve a model, the best first, and why no better one can."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from aoquant.engine import graphs
+from aoquant.engine.batch import Runner
+from aoquant.engine.families import llama
+from aoquant.engine.fused import model as fused_model
+from aoquant.engine.fused.runner import FusedRunner
+from aoquant.engine.module.runner import PlainRunner, StaticRunner
+from aoquant.engine.torch_runner import TorchRunner
+from aoquant.hf import causal
+
+
+class Limits(NamedTuple):
+    """The largest step that a runner must be ready for."""
+
+    max_length: int
+    max_num_seqs: int
+    max_batch_tokens: int
+
+
+def why_not_fused(model: Any) -> str | None:
+    if not graphs.can_capture(model.device):
+        return f"the model is on {model.device}, and the fused step needs a CUDA GPU"
+    return causal.why_not_static(model) or llama.why_not(model) or fused_model.why_not(model)
+
+
+def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:
+    """The fused runner or none. Neither keeps the model alive."""
+    if reason := why_not_fused(model):
+        return [], reason
+    runner = FusedRunner(llama.read(model), limits.max_num_seqs, limits.max_batch_tokens)
+    return [runner], f"the model is a {model.config.model_type} on {model.device}"
+
+
+def every(model: Any, limits: Limits, compile: bool | None) -> tuple[list[Runner], str]:
+    capture, plain = graphs.can_capture(model.device), PlainRunner(model)
+    compiles = capture if compile is None else compile
+    if reason := causal.why_not_static(model):
+        return [plain], reason
+    ways = [way for way in dict.fromkeys([(compiles, capture), (False, capture)]) if any(way)]
+    general: list[Runner] = [*(StaticRunner(model, limits.max_length, compile=a, capture=b) for a, b in ways), plain]
+    compiling = "asked for" if compile else "the default there" if compiles else "not asked for"
+    reason = f"the model is on {model.device}, and compiling is {compiling}"
+    if compile:
+        return general, reason
+    if capture:
+        fused, why = fused_only(model, limits)
+        return [*fused, *general], why if fused else f"the fused step cannot run ({why}); {reason}"
+    if model.device.type != "cpu":
+        return general, reason
+    if unknown := llama.why_not(model):
+        return general, f"the paged step cannot run ({unknown}); {reason}"
+    return [TorchRunner(llama.read(model)), *general], f"the model is a {model.config.model_type} on cpu"

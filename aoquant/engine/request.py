@@ -1,0 +1,58 @@
+"""A request: one sequence's tokens, its settings, and how far the engine has got with it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "not_finite", "out_of_memory"]
+NOT_FINITE = -1  # what the sampler gives in place of a token whose logits were NaN or infinite
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a token is chosen. The steps apply in transformers' order: penalty, temperature, top-k, top-p, min-p."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None  # None takes one from torch's global generator when the request is added
+
+
+@dataclass(eq=False)
+class Request:
+    """One sequence. `tokens` starts as the prompt, and the engine appends to it.
+
+    With `sampling=None` the engine samples nothing: see `Engine.next_logits`.
+    """
+
+    tokens: list[int]
+    max_new_tokens: int
+    sampling: Sampling | None = Sampling()  # noqa: RUF009
+    eos_token_ids: frozenset[int] = frozenset()
+    min_new_tokens: int = 0  # until there are this many, no end token is sampled
+    row: int = 0  # its place in a call, which tells equal prompts apart
+
+    prompt_length: int = field(init=False)
+    finish_reason: FinishReason | None = field(default=None, init=False)
+    cached_tokens: int | None = field(default=None, init=False)  # of the prompt, found in the prefix cache
+
+    computed: int = field(default=0, init=False)  # tokens that are in the KV cache once the queued steps have run
+    pending: int = field(default=0, init=False)  # tokens that queued steps sample, which are not in `tokens` yet
+    pages: list[int] = field(default_factory=list, init=False)
+    digests: list[bytes] = field(default_factory=list, init=False)  # of each whole page of `tokens`, with all before it
+    published: int = field(default=0, init=False)  # pages that the prefix cache has been told of
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def length(self) -> int:
+        """The number of tokens, pending ones included."""
+        return len(self.tokens) + self.pending
+
+    @property
+    def new_tokens(self) -> list[int]:
+        return self.tokens[self.prompt_length :]

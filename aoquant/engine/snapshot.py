@@ -1,0 +1,89 @@
+"""A snapshot of a model, which tells in a fraction of a millisecond whether the model has changed since.
+
+Graphs hold a model's addresses and the prefix cache holds its results, so each call must ask. Walking the modules
+takes several milliseconds; instead the snapshot keeps their own dicts, and compares them with loops that run in C.
+"""
+
+from __future__ import annotations
+
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+_TABLES = attrgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_TOP_SETTINGS = ("training", "forward", "peft_config", "config")  # the model's other attributes change nothing
+_SMALL = 1 << 16  # elements
+
+
+class Snapshot:
+    """It keeps the model's parts alive, but not the model itself."""
+
+    def __init__(self, model: Any) -> None:
+        modules = list(model.modules())
+        self._modules, self._top = modules[1:], vars(model)
+        self._classes = list({type(module) for module in modules})
+        self._settings = [*map(vars, self._modules), vars(model.config)]
+        self._tables = [*chain.from_iterable(map(_TABLES, modules)), _global_forward_hooks, _global_forward_pre_hooks]
+        self._owners: list[Tensor] = []  # tensor subclasses, once for each of their inner tensors
+        self._names: list[str] = []
+        self._tensors: list[Tensor] = []
+        self._floats = [each for each in model.parameters() if type(each) is nn.Parameter and not each.is_meta]
+        for tensor in chain(model.parameters(), model.buffers()):
+            self._add(tensor)
+        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._saved_settings = [dict(settings) for settings in self._settings]
+        self._saved_objects, self._saved_addresses = self._objects(), self._addresses()
+        self._saved_versions = self._versions()
+        self._saved_values: Tensor | None = None
+
+    def same_structure(self) -> bool:
+        """Whether the model has the same modules, settings and hooks, and its tensors are where they were."""
+        objects = self._objects()
+        if len(objects) != len(self._saved_objects) or not all(map(is_, objects, self._saved_objects)):
+            return False
+        try:
+            return self._settings == self._saved_settings and self._addresses() == self._saved_addresses
+        except (RuntimeError, ValueError):  # an attribute holds another tensor or array, which has no truth value
+            return False
+
+    def same_versions(self) -> bool:
+        """Whether torch has counted no write to any tensor."""
+        return self._versions() == self._saved_versions
+
+    def same_values(self) -> bool:
+        """Whether the float weights hold what they held when this was last asked. It waits for the device.
+
+        torch does not count writes through `.data`. This reads small weights whole, and the first column of the others.
+        """
+        before = self._saved_values
+        small = [each.view(-1) for each in self._floats if each.numel() <= _SMALL and each.is_contiguous()]
+        large = [each[..., 0].flatten() for each in self._floats if each.numel() > _SMALL]
+        self._saved_values = torch.cat([*small, *large]).view(torch.uint8)
+        return before is not None and before.equal(self._saved_values)
+
+    def _add(self, tensor: Any) -> None:
+        if not hasattr(tensor, "__tensor_flatten__"):
+            return self._tensors.append(tensor)
+        for name in tensor.__tensor_flatten__()[0]:
+            self._owners.append(tensor)
+            self._names.append(name)
+            self._add(getattr(tensor, name))
+
+    def _objects(self) -> list[object]:
+        return [
+            *chain.from_iterable(map(dict.values, self._tables)),
+            *map(type, self._modules),
+            *map(attrgetter("forward"), self._classes),
+            *map(self._top.get, _TOP_SETTINGS),
+            *map(getattr, self._owners, self._names),
+        ]
+
+    def _addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self._tensors))
+
+    def _versions(self) -> list[int]:
+        return list(map(attrgetter("_version"), self._counted))

@@ -1,0 +1,181 @@
+"""The plain-torch runner: a `ModelSpec` on a paged KV cache, in few operations. It serves the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from aoquant.engine import trial
+from aoquant.engine.batch import Batch, Chunk
+from aoquant.engine.families.llama import is_split
+from aoquant.engine.pages import PAGE_SIZE
+from aoquant.engine.spec import Attention, LayerSpec, Mlp, ModelSpec, RmsNorm
+from aoquant.tensor import QuantTensor
+
+_MEMORY_SHARE = 0.5  # of what is free, for the KV cache
+
+
+class _Span(NamedTuple):
+    """What one chunk attends to."""
+
+    rows: slice  # its own tokens, among the batch's
+    slots: slice | Tensor  # the cache's rows for the tokens that it sees
+    mask: Tensor | None
+    causal: bool
+
+
+class TorchRunner:
+    path, paged, runs_ahead = "paged", True, False
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._layers = [_Layer(layer) for layer in spec.layers]
+        self._head = _linear(spec.head)
+        self._cos = self._sin = torch.empty(0)
+        self._num_pages = 0
+        self._split = any(is_split(layer.attention.output) for layer in spec.layers)
+
+    def prepare(self, model: Any) -> None:
+        trial.check(*trial.run(model, lambda spec: TorchRunner(spec).forward))
+
+    def warm_up(self, num_pages: int) -> None:
+        """Pages are made as they are needed."""
+
+    def affordable_pages(self) -> int | None:
+        if self._split:  # every rank must schedule alike, whatever its own memory
+            return None
+        free = psutil.virtual_memory().available * _MEMORY_SHARE
+        return self._num_pages + int(free / (self._spec.kv_bytes_per_token * PAGE_SIZE))
+
+    @torch.inference_mode()
+    def _run(self, batch: Batch) -> Tensor:
+        spec, chunks, device = self._spec, batch.chunks, self._spec.device
+        if batch.num_pages > self._num_pages:
+            self._resize(max(batch.num_pages, self._num_pages * 5 // 4))
+        positions = torch.tensor([at for chunk in chunks for at in range(chunk.start, chunk.end)], device=device)
+        cos, sin = self._rope(positions, max(chunk.end for chunk in chunks))
+        written = torch.tensor([slot for chunk in chunks for slot in _slots(chunk, chunk.start)], device=device)
+        windows = {layer.attention.window for layer in spec.layers}
+        spans = {window: _spans(chunks, window, device) for window in windows}
+
+        hidden = spec.embed(torch.tensor([token for chunk in chunks for token in chunk.ids], device=device))
+        for layer in self._layers:
+            hidden = layer(hidden, cos, sin, written, spans[layer.attention.window])
+        ends = (span.rows.stop - 1 for span in spans[windows.pop()])
+        last = [end for end, chunk in zip(ends, chunks, strict=True) if chunk.wants_logits]
+        return self._head(_rms_norm(hidden[last], spec.norm))
+
+    def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
+        return self._run(batch).clone()  # what was made in inference mode could not be changed outside it
+
+    def shrink(self, num_pages: int) -> None:
+        if num_pages < self._num_pages:
+            self._resize(num_pages)
+
+    def read_kv(self, pages: list[int], length: int) -> list[Tensor]:
+        """Each layer's `[2, num_kv_heads, length, head_dim]` keys and values of one request."""
+        slots = [page * PAGE_SIZE + offset for page in pages for offset in range(PAGE_SIZE)][:length]
+        return [layer.cache[:, :, slots] for layer in self._layers]
+
+    def _resize(self, num_pages: int) -> None:
+        for layer in self._layers:
+            old, own = layer.cache, layer.attention
+            shape = 2, own.num_kv_heads, num_pages * PAGE_SIZE, own.head_dim
+            layer.cache, kept = old.new_empty(shape), min(old.shape[2], shape[2])
+            layer.cache[:, :, :kept] = old[:, :, :kept]
+        self._num_pages = num_pages
+
+    def _rope(self, positions: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """`[tokens, 1, head_dim]` factors for a head, and for the head with its halves swapped."""
+        if length > len(self._cos):
+            cos, sin = self._spec.cos_sin_cache(length)[:, None].unbind(3)
+            self._cos, self._sin = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
+        return self._cos[positions], self._sin[positions]
+
+
+class _Layer:
+    def __init__(self, spec: LayerSpec) -> None:
+        self._spec, self.attention = spec, spec.attention
+        self._qkv, self._output = [_linear(layer) for layer in spec.attention.qkv], _linear(spec.attention.output)
+        self._heads = self.attention.num_heads
+        self._mlp = _mlp(spec.mlp) if isinstance(spec.mlp, Mlp) else partial(_own_forward, spec.mlp.module)
+        self.cache = spec.attention_norm.weight.new_empty(2, self.attention.num_kv_heads, 0, self.attention.head_dim)
+
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, written: Tensor, spans: list[_Span]) -> Tensor:
+        own, x = self.attention, _rms_norm(hidden, self._spec.attention_norm)
+        q, k, v = (project(x).view(len(x), -1, own.head_dim) for project in self._qkv)
+        if own.qk_norms:
+            q, k = _rms_norm(q, own.qk_norms[0]), _rms_norm(k, own.qk_norms[1])
+        qk = torch.cat([q, k], 1)
+        qk = (qk * cos + qk.roll(own.head_dim // 2, 2) * sin).transpose(0, 1)
+        self.cache.index_copy_(2, written, torch.stack([qk[self._heads :], v.transpose(0, 1)]))
+        outs = [_attend(own, qk[: self._heads, span.rows], self.cache, span) for span in spans]
+        hidden = hidden + self._output(outs[0] if len(outs) == 1 else torch.cat(outs))
+        return hidden + self._mlp(_rms_norm(hidden, self._spec.mlp_norm))
+
+
+def _attend(own: Attention, q: Tensor, cache: Tensor, span: _Span) -> Tensor:
+    """`[heads, tokens, head_dim]` queries to `[tokens, heads * head_dim]`."""
+    seen = cache[:, :, span.slots] if isinstance(span.slots, slice) else cache.index_select(2, span.slots)
+    keys, values, count = seen[:1], seen[1:], q.shape[1]
+    if count == 1:  # the heads that share their keys pass as rows of one head
+        q = q.view(1, keys.shape[1], -1, own.head_dim)
+        return functional.scaled_dot_product_attention(q, keys, values, scale=own.scale).reshape(1, -1)
+    out = functional.scaled_dot_product_attention(
+        q[None], keys, values, span.mask, is_causal=span.causal, scale=own.scale, enable_gqa=True
+    )
+    return out[0].transpose(0, 1).reshape(count, -1)
+
+
+def _slots(chunk: Chunk, first: int) -> list[int]:
+    pages = chunk.request.pages
+    return [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(first, chunk.end)]
+
+
+def _spans(chunks: list[Chunk], window: int, device: torch.device) -> list[_Span]:
+    spans, row = [], 0
+    for chunk in chunks:
+        first = max(0, chunk.start + 1 - window) if window else 0
+        pages = chunk.request.pages[first // PAGE_SIZE : (chunk.end - 1) // PAGE_SIZE + 1]
+        offset, seen = first % PAGE_SIZE, chunk.end - first
+        slots: slice | Tensor
+        if pages == list(range(pages[0], pages[0] + len(pages))):
+            slots = slice(pages[0] * PAGE_SIZE + offset, pages[0] * PAGE_SIZE + offset + seen)
+        else:
+            whole = torch.tensor(pages, device=device)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)
+            slots = whole.flatten()[offset : offset + seen]
+        causal, mask = chunk.start == 0 and not 0 < window < chunk.count, None
+        if chunk.count > 1 and not causal:
+            mask = torch.ones(chunk.count, seen, dtype=torch.bool, device=device).tril_(chunk.start - first)
+            mask = mask.triu_(chunk.start - first + 1 - window) if window else mask
+        spans.append(_Span(slice(row, row + chunk.count), slots, mask, causal))
+        row += chunk.count
+    return spans
+
+
+def _rms_norm(x: Tensor, norm: RmsNorm) -> Tensor:
+    return torch.rms_norm(x, x.shape[-1:], None, norm.epsilon).mul_(norm.weight)  # rounded twice, as transformers does
+
+
+def _linear(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """The layer without the checks of each call, which cost a small model more than its arithmetic."""
+    weight = layer.weight
+    if type(weight) is not QuantTensor or is_split(layer):
+        return layer
+    kernel, packed, spec, *_ = weight.plan
+    return partial(kernel.linear, packed=packed, spec=spec, bias=layer.bias)
+
+
+def _mlp(mlp: Mlp) -> Callable[[Tensor], Tensor]:
+    gate, up, down = map(_linear, mlp)
+    return lambda x: down(functional.silu(gate(x), inplace=True).mul_(up(x)))
+
+
+def _own_forward(module: nn.Module, x: Tensor) -> Tensor:
+    return module(x[None])[0]
