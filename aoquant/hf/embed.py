@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from aoquant.hf import hub
+from aoquant.hf import hub, versions
 from aoquant.hf.load import load
 from aoquant.hf.recipe import Recipe, read_recipe
 from aoquant.hf.tokenizer import check_texts, load_tokenizer
@@ -85,6 +85,7 @@ class Embedder:
         if max_length is not None:
             _check_count("max_length", max_length)
         folder = _folder(model, load_options)
+        stamps = hub.stamps(folder) if folder else {}
         self.recipe = _overridden(read_recipe(folder) if folder else Recipe(), pooling, normalize)
         self.prefix = _prefix(self.recipe, prompt, prompt_name)
         if tokenizer is None:
@@ -95,6 +96,8 @@ class Embedder:
         self.tokenizer = tokenizer
 
         self.model = model if isinstance(model, PreTrainedModel) else load(os.fspath(model), **load_options)
+        if folder and not load_options.get("force_download"):  # the tokenizer is to be of the weights' own version
+            versions.check_unchanged(folder, stamps)
         self.body = _body(self.model)
         self.recipe.pooling = self.recipe.pooling or [_guess_pooling(self.body)]
         self.limit = _length_limit(self.body, tokenizer, self.recipe, max_length)

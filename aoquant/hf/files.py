@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
@@ -17,7 +19,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from aoquant.formats import read_json
+from aoquant.hf import limits, versions
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -62,17 +64,41 @@ class Entry:
 
 
 class Files:
-    """Every tensor of some safetensors files, by key. Opening reads and checks the headers only."""
+    """Every tensor of some safetensors files, by key. Opening reads and checks the headers only.
 
-    def __init__(self, paths: Iterable[str | Path]) -> None:
+    `index` has the file that each tensor is to come from. A shard that was reused from another checkpoint holds more.
+    """
+
+    def __init__(self, paths: Iterable[str | Path], index: Mapping[str, Path] | None = None) -> None:
         self.entries: dict[str, Entry] = {}
+        self.unlisted: dict[str, list[Entry]] = {}  # what the shards hold, but the index does not take from them
         self.metadata: dict[str, str] = {}
+        self.stamps: dict[Path, versions.Stamp] = {}
+        index = index or {}
+        indexed = set(index.values())
         for path in map(Path, paths):
             if path.suffix != ".safetensors":
                 raise _pickled(path.name)
-            self._add(path)
+            self.stamps[path] = versions.stamp(path)
+            for key, entry in self._header(path).items():
+                if path in indexed and index.get(key) != path:
+                    self.unlisted.setdefault(key, []).append(entry)
+                elif self.entries.setdefault(key, entry) is not entry:
+                    raise CheckpointError(f"{key} is in both {self.entries[key].path} and {path}. {_AGAIN}")
+        self._check_index(index)
 
-    def _add(self, path: Path) -> None:
+    def _check_index(self, index: Mapping[str, Path]) -> None:
+        """A shard that has other tensors in place of its own is the wrong file, and not a reused one."""
+        lacking = {path: key for key, path in index.items() if key not in self.entries}
+        for key, others in self.unlisted.items():
+            if key in index and key not in self.entries:
+                raise CheckpointError(f"the index puts {key} in {index[key]}, but it is in {others[0].path}. {_AGAIN}")
+            if key in self.entries and (path := next((each.path for each in others if each.path in lacking), None)):
+                raise CheckpointError(
+                    f"{key} is in both {self.entries[key].path} and {path}, which lacks {lacking[path]}. {_AGAIN}"
+                )
+
+    def _header(self, path: Path) -> dict[str, Entry]:
         size = path.stat().st_size
         with path.open("rb") as file:
             lead = file.read(8)
@@ -82,25 +108,38 @@ class Files:
             if start > min(size, _LONGEST_HEADER):
                 raise CheckpointError(f"{path} is truncated within its header, or is no safetensors file. {_AGAIN}")
             text = file.read(start - 8)
+        limits.check_nesting(path, text.decode(errors="replace"))
+        entries, filled, last, where = {}, start, "its header", ""
         try:
             header = json.loads(text)
-            self.metadata |= header.pop("__metadata__", None) or {}
-            for key, row in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-                begin, end = map(int, row["data_offsets"])
+            metadata = header.pop("__metadata__", None) or {}
+            if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+                raise CheckpointError(f"__metadata__ in {path} holds something other than text. {_AGAIN}")
+            self.metadata |= metadata
+            rows = []
+            for key, row in header.items():
+                where = f" (at {key:.200})"
                 if row["dtype"] not in _DTYPES:
                     raise CheckpointError(f"{key} in {path} is of type {row['dtype']}, which aoquant does not read.")
-                entry = Entry(path, start + begin, tuple(map(int, row["shape"])), _DTYPES[row["dtype"]])
-                if start + end > size:
-                    raise CheckpointError(f"{path} is truncated: it ends before the end of {key}. {_AGAIN}")
-                if begin < 0 or end - begin != entry.nbytes:
-                    raise CheckpointError(f"{key} in {path} has not the size of its shape. {_AGAIN}")
-                if key in self.entries:
-                    raise CheckpointError(f"{key} is in both {self.entries[key].path} and {path}. {_AGAIN}")
-                self.entries[key] = entry
+                begin, end = map(int, row["data_offsets"])
+                shape = tuple(map(int, row["shape"]))
+                rows.append((start + begin, start + end, key, shape, _DTYPES[row["dtype"]]))
         except CheckpointError:
             raise
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise CheckpointError(f"{path} has a damaged header, or is no safetensors file. {_AGAIN}") from None
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
+            raise CheckpointError(f"{path} has a damaged header{where}, or is no safetensors file. {_AGAIN}") from None
+        for begin, end, key, shape, dtype in sorted(rows):
+            entries[key] = Entry(path, begin, shape, dtype)
+            if end > size:
+                raise CheckpointError(f"{path} is truncated: it ends before the end of {key}. {_AGAIN}")
+            if min(shape, default=0) < 0 or end - begin != entries[key].nbytes:
+                raise CheckpointError(f"{key} in {path} has not the size of its shape. {_AGAIN}")
+            if begin != filled:
+                raise CheckpointError(f"the data_offsets of {key} in {path} do not begin where {last} ends. {_AGAIN}")
+            filled, last = end, key
+        if filled < size:
+            raise CheckpointError(f"{path} has {size - filled:,} bytes after its last tensor, {last}. {_AGAIN}")
+        return entries
 
     def read(
         self,
@@ -122,7 +161,7 @@ class Files:
         stride = 0 if out.shape[1:] == shape[1:] else math.prod(shape[1:])  # between the rows of a box
         parts = out.flatten(1).split(max(1, _CHUNK // 16 // stride)) if stride else out.view(1, -1).split(_CHUNK, 1)
         direct = out.is_cpu and out.dtype == entry.dtype
-        with entry.path.open("rb", buffering=0) as file:
+        with self._opened(entry.path) as file:
             for part in parts:
                 raw = part if direct else torch.empty(part.shape, dtype=entry.dtype, device="cpu")
                 if not _fill(file, entry.offset + first * raw.itemsize, stride * raw.itemsize, raw):
@@ -133,6 +172,17 @@ class Files:
                 if part.dtype == torch.float16 != raw.dtype and part.isinf().sum().item() > raw.isinf().sum().item():
                     raise CheckpointError(f"{key} holds values too large for float16. Load it in bfloat16 or float32.")
         return out
+
+    @contextmanager
+    def _opened(self, path: Path) -> Iterator[FileIO]:
+        """Its stamp is compared after the reading, so what was read is of the file that the header describes."""
+        try:
+            with path.open("rb", buffering=0) as file:
+                yield file
+        except FileNotFoundError:
+            raise versions.changed_error(path) from None
+        if versions.stamp(path) != self.stamps[path]:
+            raise versions.changed_error(path)
 
 
 def _fill(file: FileIO, offset: int, stride: int, raw: Tensor) -> bool:
@@ -172,25 +222,44 @@ def main_file(names: Iterable[str], where: str) -> str:
     raise CheckpointError(f"{where} has no safetensors file, so no weights to load.")
 
 
-def shards(main: Path) -> dict[str, str | None]:
-    """The names of the weight files beside `main`, each with a tensor that the index says it holds."""
+def weight_map(main: Path) -> dict[str, str]:
+    """Each tensor's file, as an index gives it, or nothing if `main` is itself the weights."""
     if main.suffix != ".json":
-        return {main.name: None}
-    weight_map = read_json(main).get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict):
+        return {}
+    found = limits.read_json(main).get("weight_map")
+    if not found or not isinstance(found, dict):
         raise CheckpointError(f"{main} has no weight_map. {_AGAIN}")
-    for name in weight_map.values():
+    for name in found.values():
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
             raise CheckpointError(f"{main} names {name!r:.80}, which is no file in its folder.")
-    return {name: key for key, name in weight_map.items()}
+    return found
+
+
+def shards(main: Path) -> dict[str, str | None]:
+    """The names of the weight files beside `main`, each with a tensor that the index says it holds."""
+    return {name: key for key, name in weight_map(main).items()} or {main.name: None}
 
 
 def open_folder(main: Path) -> Files:
-    names = shards(main)
+    index = weight_map(main)
+    names = {name: key for key, name in index.items()} or {main.name: "the weights"}
     for name, key in names.items():
         if not (main.parent / name).is_file():
-            raise CheckpointError(f"{main.parent / name} is missing, and with it {key or 'the weights'}. {_AGAIN}")
-    return Files(main.parent / name for name in sorted(names))
+            raise CheckpointError(f"{main.parent / name} is missing, and with it {key}. {_AGAIN}")
+    return _open({name: main.parent / name for name in sorted(names)}, index)
+
+
+def open_paths(paths: Sequence[Path]) -> Files:
+    """The files that transformers has found, by the index that lists them if there is one."""
+    folder = paths[0].parent
+    by_name = {os.path.relpath(path, folder): path for path in paths}
+    mains = sorted(folder.glob("*.safetensors.index*.json")) if paths[0].name != SINGLE else []
+    indexes = (weight_map(main) for main in mains)
+    return _open(by_name, next((index for index in indexes if by_name.keys() >= {*index.values()}), {}))
+
+
+def _open(paths: Mapping[str, Path], index: Mapping[str, str]) -> Files:
+    return Files(dict.fromkeys(paths.values()), {key: paths[name] for key, name in index.items()})
 
 
 def _pickled(name: str) -> CheckpointError:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from huggingface_hub.utils import tqdm
 
 from aoquant import texts
-from aoquant.formats import CONFIG_FILES, read_json
-from aoquant.hf import files
+from aoquant.formats import CONFIG_FILES
+from aoquant.hf import files, limits, versions
 from aoquant.hf.files import CheckpointError
+from aoquant.hf.folder import check_save_finished
 
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
@@ -30,6 +31,7 @@ EMBEDDING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence
 _CONFIG_FILES = (*CONFIG_FILES, "generation_config.json")
 _MODULE_FILES = ("config.json", "model.safetensors")  # in the folder of a pooling or dense module
 SOURCE = "_aoquant_source"  # the attribute in which a loaded model keeps its folder
+STAMPS = "_aoquant_stamps"  # and the one for the stamps that the folder's files had then, by name
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
@@ -54,6 +56,7 @@ def locate(name: str | os.PathLike[str], *, code: bool = False, **options: Any) 
     text = os.fspath(name)
     path = Path(text).expanduser()
     if text and path.is_dir():
+        check_save_finished(path)
         return path.resolve()
     if path.is_file():
         raise NotADirectoryError(f"{text} is a file. Give the folder that holds it and config.json.")
@@ -64,10 +67,12 @@ def locate(name: str | os.PathLike[str], *, code: bool = False, **options: Any) 
             _fetch(text, stages, options | {"revision": folder.name})
     except HFValidationError:
         raise FileNotFoundError(f"there is no folder {text!r:.200}, and it is not a hub name like org/model.") from None
+    except GatedRepoError as error:
+        raise _gated(text, error) from error
     except RepositoryNotFoundError as error:
         raise FileNotFoundError(
             f"there is no folder {text!r}, and the hub gives no model of that name. Check the spelling, and for a "
-            "private or gated model run `hf auth login`."
+            "private model run `hf auth login`."
         ) from error
     except OSError as error:
         raise OSError(f"there is no folder {text!r}, and it could not be fetched from the hub: {error}") from error
@@ -92,28 +97,60 @@ def weights(name: str | os.PathLike[str], folder: Path, **options: Any) -> Path:
     if Path(name).expanduser().is_dir():
         return folder / files.main_file(os.listdir(folder), str(folder))
     name, options = os.fspath(name), options | {"revision": folder.name}
-    _fetch(name, [files.SINGLE, files.INDEX], options)
-    listing = os.listdir(folder)
-    if not options.get("local_files_only") and not any(".safetensors" in file for file in listing):
-        listing = huggingface_hub.list_repo_files(name, revision=folder.name, token=options.get("token"))
-    main = folder / files.main_file(listing, name)
-    if not main.exists():
-        _fetch(name, [main.name], options)
-    if absent := [shard for shard in files.shards(main) if not (folder / shard).exists()]:
-        _fetch(name, absent, options)
+    offline = options.get("local_files_only") or huggingface_hub.is_offline_mode()
+    try:
+        _fetch(name, [files.SINGLE, files.INDEX], options)
+        listing = os.listdir(folder)
+        if not offline and not any(".safetensors" in file for file in listing):
+            listing = huggingface_hub.list_repo_files(name, revision=folder.name, token=options.get("token"))
+        main = folder / files.main_file(listing, f"the cached copy of {name}" if offline else name)
+        if not main.exists():
+            _fetch(name, [main.name], options)
+        if absent := [shard for shard in files.shards(main) if not (folder / shard).exists()]:
+            _fetch(name, absent, options, required=True)
+    except GatedRepoError as error:  # some models keep only their weights behind the gate
+        raise _gated(name, error) from error
     return main
 
 
-def _fetch(name: str, patterns: list[str], options: dict[str, Any]) -> Path:
+def _fetch(name: str, patterns: list[str], options: dict[str, Any], required: bool = False) -> Path:
     given = {key: value for key, value in options.items() if value is not None}
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=_Patient, **given))
+    if huggingface_hub.is_offline_mode():
+        given["local_files_only"] = True
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=_Patient, **given))
+    except LocalEntryNotFoundError as error:
+        # Without the hub, a snapshot is called incomplete if it lacks any of these files. transformers caches only
+        # those that it has needed, which for a model alone leaves out the tokenizer's.
+        cached = getattr(error, "snapshot_path", None)
+        if cached and not required and Path(cached, "config.json").is_file():
+            return Path(cached)
+        if isinstance(error.__cause__, GatedRepoError):
+            raise error.__cause__ from None
+        raise
+
+
+def _gated(name: str, error: GatedRepoError) -> OSError:
+    advice = " ".join(str(error).split())
+    return PermissionError(f"{name} is a gated model. Ask for access on its page, and run `hf auth login`. {advice}")
+
+
+def stamps(folder: Path) -> dict[str, versions.Stamp]:
+    """Of the checkpoint's files. Those that it could have are included, unless the hub's cache may yet fetch them."""
+    names = [*_CONFIG_FILES, files.SINGLE, files.INDEX, *companions(folder, stages=False)]
+    names += [path.name for path in folder.glob("*.safetensors.index*.json")]
+    found = versions.stamps(folder, names)
+    return {name: stamp for name, stamp in found.items() if stamp or folder.parent.name != "snapshots"}
 
 
 def modules(folder: Path) -> list[dict[str, Any]]:
     """A sentence-transformers model's stages, or none for another model."""
     path = folder / "modules.json"
+    if not path.is_file():
+        return []
+    limits.check_nesting(path, text := texts.read_config(path, legacy=True))
     try:
-        return [dict(stage) for stage in json.loads(texts.read_config(path, legacy=True))] if path.is_file() else []
+        return [dict(stage) for stage in json.loads(text)]
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"{path} is not a JSON list of modules ({error}). Repair it, or get it again.") from None
 
@@ -127,6 +164,7 @@ def module_folders(folder: Path) -> list[str]:
 
 def require_config(name: str | os.PathLike[str], folder: Path) -> None:
     if not (folder / "config.json").is_file():
+        check_save_finished(folder)
         raise CheckpointError(f"{os.fspath(name)} has no config.json, so it is not a transformers checkpoint.")
 
 
@@ -148,7 +186,7 @@ def is_tokenizer_file(name: str) -> bool:
 def tokenizer_code(folder: Path) -> Iterator[str]:
     """The Python files that a folder's tokenizer is defined in."""
     path = folder / "tokenizer_config.json"
-    classes = read_json(path).get("auto_map") or [] if path.is_file() else []
+    classes = limits.read_json(path).get("auto_map") or [] if path.is_file() else []
     for reference in classes.get("AutoTokenizer", []) if isinstance(classes, dict) else classes:
         name = f"{str(reference).rpartition('.')[0]}.py"
         if "/" not in name and (folder / name).is_file():

@@ -7,7 +7,8 @@ import difflib
 import inspect
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from torchao.core.config import AOBaseConfig
 
 from aoquant import formats
 from aoquant.apply import parse_recipes
-from aoquant.hf import calibrated, files, hub, plain
+from aoquant.hf import calibrated, classes, files, hub, limits, plain, threads, versions
 from aoquant.hf.files import Files
 from aoquant.hf.quantizer import Request
 from aoquant.parallel import world
@@ -132,31 +133,59 @@ def run(
     fetching = {option: options.pop(option, None) for option in hub.OPTIONS}
 
     folder = hub.locate(name, code=trusted, **fetching)
-    hub.require_config(name, folder)
-    formats.detect(folder, quantization)  # a layout that is not read is refused before its weights are fetched
-    config, options = read_config(folder, trusted, options)
-    model_class = model_class or _model_class(config, folder, trusted)
-    if request.ep_size is not None and not os.path.isdir(os.path.expanduser(name)):
-        _check_split(model_class, config, trusted, request.ep_size)
-    main = hub.weights(name, folder, **fetching)
-    tensors = files.open_folder(main)
-    request.opened = tensors, formats.detect(folder, quantization, tensors.entries.keys())
-    config.transformers_weights = main.name
-    options.setdefault("use_kernels", False)  # they are code from the hub, and some read weights as plain floats
-    if (folder / "generation_config.json").is_file():
-        formats.read_json(folder / "generation_config.json")  # transformers would go without a broken one
-
-    model = model_class.from_pretrained(
-        plain.view(folder, ["config.json", "generation_config.json", main.name]),
-        config=config,
-        dtype=asked_dtype or _own_dtype(config, tensors),
-        quantization_config=request,
-        trust_remote_code=trusted,
-        **options,
-    )
+    request.stamps = hub.stamps(folder)
+    request.sets_layers = bool(limits.layer_counts(options))
+    with _explained(request, folder):
+        hub.require_config(name, folder)
+        for file in (*formats.CONFIG_FILES, "generation_config.json"):
+            if (folder / file).is_file():
+                limits.read_json(folder / file)  # transformers would go without a broken generation config
+        formats.detect(folder, quantization)  # a layout that is not read is refused before its weights are fetched
+        config, options = read_config(folder, trusted, options)
+        with threads.BUILDING:  # transformers imports a model's code on first use
+            model_class = model_class or classes.model_class(config, folder, trusted)
+        if request.ep_size is not None and not os.path.isdir(os.path.expanduser(name)):
+            _check_split(model_class, config, trusted, request.ep_size)
+        main = hub.weights(name, folder, **fetching)
+        if fetching["force_download"]:
+            request.stamps = hub.stamps(folder)
+        request.stamps.setdefault(main.name, versions.stamp(main))
+        tensors = files.open_folder(main)
+        request.stamps = {
+            os.path.relpath(path, folder): tensors.stamps[path] for path in tensors.stamps
+        } | request.stamps
+        request.folder = folder
+        request.opened = tensors, formats.detect(folder, quantization, tensors.entries.keys())
+        config.transformers_weights = main.name
+        options.setdefault("use_kernels", False)  # they are code from the hub, and some read weights as plain floats
+        try:
+            model = model_class.from_pretrained(
+                plain.view(folder, ["config.json", "generation_config.json", main.name]),
+                config=config,
+                dtype=asked_dtype or _own_dtype(config, tensors),
+                quantization_config=request,
+                trust_remote_code=trusted,
+                **options,
+            )
+        except Exception:
+            if request.built:
+                raise
+            with limits.naming_fields(folder / "config.json", limits.read_json(folder / "config.json")):
+                raise
     vars(model.config).pop("transformers_weights", None)
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     return model
+
+
+@contextmanager
+def _explained(request: Request, folder: Path) -> Iterator[None]:
+    """Files that change under a reader look damaged, so the error gives the change as the cause."""
+    try:
+        yield
+    except Exception as error:
+        if names := versions.changed(folder, request.stamps):
+            raise versions.changed_error(folder / names[0]) from error
+        raise
 
 
 def _check_split(model_class: Any, config: Any, trusted: bool, ep_size: int) -> None:
@@ -170,33 +199,17 @@ def _check_split(model_class: Any, config: Any, trusted: bool, ep_size: int) -> 
 
 def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model's config without a word of quantization, and the options that were not settings of it."""
-    formats.read_json(folder / "config.json")  # for its errors, which give the line
-    config, options = transformers.AutoConfig.from_pretrained(
-        plain.view(folder, ["config.json"]), trust_remote_code=trusted, return_unused_kwargs=True, **options
-    )
+    settings = limits.read_json(path := folder / "config.json")
+    limits.check_counts(path, settings)
+    limits.check_counts("the call", options)
+    with limits.naming_fields(path, settings), threads.BUILDING:
+        config, options = transformers.AutoConfig.from_pretrained(
+            plain.view(folder, ["config.json"]), trust_remote_code=trusted, return_unused_kwargs=True, **options
+        )
     for part in (config, config.get_text_config(decoder=True)):
         for key in ("quantization_config", "compression_config"):
             vars(part).pop(key, None)
     return config, {key: value for key, value in options.items() if key != "name_or_path"}
-
-
-def _model_class(config: Any, folder: Path, trusted: bool) -> Any:
-    architecture = (config.architectures or [""])[0]
-    embeds = any(str(stage.get("type")).endswith("Pooling") for stage in hub.modules(folder))
-    remote = {auto: path for auto, path in getattr(config, "auto_map", {}).items() if auto.startswith("AutoModel")}
-    if embeds and not architecture.endswith("EncoderModel"):
-        return transformers.AutoModel
-    if trusted and remote:
-        return getattr(transformers, max(remote, key=lambda auto: (remote[auto].endswith(f".{architecture}"), auto)))
-    known = getattr(transformers, architecture, None) if architecture else None
-    if isinstance(known, type) and issubclass(known, transformers.PreTrainedModel):
-        return known
-    # An old or absent class name, such as LLaMAForCausalLM
-    if config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForSeq2SeqLM
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    generates = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
-    return transformers.AutoModelForCausalLM if generates else transformers.AutoModel
 
 
 def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

@@ -23,6 +23,7 @@ from transformers.core_model_loading import (
 
 from aoquant.structure import Site
 
+_DRAFTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _EXPERT_KEY = re.compile(r"(?P<stack>.+)\.(?P<expert>\d+)\.(?:(?P<leaf>[^.]+)\.)?weight")
 # Quantizers split a stack into a module an expert, also where transformers has no rule for it. The second set of names
 # is for blocks that are called what Mixtral's are.
@@ -53,6 +54,10 @@ class Incoming:
     def __init__(self, model: Any, transforms: Sequence[Any]) -> None:
         self.model = model
         self.state = model.state_dict()
+        counts = [
+            getattr(config, key, 0) for config in (model.config, model.config.get_text_config()) for key in _DRAFTS
+        ]
+        self.drafts = max((count for count in counts if isinstance(count, int)), default=0)
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
 
@@ -88,8 +93,22 @@ class Incoming:
     def is_separate_part(self, key: str) -> bool:
         """Whether a key without a place is of a whole part that this class lacks, such as a head or a tower."""
         name = self.rename(key).name
-        if any(re.search(pattern, name) for pattern in self.model._keys_to_ignore_on_load_unexpected or ()):
+        if self.is_ignored(name):
             return True
+        # Layers that predict further tokens are numbered on from the model's own.
+        module, _ = self._nearest(name)
+        return hasattr(module, "base_model_prefix") or bool(self.drafts and isinstance(module, nn.ModuleList))
+
+    def is_ignored(self, name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in self.model._keys_to_ignore_on_load_unexpected or ())
+
+    def layer_beyond(self, name: str) -> tuple[nn.ModuleList, int] | None:
+        """The list of layers past whose end a name lies, and its index there."""
+        module, rest = self._nearest(name)
+        return (module, int(rest[0])) if isinstance(module, nn.ModuleList) and rest and rest[0].isdecimal() else None
+
+    def _nearest(self, name: str) -> tuple[nn.Module, list[str]]:
+        """The innermost module on a name's path that the model has, and the rest of the path."""
         module, prefix = self.model, self.model.base_model_prefix
         parts = name.split(".")
         if hasattr(module, prefix) and not hasattr(module, parts[0]):
@@ -98,9 +117,7 @@ class Incoming:
             del parts[0]
         while parts and isinstance(getattr(module, parts[0], None), nn.Module):
             module = getattr(module, parts.pop(0))
-        # Layers that predict further tokens are numbered on from the model's own.
-        drafts = getattr(self.model.config.get_text_config(), "num_nextn_predict_layers", None)
-        return hasattr(module, "base_model_prefix") or bool(drafts and isinstance(module, nn.ModuleList))
+        return module, parts
 
 
 class Outgoing:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -15,10 +16,11 @@ from aoquant.apply import warn_of_gaps
 from aoquant.calibration.rounding import round_to_nearest
 from aoquant.checks import scale_dtype
 from aoquant.hf import specs
+from aoquant.hf.files import CheckpointError
 from aoquant.hf.heap import Heap
 from aoquant.hf.slices import Slices
 from aoquant.hf.sources import Block, Device, check_finite
-from aoquant.hf.survey import Survey
+from aoquant.hf.survey import Survey, some
 from aoquant.kernels.base import Spec
 from aoquant.parallel.cuts import Cut, HeadsCut, Orders
 from aoquant.progress import progress
@@ -42,6 +44,7 @@ class Plan:
         self.cuts: dict[str, Cut] = {}  # where this process is one rank, and keeps only slices
         self._reordered: dict[str, list[Weight | None]] = {}
         self._early: dict[str, Tensor] | None = None  # slices that were read before their turn
+        self._filled: set[str] = set()
         self._heap = Heap()
         if any(schemes.values()):
             self._choose(schemes, exclude, include)
@@ -155,6 +158,7 @@ class Plan:
     def load(self, name: str, device: torch.device, kernel: str | None) -> Tensor:
         """Read a parameter. A quantized one, or a slice, is also put in its place."""
         target = self.sources[name].target
+        self._filled.add(name)
         if device.type == "meta":
             return torch.empty(target.shape, dtype=target.dtype, device=device)
         if self._early is None:
@@ -229,10 +233,30 @@ class Plan:
 
     def finish(self) -> None:
         """Once transformers has tied the weights."""
+        self._check_filled()
         for name in self.model.all_tied_weights_keys.keys() & self.sites.keys():
             if isinstance((site := self.sites[name]).tensor, QuantTensor):
                 layer.install(site.module, site.parameter, site.tensor)
         record_notes(self.model, self.notes())
+
+    def _check_filled(self) -> None:
+        """Each parameter was read, is tied to one that was, or is one that its class is declared to do without."""
+        ties, tensor = self.model.all_tied_weights_keys, self.model.get_parameter_or_buffer
+        read = defaultdict(list)
+        for name in self._filled:
+            read[ties.get(name, name)].append(name)
+
+        def is_tied(name: str) -> bool:
+            # An offloaded layer has a meta tensor of its own, and so has every layer of a model that is only surveyed.
+            own, offloaded = tensor(name), hasattr(self.model.get_submodule(name.rpartition(".")[0]), "_hf_hook")
+            others = map(tensor, read[ties.get(name, name)])
+            return any(own is other or (own.is_meta and (offloaded or other.is_meta)) for other in others)
+
+        if empty := [name for name in self.survey.required if name not in self._filled and not is_tied(name)]:
+            raise CheckpointError(
+                f"nothing has filled {some(empty)}, which would hold random values. If other code has replaced "
+                "transformers' tie_weights or its loader, load the model in a process without that code."
+            )
 
     def notes(self) -> list[str]:
         format = self.survey.format

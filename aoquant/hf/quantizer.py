@@ -6,6 +6,7 @@ Only the reading is ours, because its own maps whole files, stacks experts in fl
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,9 +25,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from aoquant import formats, kernels
 from aoquant.apply import apply_quant, parse_recipes
 from aoquant.formats import Format
-from aoquant.hf import extend_save_pretrained
-from aoquant.hf.files import Files
-from aoquant.hf.hub import SOURCE
+from aoquant.hf import extend_save_pretrained, hub, limits, threads, versions
+from aoquant.hf.files import CheckpointError, Files, open_paths
 from aoquant.hf.plan import Plan
 from aoquant.hf.survey import Survey, some
 from aoquant.parallel.share import Share
@@ -71,6 +71,10 @@ class Request(AoQuantConfig):
     """How `load` hands over the checkpoint that it has opened, and gets the plan back."""
 
     opened: tuple[Files, Format | None]
+    folder: Path
+    stamps: dict[str, versions.Stamp]  # from before any of the folder's files was read
+    sets_layers = False  # whether the caller has said how many layers to load
+    built = False  # whether transformers has got as far as an empty model
     plan: Plan
     ep_size: int | None = None  # None unless the model is to be split across all ranks
 
@@ -86,15 +90,30 @@ class Quantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return False
 
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The last hook before the model is built."""
+        limits.check_counts("config.json", config.to_dict())
+        threads.expect_own_load()
+        return config
+
+    update_tp_plan = update_attn_implementation  # its name in older versions of transformers
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         request = self.quantization_config
+        threads.cast_legacy_parameters(model)
         if getattr(model.config, "distributed_config", None):
             raise ValueError("transformers' tensor parallelism cannot slice packed weights. Use device_map instead.")
         if isinstance(request, Request):
-            self.files, self.format = request.opened
-        elif paths := kwargs["checkpoint_files"]:
-            self.files = Files(paths)
-            self.format = formats.detect(Path(paths[0]).parent, None, self.files.entries.keys())
+            request.built = True
+            (self.files, self.format), self.folder, self.stamps = request.opened, request.folder, request.stamps
+        elif paths := [Path(path).absolute() for path in kwargs["checkpoint_files"] or ()]:
+            self.folder = paths[0].parent
+            self.stamps = versions.stamps(self.folder, [os.path.relpath(path, self.folder) for path in paths])
+            self.stamps |= hub.stamps(self.folder)
+            if threads.config_is_stale(self.folder / "config.json", model.config):
+                raise versions.changed_error(self.folder / "config.json")
+            self.files = open_paths(paths)
+            self.format = formats.detect(self.folder, None, self.files.entries.keys())
         else:
             raise ValueError("AoQuantConfig reads a checkpoint's files. For weights in memory, use apply_quant.")
         self.model, self.device_map = model, kwargs["device_map"]
@@ -108,8 +127,7 @@ class Quantizer(HfQuantizer):
         # torchao's own configs work on a float layer in its place, and so must wait for the whole model.
         self.afterwards = not all(isinstance(recipe, Scheme | None) for recipe in recipes.values())
         schemes: Any = {} if self.afterwards else recipes
-        survey = Survey(self.model, self.files, self.format, weight_conversions)
-        self.plan = Plan(survey, schemes, request.exclude, request.include)
+        self.plan = Plan(self._survey(weight_conversions), schemes, request.exclude, request.include)
         self.conversions = [conversion for conversion in weight_conversions if conversion.was_used()]
         self.share = None
         if isinstance(request, Request):
@@ -120,6 +138,20 @@ class Quantizer(HfQuantizer):
         if not isinstance(self.device_map, str):
             self.validate_environment(device_map=self.device_map)
         return [_Reader(self)]
+
+    def _survey(self, weight_conversions: list[Any]) -> Survey:
+        path, used = self.folder / "config.json", self.model.config.to_dict()
+        settings = limits.read_json(path) if path.is_file() else used
+        counts = limits.layer_counts(used)
+        shortened = getattr(self.quantization_config, "sets_layers", False) or any(
+            counts.get(name, count) < count for name, count in limits.layer_counts(settings).items()
+        )
+        try:
+            return Survey(self.model, self.files, self.format, weight_conversions, shortened)
+        except CheckpointError as error:
+            if sizes := limits.empty_sizes(settings):
+                raise CheckpointError(f"{error} {path} has {sizes}.") from None
+            raise
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         size = self.plan.size(param_name)
@@ -141,13 +173,15 @@ class Quantizer(HfQuantizer):
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         """Leave a model like one that `apply_quant` made, with nothing of the loader on it."""
         request = self.quantization_config
+        versions.check_unchanged(self.folder, self.stamps)
         self.plan.finish()
         self.remove_quantization_config(model)
         for part in model.modules():  # an encoder or a decoder may have its own copy of the config
             if isinstance(part, PreTrainedModel):
                 vars(part.config).pop("quantization_config", None)
         model._weight_conversions = self.conversions
-        setattr(model, SOURCE, str(next(iter(self.files.entries.values())).path.parent.absolute()))
+        setattr(model, hub.SOURCE, str(self.folder))
+        setattr(model, hub.STAMPS, self.stamps)
         extend_save_pretrained()
         if self.share:
             self.share.connect()
@@ -171,7 +205,7 @@ class _Reader(WeightConverter):
             for key in source.keys:
                 self.turn_of.setdefault(key, name)
             self.turns[self.turn_of[source.keys[0]]].append(name)
-        for key in quantizer.files.entries.keys() - self.turn_of.keys() - self.unexpected.keys():
+        for key in {*quantizer.files.entries, *quantizer.files.unlisted} - self.turn_of.keys() - self.unexpected.keys():
             self.turn_of[key] = next(iter(self.turns))  # left out on purpose, so not for transformers to report
 
     def __deepcopy__(self, memo: Any) -> _Reader:

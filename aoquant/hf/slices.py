@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aoquant.calibration.rounding import round_to_nearest
 from aoquant.hf import specs
-from aoquant.hf.sources import Block, Device, Source, check_finite
+from aoquant.hf.sources import Block, Device, Source, check_finite, check_stored
 from aoquant.parallel.cuts import Cut, Orders
 from aoquant.scheme import Scheme
 from aoquant.weight import Weight
@@ -44,7 +44,7 @@ class Slices:
         for matrix, expert in zip(out.mT if transposed else out, experts or [0], strict=True):
             for rows, part in self._parts(expert, self._float, 1):
                 matrix[rows] = part
-        return out if experts else out[0]
+        return check_stored(out if experts else out[0], self.target.name)
 
     def _weight(self, expert: int, convert: Callable[[Block], Weight], group_size: int) -> Weight:
         places, parts = zip(*self._parts(expert, convert, group_size), strict=True)

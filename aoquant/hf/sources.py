@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ Block = Tensor | Weight  # [N, K]: some or all of a matrix's rows
 Strip = tuple[int, int, Block]  # its first row and first column, and the values
 Region = Callable[[int, range, range], Iterator[Strip]]  # strips that cover at least an expert's rows and columns
 _STRIP = 1 << 18  # elements
+_UNBOUNDED = re.compile(r"(^|[._])(min|max|mask|masked_bias|logits_bias)$")  # clipping ranges and masks
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Source(ABC):
         for matrix, blocks in zip(stack, self.matrices(device), strict=True):
             for rows, block in zip(matrix.chunk(len(blocks)), blocks, strict=True):
                 rows.copy_(block.dequantize(out.dtype) if isinstance(block, Weight) else block)
-        return out
+        return check_stored(out, self.target.name)
 
 
 class Plain(Source):
@@ -83,7 +85,7 @@ class Plain(Source):
         target.check(key, files.entries[key].shape)
 
     def floats(self, device: Device) -> Tensor:
-        return self.files.read(self.keys[0], device, self.target.dtype)
+        return check_stored(self.files.read(self.keys[0], device, self.target.dtype), self.keys[0])
 
     def matrices(self, device: Device) -> Iterator[list[Block]]:
         for index in range(self.target.shape[0]) if len(self.target.shape) == 3 else [None]:
@@ -128,6 +130,7 @@ class Converted(Source):
 
     def floats(self, device: Device) -> Tensor:
         made = self.run(self.files, self.model, self.matches, device, self.target.dtype)[self.target.name]
+        check_stored(made, self.target.name)
         return made.clone() if made.untyped_storage().nbytes() > made.nbytes else made
 
     def matrices(self, device: Device) -> Iterator[list[Block]]:
@@ -145,9 +148,11 @@ class Quantized(Source):
         self.format, self.module, self.suffixes = format, module, keys
 
     def _read(self, device: Device) -> Weight:
-        tensors = {suffix: self.files.read(key, device) for suffix, key in self.suffixes.items()}
+        place = "cpu" if torch.device(device).type == "mps" else device  # MPS has no float8 dtypes
+        tensors = {suffix: self.files.read(key, place) for suffix, key in self.suffixes.items()}
         weight = self.format.read(self.module, tensors, self.target.matrix_shape)
-        return specs.recall(weight, self.files.metadata.get(self.module))
+        weight = specs.recall(weight, self.files.metadata.get(self.module))
+        return weight if place == device else weight.map(lambda tensor: tensor.to(device))
 
     def matrices(self, device: Device) -> Iterator[list[Block]]:
         if len(self.target.shape) == 3:
@@ -225,6 +230,13 @@ def check_finite(values: Tensor, name: str) -> Tensor:
     if not largest.isfinite():
         raise CheckpointError(f"{name} holds NaN or infinite values. The checkpoint is damaged.")
     return largest
+
+
+def check_stored(values: Tensor, name: str) -> Tensor:
+    """A tensor of any kind that is kept as it is. None may hold NaN, and only a bound or a mask may be infinite."""
+    if values.is_floating_point() and values.itemsize > 1 and values.numel() and not values.is_meta:
+        check_finite(values.clamp(-1, 1) if _UNBOUNDED.search(name) else values, name)
+    return values
 
 
 def _at_once(device: Device) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,18 +13,27 @@ from torch import nn
 from transformers.core_model_loading import dot_natural_key
 
 from aoquant.formats import Format
+from aoquant.hf import holes, limits
 from aoquant.hf.activation import ScaledActivation
 from aoquant.hf.files import CheckpointError, Files
 from aoquant.hf.names import Incoming, Match, Slot
 from aoquant.hf.sources import Converted, Experts, Plain, Quantized, Source, Target
 from aoquant.structure import own_sites, sites
 
+_MAY_BE_ZERO = ("bias", "g_idx", "zeros", "zero_point")
+
 
 class Survey:
-    """Making one fails unless every parameter is filled and every tensor of a quantized layer has its use."""
+    """Making one fails unless every parameter is filled and every tensor of a quantized layer has its use.
 
-    def __init__(self, model: Any, files: Files, format: Format | None, transforms: Sequence[Any]) -> None:
-        self.model, self.files, self.format = model, files, format
+    `shortened` says that the caller has asked for fewer layers than the checkpoint may have.
+    """
+
+    def __init__(
+        self, model: Any, files: Files, format: Format | None, transforms: Sequence[Any], shortened: bool = False
+    ) -> None:
+        self.model, self.files, self.format, self._shortened = model, files, format, shortened
+        self.required: list[str] = []  # the parameters and buffers that must come from the checkpoint
         self.sources: dict[str, Source] = {}
         self.unexpected: dict[str, str] = {}  # keys that the model has no place for, and transformers' names for them
         self.notes: list[str] = []
@@ -36,6 +46,8 @@ class Survey:
         self._experts: dict[str, dict[Slot, Source]] = defaultdict(dict)
         self._converted: dict[str, dict[str, Match]] = defaultdict(dict)
 
+        if files.unlisted:
+            self._settle_unlisted()
         modules: dict[str, dict[str, str]] = defaultdict(dict)
         for key in sorted(files.entries, key=dot_natural_key):
             if format and (reason := format.unused(key)) and not self._names.find(key):
@@ -51,6 +63,28 @@ class Survey:
             for name in Converted.run(files, model, matches, "meta").keys() & self._names.state.keys():
                 self._set(Converted(files, self._target(name), model, matches))
         self._check_complete()
+        self._check_layers()
+        self._warn_of_holes()
+
+    def _settle_unlisted(self) -> None:
+        """The index decides, but a tensor that it forgets is still read if nothing else is for its parameter."""
+        files, ties = self.files, self.model.all_tied_weights_keys
+
+        def place(key: str) -> Slot | str | None:
+            module = self.format.split(key)[0] if self.format else key
+            found = self._names.find(key) or self._names.find(f"{module}.weight") or self._names.find(module)
+            return ties.get(found.name, found.name) if isinstance(found, Match) else found
+
+        listed = set(map(place, files.entries))
+        stacks = {each.name for each in listed if isinstance(each, Slot)}
+        for key, entries in list(files.unlisted.items()):
+            own = place(key)
+            taken = own in listed or own in stacks or (isinstance(own, Slot) and own.name in listed)
+            if own and not taken and len(entries) == 1:
+                files.entries[key] = files.unlisted.pop(key)[0]
+                self.notes.append("tensors that the index does not list were read, since the model needs them")
+        if files.unlisted:
+            self.notes.append(f"the index does not take {some(files.unlisted)} from the shards that also hold them")
 
     def _add_module(self, module: str, keys: dict[str, str]) -> None:
         format = self.format
@@ -85,7 +119,8 @@ class Survey:
         first = next(iter(keys.values()))
         place = self._names.find(f"{module}.weight") or self._names.find(module)
         if place is None:
-            if not self._names.is_separate_part(f"{module}.weight"):
+            cut = self._shortened and self._names.layer_beyond(self._names.rename(f"{module}.weight").name)
+            if not cut and not self._names.is_separate_part(f"{module}.weight"):
                 raise CheckpointError(
                     f"{first} belongs to a quantized layer that the model has no place for. "
                     f"config.json does not describe these weights, or they are not for a {type(self.model).__name__}."
@@ -143,11 +178,11 @@ class Survey:
         model, ties = self.model, self.model.all_tied_weights_keys
         filled = {ties.get(name, name) for name in self.sources}
         optional = model._keys_to_ignore_on_load_missing or ()
-        missing = [
-            name
-            for name in self._names.state
-            if ties.get(name, name) not in filled and not any(re.search(pattern, name) for pattern in optional)
-        ]
+        absent = [name for name in self._names.state if ties.get(name, name) not in filled]
+        missing = [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]
+        self.required = sorted(self._names.state.keys() - absent)
+        if defaults := [name for name in absent if name not in missing]:
+            self.notes.append(f"the checkpoint has no {some(defaults)}, which {type(model).__name__} makes itself")
         # Encoders are often saved without the pooler, which their code can do without.
         if missing and all(name.startswith("pooler.") for name in missing) and _may_drop_pooler(model, self.sources):
             model.pooler = None
@@ -159,6 +194,44 @@ class Survey:
                 f"values.{spare} Its files are incomplete, or it is for another class (see model_class=)."
             )
 
+    def _check_layers(self) -> None:
+        """Layers past the model's last must be its draft layers, by the config's count or by the class's own list."""
+        beyond: dict[nn.ModuleList, dict[str, int]] = defaultdict(dict)
+        for key, name in () if self._shortened else self.unexpected.items():
+            if found := self._names.layer_beyond(name):
+                beyond[found[0]][key] = found[1]
+        for layers, indices in beyond.items():
+            key = max(indices, key=indices.__getitem__)
+            ignored = all(self._names.is_ignored(self.unexpected[each]) for each in indices)
+            if indices[key] >= len(layers) + self._names.drafts and not ignored:
+                counts = limits.layer_counts(self.model.config.to_dict())
+                field = " or ".join(name for name, count in counts.items() if count == len(layers))
+                raise CheckpointError(
+                    f"the checkpoint has {key}, but config.json gives the model only {len(layers)} such layers "
+                    f"({field or 'see its sizes'}), so the last would be dropped. Correct the config. To load fewer "
+                    "layers on purpose, pass their number to load, such as num_hidden_layers=."
+                )
+
+    def _warn_of_holes(self) -> None:
+        matrices, norms = set(), defaultdict(set)
+        weights = {site.name for site in sites(self.model)}
+        for name, source in self.sources.items():
+            if name in weights:
+                matrices |= {key for key in source.keys if not key.endswith(_MAY_BE_ZERO)}
+            elif name.endswith(".weight") and len(source.target.shape) == 1:
+                norms[type(self.model.get_submodule(name.rpartition(".")[0]))].update(source.keys)
+        found = set(holes.find(self.files, matrices.union(*norms.values())))
+        # Some kinds of norm start as zeros, and in an untrained model all of them still are.
+        found -= {key for keys in norms.values() if keys <= found and not found & matrices for key in keys}
+        if keys := [key for key in self.files.entries if key in found]:
+            paths = dict.fromkeys(str(self.files.entries[key].path) for key in keys)
+            problem = f"zeros fill all or much of {some(keys, 16)} in {some(paths)}"
+            self.notes.append(problem)
+            warnings.warn(
+                f"{problem}. Unless the model is untrained or pruned, a download or copy stopped early: get it again.",
+                stacklevel=2,
+            )
+
 
 def consumers(block: nn.Module, width: int) -> list[tuple[str, bool]]:
     """The block's weights that take `width` inputs, each with whether it is transposed."""
@@ -166,9 +239,9 @@ def consumers(block: nn.Module, width: int) -> list[tuple[str, bool]]:
     return [(site.name, site.transposed) for site in found if site.tensor.shape[-1 - site.transposed] == width]
 
 
-def some(names: Iterable[str]) -> str:
+def some(names: Iterable[str], most: int = 4) -> str:
     names = list(names)
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _is_activation(module: object) -> bool:

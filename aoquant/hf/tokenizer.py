@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from aoquant import texts as text_files
 from aoquant import windows
-from aoquant.formats import read_json
-from aoquant.hf import hub, plain
+from aoquant.hf import hub, limits, plain
 from aoquant.hf.load import read_config
 
 
@@ -21,13 +21,16 @@ def load_tokenizer(name: str, folder: Path, trust_remote_code: bool = False) -> 
     config.name_or_path = name  # transformers corrects some models' tokenizers by their hub name
     advice = "Copy its files there from the model that this one was made from."
     own = [file for file in hub.companions(folder, stages=False) if hub.is_tokenizer_file(file)]
+    for file in own:
+        if file.endswith(("_config.json", "_map.json", "added_tokens.json")):  # the rest are large
+            limits.check_nesting(folder / file, text_files.read_config(folder / file, legacy=False))
     readable = plain.view(folder, ["config.json", *own])
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(readable, config=config, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises nothing narrower
         for file in own:
             if file.endswith(".json"):
-                read_json(folder / file)  # transformers does not say which file is broken
+                limits.read_json(folder / file)  # transformers does not say which file is broken
         if own or any(folder.glob("*token*")):
             raise ValueError(f"the tokenizer of {name} cannot be loaded: {error}") from error
         raise ValueError(f"{name} has no tokenizer. {advice}") from error
