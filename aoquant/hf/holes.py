@@ -16,7 +16,7 @@ _STRIDE = 1 << 24  # bytes between probes, and in memory at once
 
 def find(files: Files, keys: Collection[str]) -> list[str]:
     """Those of these tensors that are zeros to a degree that padding does not explain. Most are only probed."""
-    return [key for key in _probed(files, keys) if _has_hole(files.entries[key])]
+    return [key for key in _probed(files, keys) if _has_hole(files.entries[key], padded="scales" in key)]
 
 
 def _probed(files: Files, keys: Collection[str]) -> Iterator[str]:
@@ -32,8 +32,11 @@ def _probed(files: Files, keys: Collection[str]) -> Iterator[str]:
                         break
 
 
-def _has_hole(entry: Entry) -> bool:
-    """Padding, such as a vocabulary's, is a few whole rows. A hole is most often more, or ends within a row."""
+def _has_hole(entry: Entry, padded: bool) -> bool:
+    """Padding, such as a vocabulary's, is a few whole rows. A hole is most often more, or ends within a row.
+
+    AWQ's GEMV layouts have `padded` scales, in which most rows may be padding.
+    """
     height = math.prod(entry.shape[:-1][:2])  # a stack's rows are its experts' rows
     width = entry.nbytes // height
     at_once, parts = max(1, _STRIDE // width), []
@@ -46,4 +49,5 @@ def _has_hole(entry: Entry) -> bool:
     empty, opens_empty, ends_empty = np.concatenate(parts, 1)
     begins_in_a_row = (ends_empty & ~empty)[:-1] & empty[1:]
     ends_in_a_row = empty[:-1] & (opens_empty & ~empty)[1:]
-    return bool(empty.all() or empty.sum() > max(1, height / 4) or begins_in_a_row.any() or ends_in_a_row.any())
+    many = empty.all() or (not padded and empty.sum() > max(1, height / 4))
+    return bool(many or begins_in_a_row.any() or ends_in_a_row.any())

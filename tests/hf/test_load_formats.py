@@ -27,6 +27,7 @@ ONE = {"num_hidden_layers": 1}
 
 
 @pytest.mark.parametrize("layout", packers.LAYOUTS)
+@pytest.mark.filterwarnings("error:zeros fill")
 def test_a_checkpoint_by_the_formats_own_tool_loads_exactly(tmp_path, layout):
     """Qwen2-MoE has dense layers with biases, experts, and a float router that no skip list names."""
     sizes = {"num_experts": 2, "num_key_value_heads": 4, **ONE}
