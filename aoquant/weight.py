@@ -172,9 +172,27 @@ class Weight:
         return _combine(experts, torch.stack, order)
 
 
+def has_fp8(device: torch.device) -> bool:
+    """Whether a device has the float8 dtypes. Apple's GPUs hold such codes only as bytes."""
+    return device.type != "mps"
+
+
+def encode_fp8(values: Tensor) -> Tensor:
+    """The bytes of the nearest e4m3 numbers."""
+    source = values if has_fp8(values.device) else values.cpu()
+    return source.to(torch.float8_e4m3fn).view(torch.uint8).to(values.device)
+
+
+def decode_fp8(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    if has_fp8(codes.device):
+        return codes.view(torch.float8_e4m3fn).to(dtype)
+    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).to(dtype)
+    return table.to(codes.device)[codes.int()]
+
+
 def _decode(codes: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
     if scheme.element == "fp8":
-        return codes.view(torch.float8_e4m3fn).to(dtype)
+        return decode_fp8(codes, dtype)
     if scheme.element == "fp4":
         return torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=dtype, device=codes.device)[codes.int()]
     return codes.to(dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping
 from os import PathLike
 from pathlib import Path
@@ -66,7 +67,8 @@ def detect(folder: str | PathLike[str], quantization: str | None = None, keys: C
     """The format that a folder's `CONFIG_FILES` describe, or None for a float checkpoint.
 
     `quantization` is the user's `-q`, and is only checked. `keys` are the checkpoint's tensor names: with them,
-    quantized tensors that have no config, or another format's config, are an error here.
+    quantized tensors that have no config, or another format's config, are an error here, and unknown settings get
+    a warning.
     """
     asked = _asked(quantization)
     sources = _sources(Path(folder))
@@ -90,12 +92,13 @@ def detect(folder: str | PathLike[str], quantization: str | None = None, keys: C
     if keys and found.expects_tensors and not any(found.split(key)[1] in own for key in keys):
         held = f"it has {example} instead" if example else "if its weights are float, remove the quantization config"
         raise settings.error(f"the method is {found.method}, but the checkpoint has no such tensors; {held}")
-    return found
+    return _warn_of_unread(found, settings) if keys else found
 
 
 def from_config(config: Mapping[str, Any], quantization: str | None = None) -> Format:
     """The format that a `quantization_config` describes."""
-    return _build(Settings({"quantization_config": config}), _asked(quantization), "")
+    settings = Settings({"quantization_config": config})
+    return _warn_of_unread(_build(settings, _asked(quantization), ""), settings)
 
 
 def plan(format: str | None, specs: Mapping[str, Spec], dtype: torch.dtype, floats: Collection[str] = ()) -> Writer:
@@ -158,4 +161,15 @@ def _build(settings: Settings, asked: type[Format] | None, fallback: str) -> For
             f"the quantization {asked.method} was asked for, but {settings.where} says that the checkpoint is "
             f"{reader.method}. Leave the option out: the format is detected."
         )
-    return reader(settings)
+    return reader.from_settings(settings)
+
+
+def _warn_of_unread(format: Format, settings: Settings) -> Format:
+    if format.unread:
+        more = f" and {len(format.unread) - 20:,} more" if len(format.unread) > 20 else ""
+        format.notes.append(
+            f"{settings.where} has {format.method} settings that aoquant does not know and does not follow: "
+            f"{', '.join(format.unread[:20])}{more}. If they change what the tensors mean, the weights are wrong"
+        )
+        warnings.warn(f"{format.notes[-1]}: check the model's answers.", stacklevel=3)
+    return format

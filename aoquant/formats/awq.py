@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aoquant.formats import bits, groups
+from aoquant.formats import bits, engines, groups, keys
 from aoquant.formats.base import Format, Spec
 from aoquant.formats.half import HalfScaleWriter
 from aoquant.formats.settings import Settings
@@ -27,6 +27,8 @@ class Awq(Format):
     method = "awq"
     suffixes = frozenset({"qweight", "qzeros", "scales"})
     divisor_suffix = "scales"
+    harmless = keys.AWQ
+    has_dynamic = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -38,6 +40,7 @@ class Awq(Format):
             raise settings.error(f"AWQ's {version!r} layout is not read. The layouts are {', '.join(_VERSIONS)}.")
         if (width := settings.integer("bits", "w_bit", "wbits", default=4)) != 4:
             raise settings.error(f"AWQ is read at 4 bits, not {width}")
+        settings.require_int32_words()
         zero_point = settings.flag("zero_point", default=self.version != "marlin")
         if zero_point and self.version == "marlin":
             raise settings.error("zero_point is true, but AWQ's marlin layout has no zero points")
@@ -164,7 +167,10 @@ class AwqWriter(HalfScaleWriter):
         """Names within the block, which is all that AutoAWQ matches, unless they are part of a quantized name too."""
         quantized = "\n".join(self.specs)
         names = []
-        for module in self.floats:
+        # vLLM looks for the entries within the name of the whole MoE layer.
+        layers = engines.expert_layers(self.floats)
+        whole = {module: layer for layer, modules in layers.items() if layer not in quantized for module in modules}
+        for module in dict.fromkeys(whole.get(module, module) for module in self.floats):
             parts = module.split(".")
             start = next((index + 1 for index, part in enumerate(parts[:-1]) if part.isdigit()), 0)
             short = ".".join(parts[start:])

@@ -6,17 +6,21 @@ Both see one module at a time, as a mapping from suffix to tensor: `{"qweight": 
 
 from __future__ import annotations
 
+import re
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
+from aoquant.formats import engines, keys
+from aoquant.formats.patterns import Patterns
 from aoquant.formats.settings import Settings
 from aoquant.formats.stored import FormatError, Stored
 from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.weight import Weight, has_fp8
 
 _ACTIVATIONS = "static activation scales are not used"
 _KV_CACHE = "KV-cache scales are not used: the cache stays in float"
@@ -53,10 +57,36 @@ class Format(ABC):
     suffixes: ClassVar[frozenset[str]]  # of every tensor that `read` may take
     # A module that holds this tensor alone is an activation, and its output must be DIVIDED by it.
     divisor_suffix: ClassVar[str | None] = None
+    harmless: ClassVar[keys.Harmless] = {}  # config keys that need no reading, besides `keys.COMMON`
+    has_dynamic: ClassVar[bool] = False  # whether its config may have GPTQModel's `dynamic` rules
 
     def __init__(self, settings: Settings) -> None:
         self.expects_tensors = True  # False where the config quantizes no weight, only the KV cache
         self.notes: list[str] = []  # sentences for the report; `read` may add to them
+        self.unread: list[str] = []  # the config's settings that are unknown, and so not followed
+        self._patterns = Patterns([], settings)
+        self._overrides: list[Format] = []
+        for key in ("rotation", "adapter"):
+            if settings.raw(key):
+                raise settings.error(f"a checkpoint with {key} is not read: it changes what the layers compute")
+        if (width := settings.integer("act_bits", default=16)) < 16:
+            self._note_weight_only(f"{width}-bit")
+        if any([settings.raw("kv_cache_scheme"), settings.raw("static_kv_dtype")]):
+            self._note(_KV_CACHE)
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Format:
+        """The format with its `dynamic` rules, each of which overrides settings for the modules that it matches."""
+        format, harmless = cls(settings), {**keys.COMMON, **cls.harmless}
+        rules = settings.mapping("dynamic") if cls.has_dynamic else {}
+        format._patterns = Patterns([re.sub("^[+-]:", "", key) for key in rules], settings)
+        for key, values in rules.items():
+            own = format
+            if values and not key.startswith("-:"):
+                own = cls(settings.part(f"dynamic {key!r:.80}", values, harmless, inherit=True))
+            format._overrides.append(own)
+        format.unread = list(dict.fromkeys(settings.unread(harmless)))
+        return format
 
     def split(self, key: str) -> tuple[str, str]:
         """A checkpoint key as its module and its suffix."""
@@ -82,11 +112,14 @@ class Format(ABC):
         """
         own = {key: value for key, value in tensors.items() if key != "bias" and not self.unused(f"{module}.{key}")}
         stored = Stored(module, own)
-        shape = tuple(self._shape(stored) if shape is None else shape)
+        format = next((self._overrides[index] for index in self._patterns.matching(module)), self)
+        shape = tuple(format._shape(stored) if shape is None else shape)
         if len(shape) not in (2, 3) or min(shape) < 1:
             raise FormatError(f"{module} is quantized, but its weight of shape {list(shape)} is no matrix")
-        weight = self._read(stored, shape)
+        weight = format._read(stored, shape)
         stored.check_all_taken()
+        for note in format.notes:
+            self._note(note)
         return weight
 
     def _note(self, sentence: str) -> None:
@@ -116,6 +149,7 @@ class Writer(ABC):
         self.tables: Collection[str] = ()  # those of the modules that are embedding tables
         self.notes: list[str] = []  # sentences for whoever saves; `write` may add to them
         self._config_given = False
+        self._started = False
 
     @property
     def config(self) -> dict[str, Any]:
@@ -124,7 +158,16 @@ class Writer(ABC):
         return self._config()
 
     def write(self, module: str, weight: Weight) -> dict[str, Tensor]:
-        """One `[N, K]` weight as contiguous tensors by suffix, or a `FormatError` if a value would change."""
+        """One `[N, K]` weight as contiguous tensors by suffix, or a `FormatError` if a value would change.
+
+        The first call warns of whatever other engines are known to reject.
+        """
+        if not self._started:
+            self._started = True
+            for sentence in self._rejections():
+                warnings.warn(f"{sentence} aoquant.load reads the checkpoint rightly.", stacklevel=2)
+        if not has_fp8(weight.codes.device):
+            weight = weight.to("cpu")
         spec = self.specs[module]
         if (
             weight.scheme != spec.scheme
@@ -136,6 +179,19 @@ class Writer(ABC):
         if weight.scheme.element != "fp4":
             self._check_cast(module, weight.scales)
         return tensors
+
+    def _rejections(self) -> Iterator[str]:
+        """Why other engines would reject the checkpoint, with the remedy."""
+        layers = engines.expert_layers([*self.specs, *self.floats])
+        if mixed := [layer for layer, modules in layers.items() if len(set(map(self._stored_as, modules))) > 1]:
+            yield (
+                f"vLLM refuses experts whose gate, up and down projections are not all quantized alike, as in "
+                f"{mixed[0]}. For it, give all of a layer's experts one scheme."
+            )
+
+    def _stored_as(self, module: str) -> object:
+        """A value that is equal for modules which the config describes alike, and None for a float one."""
+        return self.specs[module].scheme.bits if module in self.specs else None
 
     def _check_cast(self, module: str, scales: Tensor) -> None:
         """Engines may cast scales to the model's dtype. Rounding is bearable; overflow and underflow are not."""

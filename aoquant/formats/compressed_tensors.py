@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from aoquant.formats import bits, groups, names
+from aoquant.formats import bits, groups, keys
 from aoquant.formats.base import Format
 from aoquant.formats.mxfp4 import MXFP4
+from aoquant.formats.patterns import Patterns
 from aoquant.formats.settings import Settings
 from aoquant.formats.stored import FLOATS, FormatError, Stored
 from aoquant.scheme import Element, Scheme
@@ -31,18 +32,17 @@ _PLAIN = ("int_quantized", "float_quantized", "naive_quantized", "mxfp8_quantize
 class _Group:
     name: str
     targets: tuple[str, ...]
-    patterns: tuple[re.Pattern[str], ...]
     scheme: Scheme
     packed: bool
     rows_each: int | None  # rows that share their scales; None is all of them
     act_order: bool
     dropped: str | None  # activation quantization that is not carried out
 
-    def rank(self, module: str) -> int:
+    def rank(self, module: str, by_pattern: bool) -> int:
         """How closely the group names a module: by its name, by a pattern, perhaps by its class, or not at all."""
         if module in self.targets:
             return 0
-        if any(pattern.match(module) for pattern in self.patterns):
+        if by_pattern:
             return 1
         return 2 if any(re.fullmatch(r"[A-Z]\w*", target) for target in self.targets) else 3
 
@@ -52,6 +52,7 @@ class CompressedTensors(Format):
     suffixes = frozenset(
         {"weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"}
     )
+    harmless = keys.COMPRESSED_TENSORS
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -60,20 +61,30 @@ class CompressedTensors(Format):
             raise settings.error(f"the sparse layout {sparse!r} of its sparsity_config is not read")
         if any(settings.mapping("transform_config").values()):
             raise settings.error("a checkpoint with a transform_config is not read: it changes what the layers compute")
+        if settings.raw("moe_sparsity_config"):
+            raise settings.error("a checkpoint with a moe_sparsity_config is not read: its experts are renumbered")
         if nested := settings.mapping("quantization_config"):  # the first releases
-            settings = Settings({settings.where: nested})
+            settings = settings.part("quantization_config", nested, {**keys.COMMON, **self.harmless})
+            settings.raw("kv_cache_scheme")  # the report names its scales, where the checkpoint has any
         self.groups = []
         for name, values in settings.mapping("config_groups").items():
-            own = Settings({f"{settings.where}, {name}": values})
+            own = settings.part(name, values, dict.fromkeys(("targets", "format"), keys.ANY))
+            if own.mapping("output_activations"):
+                self._note("the checkpoint's output activation quantization is not used")
             if "weights" in own:
                 self.groups.append(_parse_group(name, own, own.word("format") or settings.word("format")))
+            elif own.mapping("input_activations"):
+                self._note(f"the activation quantization of the checkpoint's {name} is not used")
         self.expects_tensors = bool(self.groups)
+        self._regexes = [(group, each[3:]) for group in self.groups for each in group.targets if each.startswith("re:")]
+        self._targets = Patterns([pattern for _, pattern in self._regexes], settings)
 
     def _candidates(self, module: str) -> list[_Group]:
         """Classes are not known here, and names may be the model's in memory, so the tensors settle a tie."""
         if not self.groups:
             raise FormatError(f"{module} is quantized, but the config's config_groups quantize no weights")
-        ranks = [group.rank(module) for group in self.groups]
+        matched = {self._regexes[index][0].name for index in self._targets.matching(module)}
+        ranks = [group.rank(module, group.name in matched) for group in self.groups]
         return [group for group, rank in zip(self.groups, ranks, strict=True) if rank == min(ranks)]
 
     def _shape(self, stored: Stored) -> Sequence[int]:
@@ -113,7 +124,7 @@ class CompressedTensors(Format):
 
 
 def _parse_group(name: str, settings: Settings, layout: str) -> _Group:
-    weights = Settings({f"{settings.where}, weights": settings.mapping("weights")})
+    weights = settings.part("weights", settings.mapping("weights"), keys.WEIGHTS)
     kind, width = weights.word("type", default="int"), weights.integer("num_bits", default=8)
     if layout == "dense":
         raise settings.error("the format is 'dense': the weights were saved as floats. Save the model compressed.")
@@ -140,16 +151,15 @@ def _parse_group(name: str, settings: Settings, layout: str) -> _Group:
 
     listed = settings.raw("targets") or []
     targets = tuple(map(str, listed if isinstance(listed, list | tuple) else [listed]))
-    patterns = tuple(names.compile_pattern(target[3:], settings) for target in targets if target.startswith("re:"))
     act_order = str(weights.raw("actorder")).lower() in ("group", "dynamic", "true")
-    return _Group(name, targets, patterns, scheme, packed, form[0], act_order, dropped)
+    return _Group(name, targets, scheme, packed, form[0], act_order, dropped)
 
 
 def _with_activations(scheme: Scheme, strategy: str, settings: Settings) -> tuple[Scheme, str | None]:
     """Our dq scheme where the checkpoint means just that; or else the weight-only one, and what it leaves out."""
     if not (values := settings.mapping("input_activations")):
-        return scheme, "output" if settings.mapping("output_activations") else None
-    inputs = Settings({f"{settings.where}, input_activations": values})
+        return scheme, None
+    inputs = settings.part("input_activations", values, keys.ACTIVATIONS)
     element = _ELEMENTS.get((inputs.word("type", default="int"), inputs.integer("num_bits", default=8)))
     dynamic = str(inputs.raw("dynamic")).lower() in ("true", "1")
     symmetric = inputs.flag("symmetric", default=True)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aoquant.formats import bits, groups, names
+from aoquant.families import HEADS
+from aoquant.formats import bits, engines, groups, names
 from aoquant.formats.base import Spec, Writer
 from aoquant.formats.mxfp4 import MXFP4
 from aoquant.formats.stored import FormatError
@@ -72,6 +73,32 @@ class CompressedTensorsWriter(Writer):
         self._forms: dict[str, _Form] = {}
         for scheme, modules in alike.items():
             self._forms |= self._plan(scheme, modules)
+        for modules in engines.expert_layers(specs).values():
+            self._share_group_size(modules)
+
+    def _share_group_size(self, modules: list[str]) -> None:
+        """Give one form to a layer's experts if they differ only in group size, since vLLM takes only one."""
+        forms = {self._forms[module] for module in modules}
+        schemes = {replace(form.scheme, group_size=None) for form in forms}
+        if len(forms) == 1 or len(schemes) > 1 or any(form.layout != "pack-quantized" for form in forms):
+            return
+        size = groups.common_size((self.specs[name].in_features, self._forms[name].group_size) for name in modules)
+        if size % groups.SMALLEST_GROUP == 0:
+            self._forms |= dict.fromkeys(modules, _Form(replace(schemes.pop(), group_size=size), "group", size))
+            self._note_smaller_groups(size)
+
+    def _stored_as(self, module: str) -> object:
+        return repr(self._forms[module].entry([])) if module in self._forms else None
+
+    def _rejections(self) -> Iterator[str]:
+        yield from super()._rejections()
+        for layer, modules in engines.expert_layers(self.specs).items():
+            if any(self._forms[module].layout == "naive-quantized" for module in modules):
+                yield (
+                    f"vLLM refuses weight-only FP8 experts (fp8wo), as in {layer}. "
+                    "For it, quantize them with fp8dq or int8wo."
+                )
+                break
 
     def _plan(self, scheme: Scheme, modules: list[str]) -> dict[str, _Form]:
         """One form for as many modules as can share it: engines fuse projections, and take all experts to be alike."""
@@ -113,7 +140,9 @@ class CompressedTensorsWriter(Writer):
         # The form of most dense layers comes first and takes the class, which any name or pattern overrides.
         forms = sorted(members, key=lambda form: -sum(not names.is_expert(module) for module in members[form]))
         entries = {
-            f"group_{index}": form.entry(self._targets(members[form]) if index else ["Linear"])
+            f"group_{index}": form.entry(
+                self._targets(members[form]) if index else self._default_targets(members[form])
+            )
             for index, form in enumerate(forms)
         }
         for module in self.tables:
@@ -126,6 +155,11 @@ class CompressedTensorsWriter(Writer):
             "config_groups": entries,
             "ignore": self.floats,
         }
+
+    def _default_targets(self, modules: list[str]) -> list[str]:
+        """vLLM's output head is no `Linear`, so it is named as well."""
+        heads = [module for module in modules if HEADS.fullmatch(module.rpartition(".")[2])]
+        return ["Linear", *self._targets(heads)]
 
     def _targets(self, modules: list[str]) -> list[str]:
         return [f"re:{pattern}" for pattern in names.patterns_for(modules, self.specs.keys() - set(modules))]
@@ -173,7 +207,7 @@ def _signed(codes: Tensor, width: int) -> Tensor:
 
 
 def _exponents(module: str, weight: Weight) -> Tensor:
-    mantissas, exponents = torch.frexp(weight.scales.double())
+    mantissas, exponents = torch.frexp(weight.scales.cpu().float())
     if not ((mantissas == 0.5) & (exponents >= -126)).all():
         raise FormatError(f"no format holds {module}: fp4 is stored only with scales that are powers of two")
-    return (exponents + 126).to(torch.uint8)
+    return (exponents + 126).to(weight.scales.device, torch.uint8)

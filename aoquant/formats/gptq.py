@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aoquant.formats import bits, groups, names
+from aoquant.formats import bits, engines, groups, keys
 from aoquant.formats.base import Format
 from aoquant.formats.half import HalfScaleWriter
 from aoquant.formats.settings import Settings
@@ -24,25 +24,11 @@ _WORDS = (torch.int32,)
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
-@dataclass(frozen=True)
-class _Options:
-    bits: int = 4
-    group_size: int | None = 128
-    symmetric: bool | None = None  # None where the config does not say
-    act_order: bool | None = None
-
-    def updated(self, settings: Settings) -> _Options:
-        width = settings.integer("bits", "w_bit", "wbits", default=self.bits)
-        if width not in _ONES:
-            raise settings.error(f"GPTQ is read at 4 and 8 bits, not {width}")
-        symmetric = settings.flag("sym") if "sym" in settings else self.symmetric
-        act_order = settings.flag("desc_act") if "desc_act" in settings else self.act_order
-        return _Options(width, settings.group_size(default=self.group_size), symmetric, act_order)
-
-
 class Gptq(Format):
     method = "gptq"
     suffixes = frozenset({"qweight", "qzeros", "scales", "g_idx"})
+    harmless = keys.GPTQ
+    has_dynamic = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -51,53 +37,43 @@ class Gptq(Format):
             version = "marlin"
         if version not in ("gptq", "gptq_v2"):
             raise settings.error(f"GPTQ's {version!r} layout is not read. The layouts are gptq and gptq_v2.")
-        if (word := settings.word("pack_dtype", default="int32").removeprefix("torch.")) != "int32":
-            raise settings.error(f"GPTQ is read from int32 words, but pack_dtype is {word}")
-        for key in ("rotation", "adapter"):
-            if settings.raw(key):
-                raise settings.error(f"a GPTQ checkpoint with {key} is not read: it changes what the layers compute")
+        settings.require_int32_words()
         self.v1 = version == "gptq"
         self.static_groups = settings.flag("static_groups")
         self.borrows = "gptqmodel" in str(settings.raw("meta")).lower()
-        self.options = _Options().updated(settings)
-        self.overrides: list[tuple[re.Pattern[str], _Options]] = []
-        for key, values in settings.mapping("dynamic").items():
-            own = self.options
-            if not key.startswith("-:"):
-                own = own.updated(Settings({f"{settings.where}, dynamic {key!r}": values or {}}))
-            self.overrides.append((names.compile_pattern(re.sub("^[+-]:", "", key), settings), own))
-
-    def _options(self, module: str) -> _Options:
-        return next((options for pattern, options in self.overrides if pattern.match(module)), self.options)
+        self.bits = settings.integer("bits", "w_bit", "wbits", default=4)
+        if self.bits not in _ONES:
+            raise settings.error(f"GPTQ is read at 4 and 8 bits, not {self.bits}")
+        self.group_size = settings.group_size(default=128)
+        self.symmetric = settings.flag("sym") if "sym" in settings else None  # None where the config does not say
+        self.act_order = settings.flag("desc_act") if "desc_act" in settings else None
 
     def _shape(self, stored: Stored) -> Sequence[int]:
         words, n = stored.peek("qweight", 2).shape[-2:]
-        return n, words * 32 // self._options(stored.module).bits
+        return n, words * 32 // self.bits
 
     def _read(self, stored: Stored, shape: tuple[int, ...]) -> Weight:
-        options = self._options(stored.module)
-        layout = f"GPTQ's layout of {groups.describe(shape, options.bits, options.group_size)}"
+        layout = f"GPTQ's layout of {groups.describe(shape, self.bits, self.group_size)}"
         if len(shape) != 2:
             raise stored.error("qweight", f"cannot be {layout}: GPTQ stores each expert as a module of its own")
         n, k = shape
-        count = groups.count(k, options.group_size)
-        words = stored.take("qweight", (bits.words_for(k, options.bits), n), _WORDS, layout)
+        count = groups.count(k, self.group_size)
+        words = stored.take("qweight", (bits.words_for(k, self.bits), n), _WORDS, layout)
         scales = stored.take("scales", (count, n), FLOATS, layout).T.contiguous()
-        zeros = self._zeros(stored, stored.take("qzeros", (count, bits.words_for(n, options.bits)), _WORDS, layout), n)
-        scheme = Scheme("int4" if options.bits == 4 else "int8", options.group_size, symmetric=zeros is None)
-        weight = Weight(scheme, bits.unpack(words.T, options.bits, k), scales, zeros)
-        if "g_idx" in stored or (options.act_order and count > 1 and not self.static_groups):
+        zeros = self._zeros(stored, stored.take("qzeros", (count, bits.words_for(n, self.bits)), _WORDS, layout), n)
+        scheme = Scheme("int4" if self.bits == 4 else "int8", self.group_size, symmetric=zeros is None)
+        weight = Weight(scheme, bits.unpack(words.T, self.bits, k), scales, zeros)
+        if "g_idx" in stored or (self.act_order and count > 1 and not self.static_groups):
             weight = groups.apply_g_idx(stored, "g_idx", weight)
-        if weight.order is not None and options.act_order is False:
+        if weight.order is not None and self.act_order is False:
             raise stored.error("g_idx", "is in act-order, but the config says that desc_act is false. Set it to true.")
         return weight
 
     def _zeros(self, stored: Stored, words: Tensor, n: int) -> Tensor | None:
         """`[N, G]` zero points, or None if the weight is symmetric."""
-        options = self._options(stored.module)
-        zeros = bits.unpack(words + _ONES[options.bits] if self.v1 else words, options.bits, n).T.contiguous()
-        middle = 1 << options.bits - 1
-        if options.symmetric is not False:
+        zeros = bits.unpack(words + _ONES[self.bits] if self.v1 else words, self.bits, n).T.contiguous()
+        middle = 1 << self.bits - 1
+        if self.symmetric is not False:
             if (zeros == middle).all():
                 return None
             if (zeros == (middle + 1 if self.v1 else middle - 1)).all():
@@ -105,11 +81,11 @@ class Gptq(Format):
                 raise stored.error(
                     "qzeros", f"is stored as {found}, but the config means {said}. Set checkpoint_format to {found!r}."
                 )
-            if options.symmetric:
+            if self.symmetric:
                 raise stored.error(
                     "qzeros", "holds zero points, but the config says that sym is true. Set it to false."
                 )
-        if self.v1 and not self.borrows and (words >> 32 - 2 * options.bits == -1).any():
+        if self.v1 and not self.borrows and (words >> 32 - 2 * self.bits == -1).any():
             self._note(
                 "some GPTQ v1 zero points are 0. If AutoGPTQ packed them, it overwrote their neighbours, "
                 "and those few groups are wrong in the file itself"
@@ -125,10 +101,8 @@ class GptqWriter(HalfScaleWriter):
 
     def _config(self) -> dict[str, Any]:
         usual = Counter(spec.scheme.bits for spec in self.specs.values()).most_common(1)[0][0]
-        others = {module: spec.scheme.bits for module, spec in self.specs.items() if spec.scheme.bits != usual}
         head = any(module.rpartition(".")[2] == "lm_head" for module in self.specs)
-        dynamic: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in self.floats if name != "lm_head"}
-        dynamic |= {f"+:{re.escape(module)}$": {"bits": width} for module, width in others.items()}
+        dynamic = self._dynamic(usual)
         return {
             "quant_method": "gptq",
             "checkpoint_format": self.name,
@@ -140,13 +114,39 @@ class GptqWriter(HalfScaleWriter):
             **({"dynamic": dynamic} if dynamic else {}),
         }
 
+    def _dynamic(self, usual: int) -> dict[str, Any]:
+        """A rule for each module that is float or of another width, and for the layers that vLLM fuses from them."""
+        widths = {module: self._stored_as(module) for module in (*self.floats, *self.specs)}
+        rules = {}
+        for layer, modules in engines.expert_layers(widths).items():
+            if len(alike := {widths[module] for module in modules}) == 1:
+                rules[rf"{re.escape(layer)}(\.|$)"] = alike.pop()
+                for module in modules:
+                    del widths[module]
+        for layer, modules in engines.fused_layers(widths).items():
+            if len(alike := {widths[module] for module in modules}) == 1:
+                widths.setdefault(layer, alike.pop())
+        rules |= {f"{re.escape(name)}$": width for name, width in widths.items() if width or name != "lm_head"}
+        skipped: dict[str, Any] = {f"-:{pattern}": {} for pattern, width in rules.items() if width is None}
+        return skipped | {
+            f"+:{pattern}": {"bits": width} for pattern, width in rules.items() if width not in (None, usual)
+        }
+
+    def _rejections(self) -> Iterator[str]:
+        yield from super()._rejections()
+        asymmetric = not all(spec.scheme.symmetric for spec in self.specs.values())
+        if any(spec.reordered for spec in self.specs.values()):
+            yield "vLLM refuses GPTQ with act-order, and no other format holds it."
+        elif asymmetric:
+            yield "vLLM refuses asymmetric GPTQ, with zero points: for it, use the format compressed-tensors or awq."
+        if asymmetric and self.name == "gptq":
+            yield "GPTQModel refuses asymmetric GPTQ v1 that it did not write itself: for it, use the format gptq_v2."
+
     def _write(self, module: str, weight: Weight) -> dict[str, Tensor]:
         weight = self._prepare(module, weight)
         width = weight.scheme.bits
         if self.name == "gptq":
             weight = self._without_zero(weight)
-        if not weight.scheme.symmetric and weight.order is None:
-            self._note("vLLM refuses GPTQ files with zero points, as these have: for it, use format compressed-tensors")
         zeros = weight.zero_points() - (1 if self.name == "gptq" else 0)
         codes, g_idx = groups.split_g_idx(weight)
         return {

@@ -5,16 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from aoquant.formats.settings import Settings
-
 _EXPERT_NUMBER = re.compile(r"(?<=\bexperts\.)\d+(?=\.)")
-
-
-def compile_pattern(pattern: str, settings: Settings) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise settings.error(f"{pattern!r:.80} is not a regular expression ({error})") from None
 
 
 def is_expert(module: str) -> bool:

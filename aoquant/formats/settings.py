@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from aoquant import texts
+from aoquant.formats.keys import Harmless
 from aoquant.formats.stored import FormatError
 
 T = TypeVar("T")
@@ -25,9 +26,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Settings:
-    """One or more sources of keys. Wherever a setting is given twice, by two files or two names, both must agree."""
+    """One or more sources of keys. Wherever a setting is given twice, by two files or two names, both must agree.
 
-    def __init__(self, sources: Mapping[str, Any]) -> None:
+    A setting that is not given comes from `defaults`. The keys that were asked for are noted, for `unread`.
+    """
+
+    def __init__(self, sources: Mapping[str, Any], defaults: Settings | None = None) -> None:
+        self._defaults = defaults
+        self._asked: set[str] = set()
+        self._parts: list[tuple[Settings, Harmless]] = []
         self.where = " and ".join(sources)
         self._entries: list[tuple[str, str, Any]] = []
         for source, values in sources.items():
@@ -38,7 +45,22 @@ class Settings:
             ]
 
     def __contains__(self, name: str) -> bool:
-        return any(key == name for _, key, _ in self._entries)
+        return any(key == name for _, key, _ in self._entries) or name in (self._defaults or ())
+
+    def part(self, label: str, values: Any, harmless: Harmless, inherit: bool = False) -> Settings:
+        """An object inside these settings, whose keys `unread` reports too."""
+        part = Settings({f"{self.where}, {label}": values}, self if inherit else None)
+        self._parts.append((part, harmless))
+        return part
+
+    def unread(self, harmless: Harmless) -> Iterator[str]:
+        """Each setting that was never asked for and is not known to be harmless, as `key = value`."""
+        for _, key, value in self._entries:
+            known = key in harmless and (not harmless[key] or str(value).strip().lower() in harmless[key])
+            if key not in self._asked and not known and value not in ({}, []):
+                yield f"{key:.60} = {value!r:.60}"
+        for part, own in self._parts:
+            yield from part.unread(own)
 
     def error(self, problem: str) -> FormatError:
         return FormatError(f"{self.where}: {problem}")
@@ -65,11 +87,16 @@ class Settings:
             raise self.error(f"group_size must be positive, or -1 for one group a row, not {size}")
         return None if size == -1 else size
 
+    def require_int32_words(self) -> None:
+        if (word := self.word("pack_dtype", default="int32").removeprefix("torch.")) != "int32":
+            raise self.error(f"codes are read from int32 words, but pack_dtype is {word}")
+
     def block(self, name: str) -> tuple[int, int] | None:
         """The rows and columns that share a scale, from `[128, 128]` or `"128x128"`."""
         return self._get([name], None, _block, "two positive numbers, such as [128, 128]")
 
     def _get(self, names: tuple[str, ...] | list[str], default: T, convert: Callable[[Any], T], kind: str) -> T:
+        self._asked.update(names)
         found: list[tuple[str, T]] = []
         for source, key, value in self._entries:
             if key in names:
@@ -79,7 +106,9 @@ class Settings:
                     raise FormatError(f"{source}: {key} must be {kind}, not {value!r:.60}") from None
                 if found[-1][1] != found[0][1]:
                     raise FormatError(f"{found[0][0]}, but {found[-1][0]}. Remove the one that is wrong.")
-        return found[0][1] if found else default
+        if found:
+            return found[0][1]
+        return self._defaults._get(names, default, convert, kind) if self._defaults else default
 
 
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}

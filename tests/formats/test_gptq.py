@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -151,3 +152,14 @@ def test_act_order_with_float32_scales_has_no_format():
     weight = random_weight(Scheme("int4", 32), 32, 64, reordered=True)
     with pytest.raises(FormatError, match="No other format"):
         write("gptq", {"proj": replace(weight, scales=weight.scales.float() * 1.0001)})
+
+
+def test_another_width_is_given_for_vllms_fused_layers_too():
+    wide = [f"attn.{name}_proj" for name in "qkv"] + ["mlp.experts.0.up_proj", "mlp.experts.0.down_proj"]
+    weights = {f"other.{number}": rounded("int4wo-128", 32, 128) for number in range(6)}
+    weights |= {name: random_weight(Scheme("int8"), 32, 128, scale_dtype=torch.float16) for name in wide}
+    tensors, config, _ = write("gptq", weights)
+    for name in ("attn.qkv_proj", "mlp.experts"):
+        assert [value for key, value in config["dynamic"].items() if re.match(key[2:], name)] == [{"bits": 8}]
+    for name, weight in weights.items():
+        assert torch.equal(exact(read(config, tensors[name], name)), exact(weight))

@@ -1,0 +1,56 @@
+"""The config keys that need no reading, because they cannot change a weight or the tensors are checked for them.
+
+Each table gives a key's harmless values, or `ANY`. A key that is neither read nor harmless gets a warning.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+Harmless = Mapping[str, tuple[str, ...]]
+ANY: tuple[str, ...] = ()
+
+
+def _any(names: str) -> dict[str, tuple[str, ...]]:
+    return dict.fromkeys(names.split(), ANY)
+
+
+_PROVENANCE = _any("method meta producer provider model_name_or_path model_file_base_name autoround_version")
+# A module is quantized if its tensors are.
+_SKIP_LISTS = _any(
+    "modules_to_not_convert modules_to_convert ignored_layers ignore exclude_modules lm_head block_name_to_quantize "
+    "modules_in_block_to_quantize inside_layer_modules quant_block_list to_quant_block_names supported_types"
+)
+_OTHER_ENGINES = _any(
+    "backend dequantize run_compressed use_optimized_inference use_cuda_fp16 use_exllama disable_exllama use_marlin "
+    "exllama_config max_input_length do_fuse fuse_max_seq_len modules_to_fuse"
+)
+COMMON: Harmless = _PROVENANCE | _SKIP_LISTS | _OTHER_ENGINES
+
+# How the codes were searched for, by AutoGPTQ, Optimum, GPTQModel and AutoRound
+_SEARCH = _any(
+    "damp_percent damp_auto_increment true_sequential static_groups act_group_aware hyb_act mse v2 v2_alpha dataset "
+    "tokenizer batch_size pad_token_id model_seqlen cache_block_outputs module_name_preceding_first_block "
+    "amp iters lr minmax_lr nsamples n_samples seqlen train_bs gradient_accumulate_steps low_gpu_mem_usage scale_dtype "
+    "enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input"
+)
+_AUTO_ROUND = _any("act_data_type act_dynamic act_group_size act_sym") | {
+    "data_type": ("int", "int_sym", "int_asym", "<class 'int'>")
+}
+GPTQ: Harmless = _SEARCH | _AUTO_ROUND | _any("checkpoint_format format")
+AWQ: Harmless = {**GPTQ, "sym": ANY, "desc_act": ("false",)}
+FP8: Harmless = {
+    **_any("activation_scale_ub weight_per_tensor act_per_tensor"),
+    "is_checkpoint_fp8_serialized": ("true",),
+    "bits": ("8",),
+    "group_size": ("-1",),
+    "desc_act": ("false",),
+    "sym": ("true",),
+    "pack_dtype": ANY,
+    "checkpoint_format": ("fp8", "float8_e4m3fn"),
+    "scale_fmt": ("float", "float32", "ue8m0"),
+}
+COMPRESSED_TENSORS: Harmless = _any("quant_method format version quantization_status global_compression_ratio")
+_OBSERVED = _any("observer observer_kwargs scale_dtype zp_dtype")
+WEIGHTS: Harmless = _OBSERVED | {"dynamic": ("false",)}
+ACTIVATIONS: Harmless = _OBSERVED | _any("group_size block_structure actorder")
