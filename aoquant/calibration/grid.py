@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from aoquant.calibration.rounding import round_scales_up, round_to_nearest
 from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.weight import Weight, decode_fp8, encode_fp8
 
 _CHUNK = {"cpu": 1 << 18}  # elements searched at once, so that they stay in the cache
 
@@ -34,7 +34,7 @@ class Grid:
     def snap(self, steps: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """Round steps in place."""
         steps.clamp_(low, high)
-        return steps.round_() if self.scheme.is_integer else steps.copy_(steps.to(torch.float8_e4m3fn))
+        return steps.round_() if self.scheme.is_integer else steps.copy_(decode_fp8(encode_fp8(steps), steps.dtype))
 
     def nearest(self, matrices: Tensor) -> Tensor:
         steps = grouped(matrices, self.scheme) / self.scales.unsqueeze(-1)
@@ -43,7 +43,7 @@ class Grid:
     def weight(self, steps: Tensor) -> Weight:
         """The stack whose weights lie at these steps."""
         if self.scheme.element == "fp8":
-            return Weight(self.scheme, steps.to(torch.float8_e4m3fn).view(torch.uint8).contiguous(), self.scales)
+            return Weight(self.scheme, encode_fp8(steps).contiguous(), self.scales)
         if self.scheme.element == "int8":
             return Weight(self.scheme, (steps + 128).to(torch.uint8).contiguous(), self.scales)
         codes = (grouped(steps, self.scheme) - self.low.unsqueeze(-1)).flatten(-2)[..., : steps.shape[-1]]

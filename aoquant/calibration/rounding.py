@@ -1,4 +1,4 @@
-"""Plain rounding to the nearest code."""
+"""Plain rounding to the nearest code. It makes no float64 tensor, since Apple's GPUs have no such dtype."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.weight import Weight, encode_fp8
 
 _LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 _FP16_STEP = 2.0**-24  # the distance between the smallest float16 numbers
@@ -30,11 +30,11 @@ def round_to_nearest(matrix: Tensor, scheme: Scheme) -> Weight:
 def _round_8bit(rows: Tensor, scheme: Scheme, largest: Tensor) -> Weight:
     reach = largest.expand(len(rows), 1) if scheme.per_tensor else rows.abs().amax(1, keepdim=True).float()
     limit = _LARGEST_CODE[scheme.element]
-    scales = (reach.double() / limit).float()  # float64 divides alike on every device
+    scales = _divide(reach, limit)
     scales.clamp_(_SMALLEST_SCALE, _LARGEST_REACH / limit)
     steps = (rows / scales).clamp_(-limit, limit)
     if scheme.element == "fp8":
-        return Weight(scheme, steps.to(torch.float8_e4m3fn).view(torch.uint8), scales)
+        return Weight(scheme, encode_fp8(steps), scales)
     return Weight(scheme, steps.round_().add_(128).to(torch.uint8), scales)
 
 
@@ -47,13 +47,27 @@ def _round_int4(rows: Tensor, scheme: Scheme, largest: Tensor) -> Weight:
     high = groups.amax(2, keepdim=True).float().clamp_(min=0)
     if rows.dtype == torch.float16:
         largest = largest.clamp(min=1)  # it will be multiplied in float16, where a finer scale would be rounded
-    scales = round_scales_up(((high.double() - low) / 15).float(), largest)
+    scales = round_scales_up(_fifteenth(high, -low), largest)
     zeros = (-low / scales).round_().clamp_(0, 15)
     # Rounding away from zero must not carry a weight past the largest number of its own type.
-    most = (torch.finfo(rows.dtype).max / scales.double()).clamp_(max=15).floor_().float()
+    most = (torch.full_like(scales, torch.finfo(rows.dtype).max) / scales).clamp_(max=15).floor_()
     codes = (groups / scales).round_().clamp_(-most, most).add_(zeros).clamp_(0, 15).to(torch.uint8)
     codes = codes.flatten(1)[:, :in_features].contiguous()
     return Weight(scheme, codes, scales.squeeze(2).to(torch.bfloat16), zeros.squeeze(2).to(torch.uint8))
+
+
+def _divide(values: Tensor, divisor: float) -> Tensor:
+    """A correctly rounded quotient. Given a plain number, a GPU would multiply by its reciprocal."""
+    return values / values.new_full((), divisor)
+
+
+def _fifteenth(a: Tensor, b: Tensor) -> Tensor:
+    """`(a + b) / 15` for non-negative float32 numbers, with no overflow and with the sum's rounding made up for."""
+    larger, smaller = torch.maximum(a, b) / 16, torch.minimum(a, b) / 16
+    total = larger + smaller
+    quotient = _divide(total, 15 / 16)
+    remainder = (total - quotient + quotient / 16) + (smaller - (total - larger))
+    return quotient + _divide(remainder, 15 / 16)
 
 
 def round_scales_up(scales: Tensor, largest: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -65,12 +66,12 @@ def _writers(outputs: dict[str, Tensor], states: Tensor, result: Tensor) -> dict
     outputs = {path: output for path, output in outputs.items() if output.numel() == result.numel()}
     if not outputs or states.shape != result.shape:
         return {}
-    terms = torch.stack([output.flatten() for output in outputs.values()], 1).cpu().double()
-    added = (result - states).reshape(-1, 1).cpu().double()
-    if not (terms.isfinite().all() and added.isfinite().all()):
+    terms = torch.stack([output.flatten() for output in outputs.values()], 1).numpy(force=True).astype(np.float64)
+    added = (result - states).reshape(-1, 1).numpy(force=True).astype(np.float64)
+    if not (np.isfinite(terms).all() and np.isfinite(added).all()):
         return {}
-    factors = torch.linalg.lstsq(terms, added, driver="gelsd").solution
-    if (terms @ factors - added).norm() > 1e-3 * added.norm():
+    factors = np.linalg.lstsq(terms, added, rcond=None)[0]
+    if np.linalg.norm(terms @ factors - added) > 1e-3 * np.linalg.norm(added):
         return {}
     return {
         path: factor for path, factor in zip(outputs, factors.flatten().tolist(), strict=True) if abs(factor) > 1e-2
