@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from aoquant import checks, families, kernels, running
 from aoquant.budget import Budget
-from aoquant.calibration import sensitivity
+from aoquant.calibration import journal, sensitivity
 from aoquant.calibration.rounding import round_to_nearest
 from aoquant.kernels.base import Spec
 from aoquant.progress import progress
@@ -64,7 +64,17 @@ def plan(
         )
     if running.token_table(model) is None:
         raise ValueError(f"{budget} measures a model on tokens, and this one takes none. Name a scheme or a mapping.")
-    return mapping(groups, choose(groups, costs(model, groups, samples(ROWS, LENGTH)), limit - smallest))
+    if kept := journal.current():
+        kept.require_room(limit, keys_known=False)
+    rows = samples(ROWS, LENGTH)
+    # A GPU's gradients vary from run to run, and another plan would orphan the journal's blocks.
+    options = [([site.name for site in group.sites], group.sizes) for group in groups]
+    return journal.remember(
+        "plan",
+        model,
+        [limit, options, *rows],
+        lambda: mapping(groups, choose(groups, costs(model, groups, rows), limit - smallest)),
+    )
 
 
 def find_groups(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from aoquant import running, texts, windows
-from aoquant.calibration import writing
+from aoquant.calibration import journal, writing
 from aoquant.calibration.blocks import work_device
 
 WINDOW = 512
@@ -101,13 +101,24 @@ class Samples:
     def rows(self) -> list[Tensor]:
         if self.items is None:
             self._notes = ["the model wrote its own calibration text"]
-            return self._written(*((32, 256) if work_device(self.model).type == "cpu" else (128, WINDOW)))
+            return self._written(*self._written_shape())
         if (tokens := sum(map(len, self._given))) < _FEW_TOKENS:
             warnings.warn(
                 f"{tokens} calibration tokens are too few to gain much. Give 8,000 or more, or none at all.",
                 stacklevel=2,
             )
         return self._given
+
+    def count(self) -> int:
+        """The number of tokens in `rows`, without writing any."""
+        if self.items is not None:
+            return sum(map(len, self._given))
+        self._check_model()
+        count, length = self._written_shape()
+        return count * min(length, self._window)
+
+    def _written_shape(self) -> tuple[int, int]:
+        return (32, 256) if work_device(self.model).type == "cpu" else (128, WINDOW)
 
     def few(self, count: int, length: int) -> list[Tensor]:
         """At most so many rows, of at most this length."""
@@ -137,7 +148,8 @@ class Samples:
         except ValueError:
             start = getattr(getattr(self.model, "config", None), "bos_token_id", None)
             prefix = [start] if isinstance(start, int) else []
-        return writing.write(self.model, count, min(length, self._window), prefix)
+        inputs = count, min(length, self._window), prefix
+        return journal.remember("text", self.model, [inputs], lambda: writing.write(self.model, *inputs))
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from aoquant import layer, running
-from aoquant.calibration import blocks
+from aoquant.calibration import blocks, journal
 from aoquant.calibration.data import Samples
 from aoquant.calibration.fitting import Fitting
+from aoquant.calibration.results import BlockResult, stored_bytes
 from aoquant.calibration.rounding import round_to_nearest
 from aoquant.progress import progress
 from aoquant.report import record_method, record_notes, record_skip
@@ -23,6 +25,7 @@ from aoquant.weight import Weight
 
 _PROBE = 16  # tokens on which a block's wiring is read
 _BATCH = {"cpu": 1024}  # tokens in one pass
+_KEPT_STATES = 2  # hidden states are large, so the journal holds only those after the last blocks
 
 
 class Calibration:
@@ -33,31 +36,55 @@ class Calibration:
         self.model, self.work, self.method, self.samples = model, work, method, samples
         self.blocks = blocks.find(model, list(work))
         members = list(self.blocks.values())
+        self.journal, self.key = journal.current(), ""
         with running.evaluating(model):
+            if self.journal:
+                self.journal.require_room(self._room(), keys_known=False)
             rows = samples.rows()
+            if self.journal:
+                self.key = self.journal.key(model, method, {site.name: str(work[site]) for site in work}, *rows)
+                self.journal.require_room(self._room())
             size = _BATCH.get(blocks.work_device(members[0]).type, 4096)
             probe = max(rows, key=len)[:_PROBE].unsqueeze(0)
             self.probe, *self.batches = blocks.capture(model, members, [probe, *_batches(rows, size)])
         self.tokens = sum(map(len, rows))
+        self.floats = list(self.batches) if method == "best" else []  # the batches as they are in the float model
+
+    def _room(self) -> int:
+        """The bytes of the journal and the checkpoint together."""
+        tokens, table = self.samples.count(), running.token_table(self.model)
+        assert table is not None
+        states = tokens * table.embedding_dim * torch.float32.itemsize * (2 if self.method == "best" else 1)
+        chosen = {id(site.tensor) for site in self.work}
+        floats = sum(tensor.nbytes for tensor in self.model.parameters() if id(tensor) not in chosen)
+        return floats + 2 * sum(stored_bytes(*item) for item in self.work.items()) + _KEPT_STATES * states
 
     @torch.no_grad()
     def run(self, kernel: str | None) -> None:
-        floats = list(self.batches) if self.method == "best" else []
         cautions = {site.name: site.caution for site in sites(self.model)}
         holders = Counter(id(tensor) for _, tensor in self.model.named_parameters(remove_duplicate=False))
         left = {site.name: site for site in self.work if holders[id(site.tensor)] == 1}
+        finished = self._resume()
         with progress(f"Calibrating ({self.method})", len(self.blocks), "block") as bar:
-            for path, block in self.blocks.items():
+            for number, (path, block) in enumerate(self.blocks.items(), 1):
                 if not any(name.startswith(f"{other}.") for name in left for other in self.blocks):
                     break
                 own = {name.removeprefix(f"{path}."): left.pop(name) for name in [*left] if name.startswith(f"{path}.")}
+                if self.journal and number <= finished:
+                    result = BlockResult.from_entry(self.journal.read(self.key, f"block{number}"))
+                    self._commit(block, own, result, kernel)
+                    record_notes(self.model, self.samples.take_notes())
+                    bar.update()
+                    continue
                 copy = blocks.working_copy(block, blocks.work_device(block)).eval()
                 schemes = {name: self.work[site] for name, site in own.items()}
                 dtypes = {name: tensor.dtype for name, tensor in block.named_parameters() if holders[id(tensor)] == 1}
                 try:
                     fitting = Fitting(copy, self.method, schemes, self.probe, self.batches)
-                    fitting.run({name: cautions.get(f"{path}.{name}") for name in dtypes}, dtypes, floats)
-                    self._commit(block, own, fitting, kernel)
+                    fitting.run({name: cautions.get(f"{path}.{name}") for name in dtypes}, dtypes, self.floats)
+                    result = self._result(block, own, fitting)
+                    entry = self.journal and result.to_entry()
+                    self._commit(block, own, result, kernel)
                 except ValueError as error:
                     raise ValueError(f"{path} cannot be calibrated: {error}. It and later blocks are float.") from error
                 del fitting
@@ -66,16 +93,42 @@ class Calibration:
                 for index, batch in enumerate(self.batches):
                     self.batches[index] = batch.after(copy)
                 del copy
+                if self.journal:
+                    self.journal.drop(self.key, f"states{number - _KEPT_STATES}")
+                    self.journal.write(self.key, f"block{number}", entry)
+                    self.journal.write(self.key, f"states{number}", [batch.states for batch in self._in_flight()])
                 bar.update()
 
-    def _commit(self, block: nn.Module, own: Mapping[str, Site], fitting: Fitting, kernel: str | None) -> None:
-        """Put the working copy's results into the model's own block."""
-        new: dict[str, Tensor] = {}
-        notes = {}
+    def _in_flight(self) -> list[blocks.Batch]:
+        return [self.probe, *self.batches, *self.floats]
+
+    def _resume(self) -> int:
+        """The number of blocks to take from the journal. The batches move on to the block after those."""
+        if self.journal is None:
+            return 0
+        finished = 0
+        while self.journal.read(self.key, f"block{finished + 1}"):
+            finished += 1
+        while finished and not (states := self.journal.read(self.key, f"states{finished}")):
+            finished -= 1
+        if not finished:
+            if self.journal.has_foreign_entries():
+                self.journal.say(f"The work in {self.journal.folder} is another model's or call's, and is not used.")
+            return 0
+        self.probe, *moved = (
+            replace(batch, states=hidden.to(batch.states.device), calls=batch.calls[finished:])
+            for batch, hidden in zip(self._in_flight(), states, strict=True)
+        )
+        self.batches, self.floats = moved[: len(self.batches)], moved[len(self.batches) :]
+        self.journal.say(f"Resumed after block {finished} of {len(self.blocks)}, from {self.journal.folder}.")
+        return finished
+
+    def _result(self, block: nn.Module, own: Mapping[str, Site], fitting: Fitting) -> BlockResult:
+        folded, notes = {}, {}
         for name in fitting.folded - own.keys():
             old = block.get_parameter(name)
-            new[name] = nn.Parameter(fitting.block.get_parameter(name).to(old, copy=True), old.requires_grad)
-            if not new[name].isfinite().all():
+            folded[name] = fitting.block.get_parameter(name).to(old, copy=True)
+            if not folded[name].isfinite().all():
                 raise ValueError(f"scaling takes {name} out of the range of {old.dtype}. Use method='gptq'")
         for name, site in own.items():
             notes[name] = f"calibrated on {self.tokens:,} tokens"
@@ -87,7 +140,16 @@ class Calibration:
                 fitting.weights[name] = [round_to_nearest(matrix, self.work[site]) for matrix in matrices]
                 cause = "no token reached it" if site.tensor.ndim == 2 else "its routing cannot be followed"
                 notes[name] = f"plain rounding, as {cause}"
-            new[name] = _pack(site, fitting.weights.pop(name), kernel)
+        return BlockResult(folded, fitting.weights, notes)
+
+    def _commit(self, block: nn.Module, own: Mapping[str, Site], result: BlockResult, kernel: str | None) -> None:
+        """Put a result into the model's own block. Its weights are freed as they are packed."""
+        new: dict[str, Tensor] = {}
+        for name, values in result.folded.items():
+            old = block.get_parameter(name)
+            new[name] = nn.Parameter(values.to(old.device), old.requires_grad)
+        for name, site in own.items():
+            new[name] = _pack(site, result.weights.pop(name), kernel)
 
         def install() -> None:
             for name, value in new.items():
@@ -96,7 +158,7 @@ class Calibration:
                 if isinstance(value, QuantTensor):
                     layer.install(module, parameter, value)
                     record_skip(module, parameter, None)
-                    record_method(module, parameter, self.method, notes[name])
+                    record_method(module, parameter, self.method, result.notes[name])
                 else:
                     setattr(module, parameter, value)
 

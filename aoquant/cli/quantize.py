@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 
 from aoquant.cli import options
 
@@ -23,23 +25,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from aoquant.calibration import journal, parse_method
     from aoquant.hf.convert import convert
     from aoquant.hf.folder import output_path
 
     load_options = options.load_options(argparse.Namespace(**vars(args), kernel=None))
     device, _ = load_options.pop("device_map"), load_options.pop("kernel")
-    specs, notes = convert(
-        args.model,
-        args.output,
-        method=args.method,
-        calibration=args.calibration,
-        format=args.format,
-        exclude=args.exclude,
-        include=args.include,
-        device="cuda" if device == "auto" else device,
-        max_shard_size=args.max_shard_size,
-        **load_options,
-    )
+    keeping = journal.keeping(output_path(args.output), partial(print, file=sys.stderr, flush=True))
+    with nullcontext() if parse_method(args.method) == "rtn" else keeping:
+        specs, notes = convert(
+            args.model,
+            args.output,
+            method=args.method,
+            calibration=args.calibration,
+            format=args.format,
+            exclude=args.exclude,
+            include=args.include,
+            device="cuda" if device == "auto" else device,
+            max_shard_size=args.max_shard_size,
+            **load_options,
+        )
     schemes = Counter(str(spec.scheme) for spec in specs.values())
     size = sum(path.stat().st_size for path in output_path(args.output).glob("model*.safetensors"))
     counts = ", ".join(f"{count} weights in {scheme}" for scheme, count in schemes.items())
