@@ -88,6 +88,10 @@ class Format(ABC):
         format.unread = list(dict.fromkeys(settings.unread(harmless)))
         return format
 
+    def for_module(self, module: str) -> Format:
+        """The format under the first `dynamic` rule that matches the module, or this one."""
+        return next((self._overrides[index] for index in self._patterns.matching(module)), self)
+
     def split(self, key: str) -> tuple[str, str]:
         """A checkpoint key as its module and its suffix."""
         module, _, suffix = key.rpartition(".")
@@ -112,7 +116,7 @@ class Format(ABC):
         """
         own = {key: value for key, value in tensors.items() if key != "bias" and not self.unused(f"{module}.{key}")}
         stored = Stored(module, own)
-        format = next((self._overrides[index] for index in self._patterns.matching(module)), self)
+        format = self.for_module(module)
         shape = tuple(format._shape(stored) if shape is None else shape)
         if len(shape) not in (2, 3) or min(shape) < 1:
             raise FormatError(f"{module} is quantized, but its weight of shape {list(shape)} is no matrix")

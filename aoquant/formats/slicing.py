@@ -69,7 +69,7 @@ class Module:
             raise FormatError(f"{name}.weight_shape is not the whole weight's")
         self._axes: dict[str, list[_Axis | None]] = {}
         self._cuttable, self._group_size = [True, True], self._matrix[_COLUMNS]
-        letters, heights, group_sizes = _layout(format)
+        letters, heights, group_sizes = _layout(format.for_module(name))
         units = {"g": group_sizes, "n": heights.union(_IN_A_WORD)}
         units["k"] = {*_IN_A_WORD, _MXFP4_BLOCK}
         for suffix in shapes.keys() - {"weight_shape"}:
@@ -153,7 +153,7 @@ def _layout(format: Format) -> tuple[Mapping[str, str], set[int | None], set[int
     if isinstance(format, Awq):
         letters, widths = _AWQ.get(format.version, {}), [format.scheme.group_size]
     elif isinstance(format, Gptq):
-        letters, widths = _GEMM, [format.options.group_size, *(options.group_size for _, options in format.overrides)]
+        letters, widths = _GEMM, [format.group_size]
     elif isinstance(format, CompressedTensors):
         heights, widths = [g.rows_each for g in format.groups], [g.scheme.group_size for g in format.groups]
     elif isinstance(format, Fp8):
