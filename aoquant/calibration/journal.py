@@ -84,10 +84,11 @@ class Journal:
         """
         self._open()
         size -= sum(path.stat().st_size for path in self._entries() if self._is_own(path) or not keys_known)
-        if size > (free := shutil.disk_usage(self.folder).free):
+        usage = shutil.disk_usage(self.folder)
+        if usage.total and usage.free < size:  # some network file systems report no size
             raise OSError(
                 f"there is not enough space for {self.folder.parent}: the checkpoint and the calibrated blocks need "
-                f"{size / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB is free. Make room, or write to another disk."
+                f"{size / 1e6:,.1f} MB, and {usage.free / 1e6:,.1f} MB is free. Make room, or write to another disk."
             )
 
     def has_foreign_entries(self) -> bool:
