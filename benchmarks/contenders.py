@@ -139,7 +139,7 @@ def our_experts(string, *, with_routing=False):
             if with_routing:
                 return [lambda: marlin.swiglu_experts(x, ids, shares, *((t.packed, t.spec) for t in tensors))] * 2
             block = marlin.swiglu(*keys, len(stacks[0]), ids.shape, False, BF16, x.get_device())
-            routes = block.gate_up.route(ids)
+            routes = block.gate_up.sort(ids)
             return [lambda: block(x, ids, routes, shares, *packed)] * 2
 
         return prepare

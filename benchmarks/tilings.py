@@ -6,11 +6,11 @@ python -m benchmarks.tilings [--model llama-3-8b] [--scheme int4wo-128] [--rows 
 import argparse
 import math
 
-from aoquant.kernels.marlin import plan
-from aoquant.kernels.marlin.launch import Gpu
-from aoquant.kernels.marlin.multiply import Multiply
-from aoquant.kernels.marlin.packing import Layout
-from aoquant.kernels.marlin.programs import Product
+from aoquant.kernels.cuda.gemm import plan
+from aoquant.kernels.cuda.gemm.matmul import Matmul
+from aoquant.kernels.cuda.gemm.packing import Layout
+from aoquant.kernels.cuda.gemm.problem import Problem
+from aoquant.kernels.cuda.runtime import Gpu
 from benchmarks import contenders, shapes
 from benchmarks.kernels import COLD_BYTES, capture, race, random
 
@@ -25,15 +25,15 @@ def main():
         weight = contenders.ours(args.scheme)(random(n, k)).weight
         copies = [weight.clone().packed for _ in range(math.ceil(COLD_BYTES / weight.packed_bytes))]
         for rows in args.rows:
-            product, x, graphs = Product(Layout.of(weight.spec), Gpu.of(0), True, rows), random(rows, k), {}
-            chosen = plan.choose(product)
-            others = plan.dense_tilings(product, getattr(chosen, "quantized", False))
-            for tiling in {chosen, *(plan.spread_tilings(product) if getattr(chosen, "spread", False) else others)}:
-                multiply = Multiply(product, tiling, 0, (rows, n))
+            problem, x, graphs = Problem(Layout.of(weight.spec), Gpu.of(0), True, rows), random(rows, k), {}
+            chosen = plan.choose(problem)
+            others = plan.dense_tilings(problem, getattr(chosen, "quantized", False))
+            for tiling in {chosen, *(plan.spread_tilings(problem) if getattr(chosen, "spread", False) else others)}:
+                multiply = Matmul(problem, tiling, 0, (rows, n))
                 graphs[tiling] = capture([lambda m=multiply, x=x, p=packed: m(x, p, None) for packed in copies])
             for tiling, measured in sorted(race(graphs).items(), key=lambda item: item[1]):
                 modelled = isinstance(tiling, plan.Gemm) and not tiling.spread
-                estimate = f"{plan.microseconds(product, tiling):.1f}" if modelled else "-"
+                estimate = f"{plan.microseconds(problem, tiling):.1f}" if modelled else "-"
                 print(name, rows, f"{measured} us, estimated {estimate}:", tiling, "<- chosen" * (tiling == chosen))
 
 

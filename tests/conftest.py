@@ -19,7 +19,7 @@ def marlin_device(request, monkeypatch):
     """A device on which the CUDA kernels run: the CPU with an emulator of them, and a GPU if there is one."""
     if request.param == "cuda":
         return torch.device("cuda", 0)
-    from tests.kernels.marlin.emulator import emulate
+    from tests.kernels.cuda.emulator import emulate
 
     emulate(monkeypatch)
     return torch.device("cpu")

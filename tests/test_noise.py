@@ -3,7 +3,7 @@ import torch
 
 from aoquant import kernels
 from aoquant.config import quantize
-from aoquant.kernels.marlin import Marlin
+from aoquant.kernels.cuda.marlin import Marlin
 from aoquant.noise import rounding_error
 from aoquant.scheme import STRINGS, Scheme, parse
 from aoquant.tensor import QuantTensor

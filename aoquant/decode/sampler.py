@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aoquant.decode.prompts import Prompts
 from aoquant.decode.settings import Sampling, Settings
-from aoquant.kernels.marlin.pick import Sequences
+from aoquant.kernels.cuda.sampling.greedy import Sequences
 
 NOT_FINITE = -1  # recorded in place of a token whose logits were NaN or infinite
 _FEW = 128  # a top-k up to this needs no sort of the whole vocabulary

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from aoquant.kernels.aten.scaled_mm import ScaledMM
+from aoquant.kernels.aten.tinygemm import Tinygemm
 from aoquant.kernels.base import Kernel, Spec
-from aoquant.kernels.cpu import Cpu
-from aoquant.kernels.marlin import Marlin
+from aoquant.kernels.cpu.kernel import Cpu
+from aoquant.kernels.cuda.marlin import Marlin
 from aoquant.kernels.reference import Reference
-from aoquant.kernels.scaled_mm import ScaledMM
-from aoquant.kernels.tinygemm import Tinygemm
 
 _PREFERENCE: list[Kernel] = [
     Marlin(),

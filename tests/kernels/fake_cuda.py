@@ -2,7 +2,7 @@
 
 import torch
 
-from aoquant.kernels import tinygemm
+from aoquant.kernels.aten import tinygemm
 
 
 def fragment_positions(rows, columns):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from aoquant import kernels
-from aoquant.kernels import tinygemm
+from aoquant.kernels.aten import tinygemm
 from aoquant.kernels.base import Spec
 from aoquant.scheme import Scheme, parse
 from tests.kernels import fake_cuda

@@ -16,14 +16,16 @@ from aoquant.decode.fused.block import Block
 from aoquant.decode.fused.projection import Projection
 from aoquant.hf import anatomy
 from aoquant.kernels.base import Spec
-from aoquant.kernels.marlin import Marlin, attention
-from aoquant.kernels.marlin.attention import AttentionKernels, Layer
-from aoquant.kernels.marlin.packing import TILE
-from aoquant.kernels.marlin.stream import Norm, Stream, StreamKernels
+from aoquant.kernels.cuda.attention import attention
+from aoquant.kernels.cuda.attention.attention import AttentionKernels, Layer
+from aoquant.kernels.cuda.gemm.packing import TILE_N
+from aoquant.kernels.cuda.marlin import Marlin
+from aoquant.kernels.cuda.moe.route import MoeRoute
+from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
 from aoquant.scheme import Scheme
 from aoquant.tensor import QuantTensor
 
-_ANY_WEIGHT = Spec(Scheme("int8"), TILE, 128, torch.float32)
+_ANY_WEIGHT = Spec(Scheme("int8"), TILE_N, 128, torch.float32)
 
 
 def why_not(model: Any) -> str | None:
@@ -66,14 +68,14 @@ class FusedModel:
         self._parts = parts = anatomy.read(model)
         self._like, self._columns = parts.norm[0], max_length
         self.gpu = gpu = _marlin().describe(self._like.get_device())
-        self._kernels = StreamKernels(gpu, self._like)
+        route = MoeRoute(self._like.device)
         self._attention = AttentionKernels(gpu, parts.turns(max_length))
         self._projections: list[Projection] = []
-        self._blocks = [Block(block, self._kernels, self._projection) for block in parts.blocks]
+        self._blocks = [Block(block, route, self._projection) for block in parts.blocks]
         self._layers: list[Layer] = []
 
     def _projection(self, *layers: nn.Linear) -> Projection:
-        self._projections.append(Projection(layers, self._kernels))
+        self._projections.append(Projection(layers))
         return self._projections[-1]
 
     def has_room(self, rows: int) -> bool:
@@ -108,19 +110,19 @@ class FusedModel:
         def pick(tensor: Tensor) -> Tensor:
             return tensor.unflatten(0, (rows, length)).index_select(1, last).squeeze(1)
 
-        shares = None if stream.shares is None else pick(stream.shares)
-        return self._logits(Stream(pick(stream.base), tuple(map(pick, stream.terms)), shares))
+        shares = None if stream.pending_weights is None else pick(stream.pending_weights)
+        return self._logits(Residual(pick(stream.base), tuple(map(pick, stream.pending)), shares))
 
     def __call__(self, tokens: Tensor, column: Tensor, starts: Tensor) -> Tensor:
         """Write `[B, 1]` tokens at `column`, and give the next logits. Calling it twice does no harm."""
         return self._logits(self._run(tokens, lambda at, inputs: self._attention.attend(at, inputs, starts, column)))
 
-    def _run(self, ids: Tensor, attend: Callable[[Layer, Sequence[Tensor]], Tensor]) -> Stream:
-        stream = Stream(self._parts.embed(ids).flatten(0, 1).contiguous())
+    def _run(self, ids: Tensor, attend: Callable[[Layer, Sequence[Tensor]], Tensor]) -> Residual:
+        stream = Residual(self._parts.embed(ids).flatten(0, 1).contiguous())
         for block, layer in zip(self._blocks, self._layers, strict=True):
             stream, inputs = block.inputs.after_norm(stream, block.attention_norm)
             stream = block.mlp(block.output.onto(stream, attend(layer, inputs)), block.mlp_norm)
         return stream
 
-    def _logits(self, stream: Stream) -> Tensor:
-        return self._parts.head(self._kernels.norm(stream, Norm(*self._parts.norm))[1])
+    def _logits(self, stream: Residual) -> Tensor:
+        return self._parts.head(add_rms_norm(stream, Norm(*self._parts.norm))[1])

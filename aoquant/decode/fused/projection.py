@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from aoquant.hf import anatomy
 from aoquant.kernels.base import Spec
-from aoquant.kernels.marlin import Marlin
-from aoquant.kernels.marlin.multiply import Routing, address_of
-from aoquant.kernels.marlin.packing import TILE
-from aoquant.kernels.marlin.stream import Norm, Stream, StreamKernels
+from aoquant.kernels.cuda.gemm.matmul import FusedInputs, pack_matrices
+from aoquant.kernels.cuda.gemm.packing import TILE_N
+from aoquant.kernels.cuda.marlin import Marlin
+from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
+from aoquant.kernels.cuda.norm.silu_and_mul import silu_and_mul
 from aoquant.tensor import QuantTensor
-
-_NO_MATRIX = 0, 0, 0, 2**31
 
 
 class Projection:
@@ -25,8 +24,8 @@ class Projection:
     Where that cannot be (float weights, mixed schemes, a sum across ranks), the layers are called as they are.
     """
 
-    def __init__(self, layers: Sequence[nn.Linear], kernels: StreamKernels) -> None:
-        self._layers, self._kernels = layers, kernels
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        self._layers = layers
         weights: list[Any] = [layer.weight for layer in layers]
         self._widths = [weight.shape[0] for weight in weights]
         self._biases = [layer.bias for layer in layers]
@@ -38,31 +37,30 @@ class Projection:
         if self._key:
             self._marlin, self._packed = weights[0].plan.kernel, weights[0].packed
             later = zip(weights[1:], self._biases[1:], accumulate(self._widths), strict=False)
-            matrices = [(*map(address_of, (w.codes, w.scales, bias)), first // TILE) for w, bias, first in later]
-            self._later = tuple(word for matrix in [*matrices, _NO_MATRIX, _NO_MATRIX][:2] for word in matrix)
+            self._later = pack_matrices([(weight.packed, bias, first) for weight, bias, first in later])
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         y = self._fused(x)
         return [layer(x) for layer in self._layers] if y is None else self._apart(y)
 
-    def after_norm(self, stream: Stream, norm: Norm) -> tuple[Stream, Sequence[Tensor]]:
-        if not stream.terms and (y := self._fused(stream.base, norm)) is not None:
+    def after_norm(self, stream: Residual, norm: Norm) -> tuple[Residual, Sequence[Tensor]]:
+        if not stream.pending and (y := self._fused(stream.base, norm)) is not None:
             return stream, self._apart(y)
-        stream, x = self._kernels.norm(stream, norm)
+        stream, x = add_rms_norm(stream, norm)
         return stream, self(x)
 
     def gated(self, x: Tensor) -> Tensor:
         """`silu(first(x)) * second(x)`"""
         y = self._fused(x, gated=True)
-        return self._kernels.gate(*self(x)) if y is None else y
+        return silu_and_mul(*self(x)) if y is None else y
 
-    def gated_after_norm(self, stream: Stream, norm: Norm) -> tuple[Stream, Tensor]:
-        if not stream.terms and (y := self._fused(stream.base, norm, gated=True)) is not None:
+    def gated_after_norm(self, stream: Residual, norm: Norm) -> tuple[Residual, Tensor]:
+        if not stream.pending and (y := self._fused(stream.base, norm, gated=True)) is not None:
             return stream, y
-        stream, x = self._kernels.norm(stream, norm)
+        stream, x = add_rms_norm(stream, norm)
         return stream, self.gated(x)
 
-    def onto(self, stream: Stream, x: Tensor, shares: Tensor | None = None) -> Stream:
+    def onto(self, stream: Residual, x: Tensor, shares: Tensor | None = None) -> Residual:
         """The stream plus the one layer's output, each row of which is multiplied by its float32 share."""
         y = self._fused(x, residual=stream.base, shares=shares)
         return stream.plus(self(x)[0], shares) if y is None else stream._replace(base=y)
@@ -82,22 +80,22 @@ class Projection:
         weighted = shares is not None
         if not self._key or ((gated or weighted) and not self._unbiased):
             return None
-        multiply = self._marlin.fused(
+        matmul = self._marlin.fused(
             self._key,
             x.dtype,
             x.get_device(),
             len(x),
             merged=len(self._layers) > 1,
-            epsilon=norm and norm.epsilon,
+            norm_eps=norm and norm.eps,
             gated=gated,
             residual=residual is not None,
             weighted=weighted,
-            float_shares=weighted,
+            fp32_topk_weights=weighted,
         )
-        if multiply is None:
+        if matmul is None:
             return None
-        fused = address_of(norm.weight if norm else None), address_of(residual), *self._later
-        return multiply(x, self._packed, self._biases[0], Routing(shares=address_of(shares)), fused)
+        fused = FusedInputs(None, None, shares, norm.weight if norm else None, residual, self._later)
+        return matmul(x, self._packed, self._biases[0], fused)
 
 
 def on_marlin(weight: Any) -> bool:
@@ -106,7 +104,7 @@ def on_marlin(weight: Any) -> bool:
 
 def _stacked(weights: list[Any]) -> Spec | None:
     """The spec of the weights one above the other, if their records are alike and no tile would hold rows of two."""
-    if not all(map(on_marlin, weights)) or any(weight.out_features % TILE for weight in weights[:-1]):
+    if not all(map(on_marlin, weights)) or any(weight.out_features % TILE_N for weight in weights[:-1]):
         return None
     rows = sum(weight.out_features for weight in weights)
     first, *rest = (weight.spec.with_rows(rows) for weight in weights)

@@ -14,8 +14,8 @@ from aoquant.decode.fused.prefill import Prefill
 from aoquant.decode.prompts import Prompts
 from aoquant.decode.sampler import Sampler
 from aoquant.hf import anatomy, causal
-from aoquant.kernels.marlin.pick import Greedy
-from aoquant.kernels.marlin.plan import WEIGHT_ONLY_ROWS
+from aoquant.kernels.cuda.gemm.plan import WEIGHT_ONLY_MAX_M
+from aoquant.kernels.cuda.sampling.greedy import Greedy
 
 _TRIAL_TOKENS = 6
 _TRIAL_ERROR = 0.15  # of the logits' spread, for the median token; rounding costs about a hundredth
@@ -36,7 +36,7 @@ class FusedStep:
     def prefill(self, prompts: Prompts) -> Tensor:
         rows = len(prompts.ids)
         if self._fused is None:
-            _try(self._model, min(rows, WEIGHT_ONLY_ROWS))  # where it can, with launches that the batch needs anyway
+            _try(self._model, min(rows, WEIGHT_ONLY_MAX_M))  # where it can, with launches that the batch needs anyway
             self._fused = FusedModel(self._model, self._max_length)
         if not self._fused.has_room(rows):
             self._graphs = {}

@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from aoquant.kernels.base import Kernel, Packed, Spec
-from aoquant.kernels.operands import (
+from aoquant.kernels.aten.operands import (
     INT32_COLUMNS,
     finish,
     has_row_scales,
@@ -17,6 +16,7 @@ from aoquant.kernels.operands import (
     unpack_bytes,
     why_not_dtype,
 )
+from aoquant.kernels.base import Kernel, Packed, Spec
 from aoquant.kernels.reference import quantize_activations
 from aoquant.weight import Weight
 

@@ -14,9 +14,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from aoquant.kernels import int4_table
-from aoquant.kernels.base import Kernel, Packed, Spec
-from aoquant.kernels.operands import (
+from aoquant.kernels.aten import int4_table
+from aoquant.kernels.aten.operands import (
     bfloat16_loss,
     finish,
     has_row_scales,
@@ -26,6 +25,7 @@ from aoquant.kernels.operands import (
     stored_order,
     why_not_dtype,
 )
+from aoquant.kernels.base import Kernel, Packed, Spec
 from aoquant.weight import Weight
 
 FEW_ROWS = 128  # it reads the whole weight again for every 16 rows, so beyond this unpacking once is quicker

@@ -9,10 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from aoquant.kernels import int4_table
-from aoquant.kernels.base import Kernel, Packed, Spec
-from aoquant.kernels.cpu_layouts import GAINS, Layout, decode, int4_blocks, layout_of
-from aoquant.kernels.operands import (
+from aoquant.kernels.aten import int4_table
+from aoquant.kernels.aten.operands import (
     INT32_COLUMNS,
     bfloat16_loss,
     finish,
@@ -22,6 +20,8 @@ from aoquant.kernels.operands import (
     stored_order,
     why_not_dtype,
 )
+from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.kernels.cpu.layouts import GAINS, Layout, decode, int4_blocks, layout_of
 from aoquant.kernels.reference import quantize_activations
 from aoquant.weight import Weight
 

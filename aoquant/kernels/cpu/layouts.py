@@ -9,9 +9,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from aoquant.kernels import int4_table
+from aoquant.kernels.aten import int4_table
+from aoquant.kernels.aten.operands import has_row_scales, pack_bytes, padded, round_up, unpack_bytes
 from aoquant.kernels.base import Packed, Spec
-from aoquant.kernels.operands import has_row_scales, pack_bytes, padded, round_up, unpack_bytes
 from aoquant.weight import Weight
 
 # What `decode` leaves each element short by. The matmul makes it up, which saves a pass over the weight.

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from aoquant.kernels.base import Kernel, Packed, Spec
-from aoquant.kernels.marlin import packing, plan, programs
-from aoquant.kernels.marlin.launch import Gpu, Launcher
-from aoquant.kernels.marlin.multiply import Multiply, Routing, Swiglu
-from aoquant.kernels.marlin.packing import Layout
-from aoquant.kernels.marlin.programs import Gemv, Product
+from aoquant.kernels.cuda.gemm import auxiliary, packing, plan
+from aoquant.kernels.cuda.gemm.gemv import Gemv
+from aoquant.kernels.cuda.gemm.matmul import FusedInputs, Matmul
+from aoquant.kernels.cuda.gemm.packing import Layout
+from aoquant.kernels.cuda.gemm.problem import Problem
+from aoquant.kernels.cuda.moe.experts import GroupedMatmul, SwigluExperts
+from aoquant.kernels.cuda.runtime import Gpu, bind
 from aoquant.weight import Weight
 
 
@@ -25,11 +27,11 @@ class Marlin(Kernel):
     device_types = ("cuda",)
 
     def __init__(
-        self, describe: Callable[[int], Gpu] = Gpu.of, choose: Callable[[Product], plan.Tiling] = plan.choose
+        self, describe: Callable[[int], Gpu] = Gpu.of, choose: Callable[[Problem], plan.Tiling] = plan.choose
     ) -> None:
         self.describe, self._choose = describe, choose
         self._dense = lru_cache(4096)(self._prepare_dense)
-        self._indexed = lru_cache(4096)(self._prepare_indexed)
+        self._grouped = lru_cache(4096)(self._prepare_grouped)
         self.fused = lru_cache(4096)(self._prepare_fused)
         self.swiglu = lru_cache(4096)(self._prepare_swiglu)
 
@@ -40,7 +42,7 @@ class Marlin(Kernel):
             return f"it needs sm_80 or later, and this GPU is sm_{capability[0]}{capability[1]}"
         if dtype not in (torch.float16, torch.bfloat16):
             return f"it needs float16 or bfloat16 activations, not {str(dtype).removeprefix('torch.')}"
-        if Layout.of(spec).group % 16:
+        if Layout.of(spec).group_size % 16:
             return f"it needs a group size that 16 divides, not {spec.scheme.group_size}"
         return _why_not_compiled(device.index)
 
@@ -50,7 +52,7 @@ class Marlin(Kernel):
         if spec.scheme.activation == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
             return f"{spec.scheme} runs as weight-only: this GPU has no fp8 arithmetic"
         if not plan.quantizable(Layout.of(spec)):
-            return f"{spec.scheme} runs as weight-only: its scales, column order or width rule out an 8-bit product"
+            return f"{spec.scheme} runs as weight-only: its scales, column order or width rule out an 8-bit problem"
         return None
 
     def pack(self, weight: Weight) -> Packed:
@@ -68,52 +70,53 @@ class Marlin(Kernel):
             torch.cuda.current_stream(packed.codes.device).synchronize()
 
     def linear(self, x: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
-        if multiply := self._dense(spec.key, x.shape, x.dtype, x.get_device()):
-            return multiply(x, packed, bias)
+        if matmul := self._dense(spec.key, x.shape, x.dtype, x.get_device()):
+            return matmul(x, packed, bias)
         return x.new_empty(*x.shape[:-1], spec.out_features)
 
     def experts(self, x: Tensor, ids: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
         if not ids.numel():
             return x.new_empty(*ids.shape, spec.out_features)
-        multiply = self._indexed(spec.key, len(packed.codes), ids.shape, x.ndim, x.dtype, x.get_device())
+        matmul = self._grouped(spec.key, len(packed.codes), ids.shape, x.ndim, x.dtype, x.get_device())
         ids = ids.long().contiguous()
-        routes = multiply.route(ids)
-        return multiply(x, packed, bias, Routing(ids.data_ptr(), 0 if routes is None else routes.data_ptr()))
+        return matmul(x, packed, bias, FusedInputs(ids, matmul.sort(ids)))
 
     def swiglu_experts(
-        self, x: Tensor, ids: Tensor, shares: Tensor, gate_up: tuple[Packed, Spec], down: tuple[Packed, Spec]
+        self, x: Tensor, ids: Tensor, topk_weights: Tensor, gate_up: tuple[Packed, Spec], down: tuple[Packed, Spec]
     ) -> Tensor:
-        # The gate's tiles and the up projection's can be paired only if neither shares a tile with the other.
-        if gate_up[1].out_features % (2 * packing.TILE) or not ids.numel():
-            return super().swiglu_experts(x, ids, shares, gate_up, down)
-        ids, float_shares = ids.long().contiguous(), shares.dtype != x.dtype
-        shares = (shares.float() if float_shares else shares).contiguous()
+        # The gate's tiles and the up projection's can be paired only if neither topk_weights a tile with the other.
+        if gate_up[1].out_features % (2 * packing.TILE_N) or not ids.numel():
+            return super().swiglu_experts(x, ids, topk_weights, gate_up, down)
+        ids, fp32_topk_weights = ids.long().contiguous(), topk_weights.dtype != x.dtype
+        topk_weights = (topk_weights.float() if fp32_topk_weights else topk_weights).contiguous()
         keys = gate_up[1].key, down[1].key
-        block = self.swiglu(*keys, len(down[0].codes), ids.shape, float_shares, x.dtype, x.get_device())
+        block = self.swiglu(*keys, len(down[0].codes), ids.shape, fp32_topk_weights, x.dtype, x.get_device())
         assert block is not None
-        return block(x, ids, block.gate_up.route(ids), shares, gate_up[0], down[0])
+        return block(x, ids, block.gate_up.sort(ids), topk_weights, gate_up[0], down[0])
 
-    def _product(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: Any) -> Product:
+    def _problem(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: Any) -> Problem:
         layout = Layout.of(Spec.from_key(key))
-        return Product(layout, self.describe(device), dtype == torch.bfloat16, rows, **more)
+        return Problem(layout, self.describe(device), dtype == torch.bfloat16, rows, **more)
 
-    def _prepare_dense(self, key: str, shape: torch.Size, dtype: torch.dtype, device: int) -> Multiply | None:
-        product = self._product(key, dtype, device, math.prod(shape[:-1]))
-        if not product.rows:
+    def _prepare_dense(self, key: str, shape: torch.Size, dtype: torch.dtype, device: int) -> Matmul | None:
+        problem = self._problem(key, dtype, device, math.prod(shape[:-1]))
+        if not problem.m:
             return None
-        return Multiply(product, self._choose(product), device, (*shape[:-1], product.out_features))
+        return Matmul(problem, self._choose(problem), device, (*shape[:-1], problem.n))
 
-    def _prepare_fused(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: Any) -> Multiply | None:
-        """A dense product with `more` of `Product`'s fields, or None if the launch for these rows cannot do them."""
-        product = self._product(key, dtype, device, rows, **more)
-        tiling = self._choose(product)
-        return Multiply(product, tiling, device, (rows, product.out_features)) if plan.fuses(product, tiling) else None
+    def _prepare_fused(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: Any) -> Matmul | None:
+        """A dense problem with `more` of `Problem`'s fields, or None if the launch for these rows cannot do them."""
+        problem = self._problem(key, dtype, device, rows, **more)
+        tiling = self._choose(problem)
+        return Matmul(problem, tiling, device, (rows, problem.n)) if plan.fuses(problem, tiling) else None
 
-    def _prepare_indexed(
+    def _prepare_grouped(
         self, key: str, experts: int, ids: torch.Size, x_axes: int, dtype: torch.dtype, device: int
-    ) -> Multiply:
-        product = self._product(key, dtype, device, ids.numel(), experts=experts, fan=ids[1] if x_axes == 2 else 1)
-        return Multiply(product, self._choose(product), device, (*ids, product.out_features))
+    ) -> GroupedMatmul:
+        problem = self._problem(
+            key, dtype, device, ids.numel(), num_experts=experts, top_k=ids[1] if x_axes == 2 else 1
+        )
+        return GroupedMatmul(problem, self._choose(problem), device, (*ids, problem.n))
 
     def _prepare_swiglu(
         self,
@@ -121,25 +124,27 @@ class Marlin(Kernel):
         down: str,
         experts: int,
         ids: torch.Size,
-        float_shares: bool,
+        fp32_topk_weights: bool,
         dtype: torch.dtype,
         device: int,
         residual: bool = False,
-        shared: int = 0,
-    ) -> Swiglu | None:
-        """Only the GEMV does the last two. Where the GEMM runs, `residual` is ignored and `shared` gives None."""
+        shared_slots: int = 0,
+    ) -> SwigluExperts | None:
+        """Only the GEMV does the last two. Where the GEMM runs, `residual` is ignored and `shared_slots` gives None."""
         slots, top_k = ids.numel(), ids[1]
-        common = {"experts": experts, "shared": shared}
-        first = self._product(gate_up, dtype, device, slots, fan=top_k, gated=True, **common)
-        second = self._product(down, dtype, device, slots, summed=top_k, float_shares=float_shares, **common)
+        common = {"num_experts": experts, "shared_slots": shared_slots}
+        first = self._problem(gate_up, dtype, device, slots, top_k=top_k, gated=True, **common)
+        second = self._problem(
+            down, dtype, device, slots, sum_top_k=top_k, fp32_topk_weights=fp32_topk_weights, **common
+        )
         tilings = plan.choose_pair(first, second, self._choose)
         if isinstance(tilings[0], Gemv):
             second = replace(second, residual=residual)
-        elif shared:
+        elif shared_slots:
             return None
-        return Swiglu(
-            Multiply(first, tilings[0], device, (slots, first.out_features)),
-            Multiply(second, tilings[1], device, (ids[0], second.out_features)),
+        return SwigluExperts(
+            GroupedMatmul(first, tilings[0], device, (slots, first.n)),
+            Matmul(second, tilings[1], device, (ids[0], second.n)),
         )
 
 
@@ -148,7 +153,7 @@ def _why_not_compiled(index: int | None) -> str | None:
     """Compile and load the smallest kernel, which needs all that the others need."""
     try:
         device = torch.cuda.current_device() if index is None else index
-        Launcher(programs.probe(Gpu.of(device)), device)
+        bind(auxiliary.probe(Gpu.of(device)), device)
     except Exception as error:
         return f"its CUDA sources cannot be compiled or loaded here ({str(error).strip().splitlines()[0]})"
     return None

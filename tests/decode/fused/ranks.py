@@ -7,7 +7,7 @@ from aoquant import shard
 from aoquant.decode.fused.model import why_not
 from tests.decode.batches import padded
 from tests.decode.fused.models import build, errors
-from tests.kernels.marlin.emulator import emulate
+from tests.kernels.cuda.emulator import emulate
 
 
 def split_models_match(group, device):

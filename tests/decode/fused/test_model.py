@@ -10,7 +10,7 @@ from aoquant.decode import graphs
 from aoquant.decode.fused.model import FusedModel, why_not
 from aoquant.decode.fused.prefill import Prefill
 from aoquant.decode.prompts import Prompts
-from aoquant.kernels.marlin.multiply import Swiglu
+from aoquant.kernels.cuda.moe.experts import SwigluExperts
 from tests.decode.batches import padded
 from tests.decode.fused.models import CONFIGS, build, errors
 from tests.models import VOCABULARY
@@ -64,8 +64,10 @@ def test_other_schemes_and_batches(marlin_device, family, string, rows, length):
 )
 def test_a_shared_expert_runs_among_the_chosen_ones_where_it_can(marlin_device, monkeypatch, string, rows, inner, cuts):
     sizes = {"num_experts": 16, "moe_intermediate_size": 128, "shared_expert_intermediate_size": inner}
-    model, seen, call = build("qwen2_moe", marlin_device, string, **sizes), [], Swiglu.__call__
-    monkeypatch.setattr(Swiglu, "__call__", lambda own, *rest: seen.append(own.down.product.shared) or call(own, *rest))
+    model, seen, call = build("qwen2_moe", marlin_device, string, **sizes), [], SwigluExperts.__call__
+    monkeypatch.setattr(
+        SwigluExperts, "__call__", lambda own, *rest: seen.append(own.down.problem.shared_slots) or call(own, *rest)
+    )
     ids = torch.randint(3, VOCABULARY, (rows, 4)).to(marlin_device)
     assert errors(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, 3).max() < 0.01
     assert max(seen) == cuts

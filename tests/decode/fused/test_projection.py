@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aoquant import kernels, layer
+from aoquant import layer
 from aoquant.decode.fused.projection import Projection
-from aoquant.kernels.marlin import multiply
-from aoquant.kernels.marlin.stream import Norm, Stream, StreamKernels
+from aoquant.kernels.cuda.gemm import matmul
+from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
 from aoquant.tensor import QuantTensor
-from tests.kernels.marlin.cases import ACT_ORDER, own
+from tests.kernels.cuda.cases import ACT_ORDER, own
 from tests.weights import assert_product, exact
 
 WIDTH = 328
@@ -26,15 +26,14 @@ class Bench:
 
     def __init__(self, device, monkeypatch):
         self.device, self.products = device, 0
-        self.kernels = StreamKernels(kernels.named("marlin").describe(0), self.randn(1))
         self.order = torch.randperm(WIDTH, device=device).int()
-        call = multiply.Multiply.__call__
+        call = matmul.Matmul.__call__
 
         def counted(*args):
             self.products += 1
             return call(*args)
 
-        monkeypatch.setattr(multiply.Multiply, "__call__", counted)
+        monkeypatch.setattr(matmul.Matmul, "__call__", counted)
 
     def randn(self, *shape):
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
@@ -64,18 +63,18 @@ def test_all_that_can_be_fused(bench, kind, rows):
     normed = (x.double() * (x.double().square().mean(1, True) + 0.5).rsqrt()).bfloat16() * norm.weight
 
     layers = [bench.linear(kind, 96, True), bench.linear(kind, 16), bench.linear(kind, 40, True)]
-    _, outs = Projection(layers, bench.kernels).after_norm(Stream(x), norm)
+    _, outs = Projection(layers).after_norm(Residual(x), norm)
     for out, linear in zip(outs, layers, strict=True):
         assert_product(out, normed, linear.exact, linear.bias)
 
     gate, up = bench.linear(kind, 112), bench.linear(kind, 112)
-    _, out = Projection([gate, up], bench.kernels).gated_after_norm(Stream(x), norm)
+    _, out = Projection([gate, up]).gated_after_norm(Residual(x), norm)
     assert_near(out, torch.nn.functional.silu(normed.double() @ gate.exact.T) * (normed.double() @ up.exact.T))
 
     down, base, shares = bench.linear(kind, 72), bench.randn(rows, 72), bench.randn(rows).float()
-    stream = Projection([down], bench.kernels).onto(Stream(base), x, shares)
-    assert bool(stream.terms) == (rows > 16)
-    stream, _ = bench.kernels.norm(stream, Norm(bench.randn(72), 0.5))
+    stream = Projection([down]).onto(Residual(base), x, shares)
+    assert bool(stream.pending) == (rows > 16)
+    stream, _ = add_rms_norm(stream, Norm(bench.randn(72), 0.5))
     assert_near(stream.base, base + x.double() @ down.exact.T * shares[:, None])
     assert bench.products == 3
 
@@ -89,7 +88,7 @@ def test_weights_that_cannot_be_merged_are_multiplied_apart(bench, case):
         "orders": lambda: [bench.linear(ACT_ORDER, 32, own_order=True) for _ in range(2)],
     }[case]()
     x = bench.randn(1, WIDTH)
-    for out, linear in zip(Projection(layers, bench.kernels)(x), layers, strict=True):
+    for out, linear in zip(Projection(layers)(x), layers, strict=True):
         assert_product(out, x, linear.exact)
     assert bench.products == 2
 
@@ -98,4 +97,4 @@ def test_weights_that_cannot_be_merged_are_multiplied_apart(bench, case):
 def test_a_gate_with_biases(bench):
     gate, up, x = bench.linear(INT4, 32, True), bench.linear(INT4, 32, True), bench.randn(1, WIDTH) / 20
     first, second = (x.double() @ each.exact.T + each.bias for each in (gate, up))
-    assert_near(Projection([gate, up], bench.kernels).gated(x), torch.nn.functional.silu(first) * second)
+    assert_near(Projection([gate, up]).gated(x), torch.nn.functional.silu(first) * second)

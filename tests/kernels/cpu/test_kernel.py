@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from aoquant.kernels import KERNELS, cpu, cpu_layouts
+from aoquant.kernels import KERNELS
 from aoquant.kernels.base import Spec
+from aoquant.kernels.cpu import kernel as cpu
+from aoquant.kernels.cpu import layouts
 from aoquant.kernels.reference import quantize_activations
 from aoquant.scheme import Scheme, parse
 from tests.weights import assert_product, exact, minifloat, random_weight
@@ -32,8 +34,8 @@ def check(text, rows, dtype, shape=(200, 577)):
 @pytest.fixture
 def replace_packer(monkeypatch):
     def forget():
-        cpu_layouts.int4_blocks.cache_clear()
-        cpu_layouts.layout_of.cache_clear()
+        layouts.int4_blocks.cache_clear()
+        layouts.layout_of.cache_clear()
 
     forget()
     yield lambda packer: monkeypatch.setattr(torch, "_convert_weight_to_int4pack_for_cpu", packer)
@@ -42,7 +44,7 @@ def replace_packer(monkeypatch):
 
 def test_without_vector_instructions():
     script = (
-        "import torch; from tests.kernels.test_cpu import check\n"
+        "import torch; from tests.kernels.cpu.test_kernel import check\n"
         "assert torch.backends.cpu.get_cpu_capability() == 'DEFAULT'\n"
         "for text in ('int4wo-128', 'int4wo-per_row', 'int8wo', 'fp8wo'):\n"
         "    check(text, 3, torch.bfloat16), check(text, 60, torch.float32)"

@@ -5,9 +5,12 @@ from typing import NamedTuple
 import torch
 
 from aoquant.kernels.base import Spec
-from aoquant.kernels.marlin.launch import Gpu
-from aoquant.kernels.marlin.packing import Layout
-from aoquant.kernels.marlin.programs import Product
+from aoquant.kernels.cuda.gemm import matmul
+from aoquant.kernels.cuda.gemm.gemm import Gemm
+from aoquant.kernels.cuda.gemm.packing import Layout
+from aoquant.kernels.cuda.gemm.problem import Problem
+from aoquant.kernels.cuda.moe.experts import sort_launch
+from aoquant.kernels.cuda.runtime import Gpu
 from aoquant.scheme import STRINGS, Scheme
 from tests.weights import random_weight
 
@@ -50,7 +53,15 @@ GPUS = {
 }
 
 
-def product(kind, gpu, rows, shape=(4096, 4096), bf16=True, **more):
-    return Product(
+def launches(problem, tiling):
+    """All that a matmul launches, the sort by expert included."""
+    found = matmul.launches(problem, tiling)
+    if problem.num_experts and isinstance(tiling, Gemm):
+        found["sort"] = sort_launch(problem, tiling.block_m)
+    return found
+
+
+def problem(kind, gpu, rows, shape=(4096, 4096), bf16=True, **more):
+    return Problem(
         Layout.of(Spec(kind.scheme, *shape, kind.scale_dtype, kind.reordered)), GPUS[gpu], bf16, rows, **more
     )

@@ -3,7 +3,8 @@
 import torch
 
 from aoquant.kernels.base import Packed, Spec
-from aoquant.kernels.marlin import Marlin, plan
+from aoquant.kernels.cuda.gemm import plan
+from aoquant.kernels.cuda.marlin import Marlin
 from aoquant.kernels.reference import quantize_activations
 from tests.weights import assert_product, exact
 
@@ -15,9 +16,9 @@ class Watched(Marlin):
         super().__init__(describe, self.choose)
         self.quantized, self.forced, self.gpu, self.device = {}, None, describe(0), device
 
-    def choose(self, product):
-        tiling = self.forced or plan.choose(product)
-        self.quantized[product.layout.spec, product.rows] = getattr(tiling, "quantized", False)
+    def choose(self, problem):
+        tiling = self.forced or plan.choose(problem)
+        self.quantized[problem.layout.spec, problem.m] = getattr(tiling, "quantized", False)
         return tiling
 
     def seen(self, x, spec, rows):
@@ -41,6 +42,15 @@ def pack(marlin, weight):
 
 def randn(*shape, dtype=torch.bfloat16, device="cuda"):
     return torch.randn(shape, device=device).to(dtype)
+
+
+def normal(device, dtype):
+    return lambda *shape: torch.randn(shape, dtype=dtype, device=device)
+
+
+def assert_rounded(found, wanted, times=1):
+    info = torch.finfo(found.dtype)
+    torch.testing.assert_close(found.double(), wanted, rtol=times * info.eps, atol=info.tiny + 1e-6)
 
 
 def poison(size, device):

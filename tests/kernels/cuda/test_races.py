@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from aoquant.kernels.marlin import compiler
-from aoquant.kernels.marlin.programs import Gemm
-from tests.kernels.marlin import emulator
-from tests.kernels.marlin.cases import ACT_ORDER, own
-from tests.kernels.marlin.checks import Watched, check_dense, check_experts, check_swiglu
+from aoquant.kernels.cuda.gemm.gemm import GEMM, Gemm
+from aoquant.kernels.cuda.runtime import source as sources_module
+from tests.kernels.cuda import emulator
+from tests.kernels.cuda.cases import ACT_ORDER, own
+from tests.kernels.cuda.checks import Watched, check_dense, check_experts, check_swiglu
 
 INT4 = own("int4wo-128")
 
@@ -29,18 +29,30 @@ def test_every_launch(marlin, kind):
     ("source", "right", "wrong", "tiling"),
     [
         ("gemv.cu", "  }\n  __syncthreads();\n\n  for (int output", "  }\n  for (int output", None),
-        ("gemv.cu", "wait_for_copies<DEPTH - 1>", "wait_for_copies<DEPTH>", None),
+        ("gemv.cu", "cp_async_wait<Config::NUM_STAGES - 1>", "cp_async_wait<Config::NUM_STAGES>", None),
         ("gemv.cu", "__syncwarp();\n    ask(", "ask(", None),
-        ("gemm_load.cuh", "arrive_after_copies(ring.full())", "arrive_if(ring.full(), true)", Gemm(16, 4, 1)),
-        ("gemm.cu", "if (!CLUSTERED) sync_first<WARPS>();", "", Gemm(8, 8, 1, teams=2, spread=True)),
+        (
+            "gemm_producer.cuh",
+            "cp_async_mbarrier_arrive(ring.full())",
+            "mbarrier_arrive_if(ring.full(), true)",
+            Gemm(16, 4, 1),
+        ),
+        (
+            "gemm.cu",
+            "if (!CLUSTERED) sync_first_warps<Config::NUM_WARPS>();",
+            "",
+            Gemm(8, 8, 1, k_slices=2, spread=True),
+        ),
     ],
     ids=["block barrier", "late copy", "warp barrier", "ring", "teams"],
 )
 def test_a_missing_wait_is_found(marlin, monkeypatch, source, right, wrong, tiling):
-    marlin.forced, weight, sources = tiling, INT4.weight(256, 8192), compiler._sources()
+    marlin.forced, weight, sources = tiling, INT4.weight(256, 8192), sources_module.read_sources(GEMM.folder)
     check_dense(marlin, weight, [1], torch.bfloat16)
     assert sources[source].count(right) == 1
-    monkeypatch.setattr(compiler, "_sources", lambda: {**sources, source: sources[source].replace(right, wrong)})
+    monkeypatch.setattr(
+        sources_module, "read_sources", lambda _: {**sources, source: sources[source].replace(right, wrong)}
+    )
     broken = Watched(marlin.describe, "cpu")
     broken.forced = tiling
     with pytest.raises(AssertionError, match="races with"):

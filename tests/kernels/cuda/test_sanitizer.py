@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.kernels.marlin.wide_matmuls import WideMatmuls
+from tests.kernels.cuda.wide_matmuls import WideMatmuls
 
 
 @pytest.mark.gpu
@@ -19,9 +19,10 @@ from tests.kernels.marlin.wide_matmuls import WideMatmuls
 def test_the_sanitizer_finds_nothing(tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
-    sanitizer = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kne=run", "--error-exitcode", "1"]
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kns=aoquant_", "--error-exitcode", "1"]
     sanitizer += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for functions that it may not have
-    small = "small_products or test_attention or test_stream or test_pick or test_projection or shared_expert"
+    small = "small_products or test_attention or test_rms_norm or test_silu_and_mul or test_route"
+    small += " or test_greedy or test_projection or shared_expert"
     folders = Path(__file__).parent, Path(__file__).parents[2] / "decode" / "fused"
     tests = [sys.executable, "-m", "pytest", "-q", *folders, "-m", "gpu", "-k", small]
     if tool == "racecheck":

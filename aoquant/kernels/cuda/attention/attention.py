@@ -10,12 +10,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aoquant.kernels.marlin import programs
-from aoquant.kernels.marlin.compiler import Program
-from aoquant.kernels.marlin.launch import Gpu, Launch, Launcher
+from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Program, Source, Struct, bind, on_half_sm
 
 WIDEST_HEAD = 128
 _MOST_BLOCKS = 32  # that share one head's tokens
+_ARGS = Struct(
+    inputs=("const u16*", 3),
+    strides=("i64", 3),  # values from one token to the next
+    norms=("const u16*", 2),
+    cos_sin_cache="const u32*",  # [positions, HEAD_DIM / 2]: a cosine and a sine
+    cache="u16*",  # [rows, keys then values, NUM_KV_HEADS, columns, HEAD_DIM]
+    columns="i64",
+    starts="const i64*",  # [rows]: the column of each row's first token
+    y="u16*",
+    length="i64",  # rope.cu: tokens in a row
+    column="const i64*",  # decode_attention.cu: where the new tokens go
+    parts="float2*",
+    finished="u32*",  # zero between launches
+    rows="i64",
+    blocks="i64",  # for each piece of work
+)
+ROPE, DECODE_ATTENTION = Source(__file__, "rope", _ARGS), Source(__file__, "decode_attention", _ARGS)
 
 
 class Heads(NamedTuple):
@@ -33,28 +48,27 @@ class Heads(NamedTuple):
         return self.queries // self.keys
 
 
-def _program(source: str, gpu: Gpu, bf16: bool, heads: Heads, **more: int | str) -> Program:
-    shape = {"HEADS": heads.queries, "KV_HEADS": heads.keys, "WIDTH": heads.width}
-    epsilon = programs.literal(heads.epsilon or 0)
-    return programs.program(source, gpu, bf16, **shape, NORMED=heads.epsilon is not None, EPSILON=epsilon, **more)
+def _program(source: Source, gpu: Gpu, bf16: bool, heads: Heads, **more: float) -> Program:
+    shape = {"NUM_HEADS": heads.queries, "NUM_KV_HEADS": heads.keys, "HEAD_DIM": heads.width}
+    return source.program(gpu, bf16, **shape, QK_NORM=heads.epsilon is not None, EPS=float(heads.epsilon or 0), **more)
 
 
 def rotary_launch(gpu: Gpu, bf16: bool, heads: Heads, tokens: int) -> Launch:
-    return Launch(_program("rotary", gpu, bf16, heads), (tokens, -(-(heads.queries + 2 * heads.keys) // 8)), 256)
+    return Launch(_program(ROPE, gpu, bf16, heads), (tokens, -(-(heads.queries + 2 * heads.keys) // 8)), 256)
 
 
 def _blocks(gpu: Gpu, heads: Heads, rows: int) -> tuple[int, int]:
-    """The pieces of work of attend.cu, and the blocks of each."""
+    """The pieces of work of decode_attention.cu, and the blocks of each."""
     pieces = rows * heads.keys * -(-heads.group // 8)
-    return pieces, max(1, min(gpu.processors // pieces, _MOST_BLOCKS))
+    return pieces, max(1, min(gpu.num_sms // pieces, _MOST_BLOCKS))
 
 
 def attend_launch(gpu: Gpu, bf16: bool, heads: Heads, rows: int) -> Launch:
-    scale = programs.literal(heads.scale * math.log2(math.e))
-    code = _program("attend", gpu, bf16, heads, SCALE=scale, WINDOW=heads.window)
+    scale = heads.scale * math.log2(math.e)
+    code = _program(DECODE_ATTENTION, gpu, bf16, heads, SCALE=scale, WINDOW=heads.window)
     waiting = 9 * 4096 * -(-heads.width // 64)  # 16 tokens' keys and values for each warp, and the new token's parts
-    launch = Launch(code, (math.prod(_blocks(gpu, heads, rows)), 1), 256, shared_bytes=waiting)
-    return programs.half(gpu, launch) if programs.overlaps(gpu, heads.queries * heads.width, rows) else launch
+    launch = Launch(code, (math.prod(_blocks(gpu, heads, rows)), 1), 256, smem_bytes=waiting)
+    return on_half_sm(gpu, launch) if gpu.prefers_half_sm(heads.queries * heads.width, rows) else launch
 
 
 class Layer(NamedTuple):
@@ -66,35 +80,35 @@ class Layer(NamedTuple):
 class AttentionKernels:
     """For one device and dtype. Its launches must not run on two CUDA streams at once.
 
-    `turns` is `[positions, width / 2, 2]`, the cosines and sines. `inputs` are the queries, keys and values, each
+    `cos_sin_cache` is `[positions, width / 2, 2]`. `inputs` are the queries, keys and values, each
     `[tokens, heads * width]` with any stride between tokens. `starts` holds the column of each row's first token.
     """
 
-    def __init__(self, gpu: Gpu, turns: Tensor) -> None:
-        bf16, device = turns.dtype == torch.bfloat16, turns.get_device()
+    def __init__(self, gpu: Gpu, cos_sin_cache: Tensor) -> None:
+        bf16, device = cos_sin_cache.dtype == torch.bfloat16, cos_sin_cache.get_device()
 
         def prepare_attend(heads: Heads, rows: int) -> tuple[Launcher, int, int]:
-            return Launcher(attend_launch(gpu, bf16, heads, rows), device), *_blocks(gpu, heads, rows)
+            return bind(attend_launch(gpu, bf16, heads, rows), device), *_blocks(gpu, heads, rows)
 
-        self._turns, self._attend = turns, lru_cache(256)(prepare_attend)
-        self._rotary = lru_cache(256)(lambda heads, tokens: Launcher(rotary_launch(gpu, bf16, heads, tokens), device))
+        self._cos_sin_cache, self._attend = cos_sin_cache, lru_cache(256)(prepare_attend)
+        self._rotary = lru_cache(256)(lambda heads, tokens: bind(rotary_launch(gpu, bf16, heads, tokens), device))
         # Blocks share a head, and so are counted, only if there are fewer heads than processors.
-        self._finished = torch.zeros(gpu.processors, dtype=torch.int32, device=turns.device)
+        self._finished = torch.zeros(gpu.num_sms, dtype=torch.int32, device=cos_sin_cache.device)
 
     def attend(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, column: Tensor) -> Tensor:
         """Write one token a row at `column`, and give its attention. Calling it twice does no harm."""
         launcher, pieces, blocks = self._attend(layer.heads, len(starts))
         size = pieces * blocks * 8 * (layer.heads.width + 2)
         y, parts = inputs[0].new_empty(inputs[0].shape), starts.new_empty(size, dtype=torch.float32)
-        more = 0, column.data_ptr(), parts.data_ptr(), self._finished.data_ptr(), len(starts), blocks
-        launcher.with_words(*self._words(layer, inputs, starts, y), *more)
+        common = self._common(layer, inputs, starts, y)
+        launcher(**common, column=column, parts=parts, finished=self._finished, rows=len(starts), blocks=blocks)
         return y
 
     def prefill(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, mask: Tensor | None) -> Tensor:
         """Write each row's tokens from column 0, and give their attention. `mask` is from `prompt_mask`."""
         heads, rows, tokens = layer.heads, len(starts), len(inputs[0])
         queries = inputs[0].new_empty(rows, length := tokens // rows, heads.queries, heads.width)
-        self._rotary(heads, tokens).with_words(*self._words(layer, inputs, starts, queries), length)
+        self._rotary(heads, tokens)(**self._common(layer, inputs, starts, queries), length=length)
         states = layer.cache[:rows, :, :, :length]
         if mask is not None:  # of torch's fast kernels, the one that takes a mask does not share keys
             states = states.repeat_interleave(heads.group, 2)
@@ -109,18 +123,18 @@ class AttentionKernels:
         )
         return out.transpose(1, 2).reshape(tokens, -1)
 
-    def _words(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, y: Tensor) -> tuple[int, ...]:
-        """The fields that both kernels read, of `Args` in cuda/heads.cuh."""
-        return (
-            *(each.data_ptr() for each in inputs),
-            *(each.stride(0) for each in inputs),
-            *([each.data_ptr() for each in layer.norms] or (0, 0)),
-            self._turns.data_ptr(),
-            layer.cache.data_ptr(),
-            layer.cache.shape[3],
-            starts.data_ptr(),
-            y.data_ptr(),
-        )
+    def _common(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, y: Tensor) -> dict[str, object]:
+        """The arguments that both kernels read."""
+        return {
+            "inputs": inputs,
+            "strides": [each.stride(0) for each in inputs],
+            "norms": layer.norms or (None, None),
+            "cos_sin_cache": self._cos_sin_cache,
+            "cache": layer.cache,
+            "columns": layer.cache.shape[3],
+            "starts": starts,
+            "y": y,
+        }
 
 
 def prompt_mask(starts: Tensor, length: int, window: int, padded: bool) -> Tensor | None:

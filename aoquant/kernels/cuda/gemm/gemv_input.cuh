@@ -34,14 +34,14 @@ struct FloatInput {
       UNROLL for (int step = j * GROUP_STEPS; step < (j + 1) * GROUP_STEPS; step++) {
         u32 a[4];
         decode<false>(a, codes[step / 4], groups[j], step);
-        mma(GROUP ? dot : total, a, word_of(b[step / 2], step % 2 * 2), word_of(b[step / 2], step % 2 * 2 + 1));
+        mma(Config::GROUP_SIZE ? dot : total, a, word_of(b[step / 2], step % 2 * 2), word_of(b[step / 2], step % 2 * 2 + 1));
       }
-      UNROLL for (int i = 0; GROUP && i < 4; i++) total[i] += dot[i] * groups[j].scale[i / 2];
+      UNROLL for (int i = 0; Config::GROUP_SIZE && i < 4; i++) total[i] += dot[i] * groups[j].scale[i / 2];
     }
   }
 
   INLINE void flush(float2* to, int rows, int lane) {
-    UNROLL for (int e = 0; e < (ROWS == 1 ? 1 : 2); e++) {
+    UNROLL for (int e = 0; e < (Config::MAX_M == 1 ? 1 : 2); e++) {
       const int row = lane % 4 * 2 + e;
       if (row < rows) to[row * 8 + lane / 4] = {total[e], total[e + 2]};
     }
@@ -82,11 +82,11 @@ struct IntegerInput {
     UNROLL for (int t = 0; t < 4; t++) {
       const u32 n = word_of(near, t), f = word_of(far, t);
       const u32 v[4] = {bits(low(n)), bits(low(f)), bits(high(n)), bits(high(f))};
-      const u32 first = pick_bytes(v[0], v[1], 0x5140), second = pick_bytes(v[2], v[3], 0x5140);
-      const u32 top = pick_bytes(pick_bytes(v[0], v[1], 0x62), pick_bytes(v[2], v[3], 0x62), 0x5410);
+      const u32 first = prmt(v[0], v[1], 0x5140), second = prmt(v[2], v[3], 0x5140);
+      const u32 top = prmt(prmt(v[0], v[1], 0x62), prmt(v[2], v[3], 0x62), 0x5410);
       u32* const to = words + step / 4 * 48 + t * 4 + step % 4;
-      to[0] = pick_bytes(first, second, 0x5410) ^ 0x80808080;
-      to[16] = pick_bytes(first, second, 0x7632) ^ 0x80808080;
+      to[0] = prmt(first, second, 0x5410) ^ 0x80808080;
+      to[16] = prmt(first, second, 0x7632) ^ 0x80808080;
       to[32] = (top + 0x40404040) ^ 0x80808080;
     }
   }
@@ -102,8 +102,8 @@ struct IntegerInput {
     UNROLL for (int step = 0; step < 8; step += 2) {
       const u32 u = codes[step / 4].word(step, 0), v = codes[step / 4].word(step + 1, 0);
       const u32 b0 = word_of(b[step / 4], step % 4), b1 = word_of(b[step / 4], step % 4 + 1);
-      mma_bytes(dot, u & LOW, u & ~LOW, v & LOW, v & ~LOW, b0, b1);
-      mma_bytes(sum, ONE, ONE << 4, ONE, ONE << 4, b0, b1);
+      mma_u8s8(dot, u & LOW, u & ~LOW, v & LOW, v & ~LOW, b0, b1);
+      mma_u8s8(sum, ONE, ONE << 4, ONE, ONE << 4, b0, b1);
     }
     UNROLL for (int row = 0; row < 2; row++) {
       const int zero = groups[0].zeros >> 8 * row & 255;
@@ -119,8 +119,4 @@ struct IntegerInput {
   }
 };
 
-#if INTEGER
-using Input = IntegerInput;
-#else
-using Input = FloatInput;
-#endif
+using Input = Select<Config::INTEGER_X, IntegerInput, FloatInput>::type;

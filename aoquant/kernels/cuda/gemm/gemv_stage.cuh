@@ -3,43 +3,43 @@
 #include "gemv_input.cuh"
 #include "rms.cuh"
 
-constexpr int THREADS = WARPS * 32;
-constexpr int INPUTS = SUMMED ? SUMMED : 1;  // experts that a block reads, each with its own row of x
+constexpr int THREADS = Config::NUM_WARPS * 32;
+constexpr int INPUTS = Config::SUM_TOP_K ? Config::SUM_TOP_K : 1;  // experts that a block reads, each with its own row of x
 
 // A gated launch lets the next one start only once all before it have ended.
 INLINE void wait_for_x() {
-  wait_for_inputs();
-  if (GATED) let_next_start();
+  pdl_wait();
+  if (Config::GATED) pdl_launch_dependents();
 }
 
-// With experts the blocks are dealt out into args.rows lines, as evenly as can be.
-INLINE int line_of(const Args& args) { return INDEXED ? blockIdx.x * args.rows / gridDim.x : 0; }
+// With experts the blocks are dealt out into args.m lines, as evenly as can be.
+INLINE int line_of(const Args& args) { return Config::MOE ? blockIdx.x * args.m / gridDim.x : 0; }
 
 // Where the 16 columns of one step of x go. With a column order they are scattered, and `settle` then converts them.
 struct Step {
   u32 places[8];  // 16 bits each
 
   INLINE void look_up(const Args& args, int expert, int step) {
-    const uint4* const from = (const uint4*)args.order + ((i64)(2 * expert + 1) * args.depth * 8 + step) * 4;
-    UNROLL for (int j = 0; ORDER && j < 4; j++) {
+    const uint4* const from = (const uint4*)args.order + ((i64)(2 * expert + 1) * args.k_tiles * 8 + step) * 4;
+    UNROLL for (int j = 0; Config::ACT_ORDER && j < 4; j++) {
       const uint4 columns = from[j];
       places[2 * j] = Input::place(columns.x) | Input::place(columns.y) << 16;
       places[2 * j + 1] = Input::place(columns.z) | Input::place(columns.w) << 16;
     }
-    UNROLL for (int j = 0; ORDER && j < 8; j++) pin(places[j]);
+    UNROLL for (int j = 0; Config::ACT_ORDER && j < 8; j++) pin(places[j]);
   }
 
   INLINE void put(u8* row, int step, uint4 near, uint4 far, bool wanted) const {
-    if (!ORDER) Input::stage(row + step / 8 * Input::BYTES, step % 8, near, far, wanted);
-    UNROLL for (int j = 0; ORDER && wanted && j < 8; j++) {
+    if (!Config::ACT_ORDER) Input::stage(row + step / 8 * Input::BYTES, step % 8, near, far, wanted);
+    UNROLL for (int j = 0; Config::ACT_ORDER && wanted && j < 8; j++) {
       const u32 pair = word_of(j < 4 ? near : far, j % 4);
       ((u16*)row)[places[j] & 0xffff] = pair, ((u16*)row)[places[j] >> 16] = pair >> 16;
     }
   }
 
   static INLINE void settle(const Args& args, u8* staged, int row_bytes, int rows) {
-    if (!ORDER || !INTEGER) return;
-    const int steps = args.depth * 8, lane = threadIdx.x % 32;
+    if (!Config::ACT_ORDER || !Config::INTEGER_X) return;
+    const int steps = args.k_tiles * 8, lane = threadIdx.x % 32;
     __syncthreads();
     for (int at = threadIdx.x; at - lane < rows * steps; at += THREADS) {
       const int row = INPUTS == 1 ? 0 : at / steps, step = at - row * steps;
@@ -53,8 +53,8 @@ struct Step {
 
 // Waits for x and brings `rows` rows of it into shared memory, each in the column order of its `expert`.
 template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int row_bytes, int rows, Expert expert) {
-  const int steps = args.depth * 8, all_steps = rows * steps, lane = threadIdx.x % 32;
-  auto row_of = [&](int at) { return ROWS * INPUTS == 1 ? 0 : at / steps; };
+  const int steps = args.k_tiles * 8, all_steps = rows * steps, lane = threadIdx.x % 32;
+  auto row_of = [&](int at) { return Config::MAX_M * INPUTS == 1 ? 0 : at / steps; };
   for (int base = threadIdx.x - lane; base < all_steps; base += 2 * THREADS) {
     uint4 values[2][2];
     Step own[2];
@@ -65,7 +65,7 @@ template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int
     wait_for_x();
     UNROLL for (int i = 0; i < 2; i++) {
       const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
-      const u8* from = args.x + (INDEXED ? (line_of(args) * INPUTS + row) / args.fan : row) * args.x_stride;
+      const u8* from = args.x + (Config::MOE ? (line_of(args) * INPUTS + row) / args.top_k : row) * args.x_stride;
       UNROLL for (int h = 0; h < 2; h++) {
         const bool inside = at < all_steps && step * 16 + h * 8 < args.k;
         values[i][h] = inside ? __ldcg((const uint4*)from + 2 * step + h) : uint4{};
@@ -83,8 +83,8 @@ template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int
 
 // The same through an RMS norm, for an x of which no thread holds more than HELD steps. `squares` has a float a record.
 INLINE void stage_normed_x(const Args& args, u8* staged, int row_bytes, int rows, float* squares) {
-  constexpr int HELD = ORDER ? 1 : 2;
-  const int steps = args.depth * 8, lane = threadIdx.x % 32;
+  constexpr int HELD = Config::ACT_ORDER ? 1 : 2;
+  const int steps = args.k_tiles * 8, lane = threadIdx.x % 32;
   int row[HELD], step[HELD];
   uint4 values[HELD][2], weights[HELD][2];
   Step own[HELD];
@@ -95,8 +95,8 @@ INLINE void stage_normed_x(const Args& args, u8* staged, int row_bytes, int rows
   };
   UNROLL for (int i = 0; i < HELD; i++) {
     const int at = i * THREADS + threadIdx.x;
-    row[i] = ROWS == 1 ? at >= steps : at / steps, step[i] = at - row[i] * steps;
-    load(weights[i], args.norm, i);
+    row[i] = Config::MAX_M == 1 ? at >= steps : at / steps, step[i] = at - row[i] * steps;
+    load(weights[i], args.norm_weight, i);
     if (row[i] < rows) own[i].look_up(args, 0, step[i]);
   }
   auto warp_has = [&](int i) { return i * THREADS + (int)threadIdx.x - lane < rows * steps; };
@@ -104,15 +104,15 @@ INLINE void stage_normed_x(const Args& args, u8* staged, int row_bytes, int rows
   UNROLL for (int i = 0; i < HELD; i++) load(values[i], args.x + row[i] * args.x_stride, i);
   UNROLL for (int i = 0; i < HELD; i++) {
     if (!warp_has(i)) break;
-    const float sum = sum_of_lanes<8>(dot(values[i][0], values[i][0]) + dot(values[i][1], values[i][1]));
+    const float sum = warp_sum<8>(dot(values[i][0], values[i][0]) + dot(values[i][1], values[i][1]));
     if (lane % 8 == 0) squares[(i * THREADS + threadIdx.x) / 8] = sum;
   }
   __syncthreads();
   UNROLL for (int i = 0; i < HELD; i++) {
     if (!warp_has(i)) break;
     float sum = 0;
-    for (int at = lane % 8; at < args.depth && row[i] < rows; at += 8) sum += squares[row[i] * args.depth + at];
-    const float scale = rms_scale(sum_of_lanes<8>(sum), args.k);
+    for (int at = lane % 8; at < args.k_tiles && row[i] < rows; at += 8) sum += squares[row[i] * args.k_tiles + at];
+    const float scale = rms_scale(warp_sum<8>(sum), args.k);
     own[i].put(staged + row[i] * row_bytes, step[i], normed(values[i][0], scale, weights[i][0]),
                normed(values[i][1], scale, weights[i][1]), row[i] < rows);
   }

@@ -1,138 +1,114 @@
-"""The launches of one product, with the buffers between them."""
+"""One matmul made ready to run: its launches, and the buffers between them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from aoquant.kernels.base import Packed
-from aoquant.kernels.marlin import programs
-from aoquant.kernels.marlin.launch import Launch, Launcher
-from aoquant.kernels.marlin.packing import COLUMNS, TILE
-from aoquant.kernels.marlin.plan import Cublas, Tiling, best_gemm
-from aoquant.kernels.marlin.programs import Gemm, Gemv, Product
+from aoquant.kernels.cuda.gemm import auxiliary, gemm, gemv
+from aoquant.kernels.cuda.gemm.gemm import Gemm
+from aoquant.kernels.cuda.gemm.gemv import Gemv
+from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N
+from aoquant.kernels.cuda.gemm.plan import Cublas, Tiling, best_gemm
+from aoquant.kernels.cuda.gemm.problem import MATRIX, Problem
+from aoquant.kernels.cuda.runtime import Launch, Launcher, bind
 
 
-class Routing(NamedTuple):
-    """Addresses of what tells a launch about experts. The caller keeps the tensors alive."""
+class FusedInputs(NamedTuple):
+    """What a matmul reads beside x and the weight, where its `Problem` asks for it. `ARGS` describes the fields."""
 
-    ids: int = 0
-    routes: int = 0
-    shares: int = 0
+    topk_ids: Tensor | None = None
+    routes: Tensor | None = None
+    topk_weights: Tensor | None = None
+    norm_weight: Tensor | None = None
+    residual: Tensor | None = None
+    more_matrices: bytes = b""  # from `pack_matrices`
 
 
-_DENSE = Routing()
+_PLAIN = FusedInputs()
 
 
-def launches(product: Product, tiling: Tiling) -> dict[str, Launch]:
-    """What `Multiply` launches, by role."""
+def pack_matrices(matrices: Sequence[tuple[Packed, Tensor | None, int]]) -> bytes:
+    """Up to two matrices, each with its bias and its first row in the stack. The caller keeps the tensors alive."""
+    given = [MATRIX.pack(codes=w.codes, row_scales=w.scales, bias=b, first_tile=n // TILE_N) for w, b, n in matrices]
+    return b"".join(given) + MATRIX.pack(first_tile=2**31) * (2 - len(given))
+
+
+def launches(problem: Problem, tiling: Tiling) -> dict[str, Launch]:
+    """What `Matmul` launches, by role."""
     if isinstance(tiling, Gemv):
-        return {"product": programs.gemv(product, tiling)}
+        return {"matmul": gemv.launch(problem, tiling)}
     steps = {}
-    if product.layout.spec.reordered:
-        steps["reorder"] = programs.reorder(product)
+    if problem.layout.spec.reordered:
+        steps["permute"] = auxiliary.permute_columns(problem)
     if tiling.quantized:
-        steps["quantize"] = programs.quantize(product, for_cublas=isinstance(tiling, Cublas))
+        steps["quantize"] = auxiliary.quantize_activations(problem, for_cublas=isinstance(tiling, Cublas))
     if isinstance(tiling, Cublas):
-        return steps if tiling.quantized else {**steps, "unpack": programs.unpack(product)}
-    steps["product"] = programs.gemm(product, tiling)
-    if product.experts:
-        steps["route"] = programs.route(product, tiling.rows)
-    if product.summed:
-        steps["combine"] = programs.combine(product, product.rows // product.summed, product.summed, False)
-    elif tiling.split > 1 and not product.gpu.hopper:
-        steps["combine"] = programs.combine(product, product.rows, tiling.split, True)
+        return steps if tiling.quantized else {**steps, "dequantize": auxiliary.dequantize(problem)}
+    steps["matmul"] = gemm.launch(problem, tiling)
+    if top_k := problem.sum_top_k:
+        steps["sum"] = auxiliary.sum_partials(problem, problem.m // top_k, top_k, fp32_input=False)
+    elif tiling.split_k > 1 and not problem.gpu.hopper:
+        steps["sum"] = auxiliary.sum_partials(problem, problem.m, tiling.split_k, fp32_input=True)
     return steps
 
 
-def address_of(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+class Matmul:
+    """One problem with its tiling, on one device. The result has `shape`, whatever the shape of x."""
 
+    def __init__(self, problem: Problem, tiling: Tiling, device: int, shape: tuple[int, ...]) -> None:
+        self.problem, self.tiling, self.shape = problem, tiling, shape
+        self._steps = {role: bind(launch, device) for role, launch in launches(problem, tiling).items()}
+        self._only_step = self._steps.get("matmul") if len(self._steps) == 1 else None
+        self._fallback: Matmul | None = None  # our own GEMM, once cuBLAS has refused
+        self._k = problem.layout.spec.in_features
 
-class Multiply:
-    """One product, ready to run on one device. The result has `shape`, whatever the shape of x."""
-
-    def __init__(self, product: Product, tiling: Tiling, device: int, shape: tuple[int, ...]) -> None:
-        self.product, self.tiling, self.shape = product, tiling, shape
-        steps = {role: Launcher(launch, device) for role, launch in launches(product, tiling).items()}
-        self._steps = steps
-        self._own: Multiply | None = None  # stands in where cuBLAS refuses
-        self._width = product.layout.spec.in_features
-        self._alone: Callable[..., None] | None = steps["product"] if steps.keys() - {"route"} == {"product"} else None
-
-    def route(self, ids: Tensor) -> Tensor | None:
-        """The slots sorted by expert, where the launch needs that."""
-        if not isinstance(self.tiling, Gemm):
-            return None
-        size = 4 + 4 * programs.batches(self.product, self.tiling.rows) + self.product.rows
-        routes = ids.new_empty(size, dtype=torch.int32)
-        self._steps["route"](ids=ids.data_ptr(), routes=routes.data_ptr())
-        return routes
-
-    def __call__(
-        self, x: Tensor, packed: Packed, bias: Tensor | None, routing: Routing = _DENSE, fused: tuple[int, ...] = ()
-    ) -> Tensor:
-        """`fused` is the third part of `Args`, for a product that reads it."""
-        address, stride = x.data_ptr(), 2 * self._width
-        if (address | stride) & 15 or not x.is_contiguous():
+    def __call__(self, x: Tensor, packed: Packed, bias: Tensor | None, fused: FusedInputs = _PLAIN) -> Tensor:
+        stride = 2 * self._k
+        if (x.data_ptr() | stride) & 15 or not x.is_contiguous():
             x = self._aligned(x)
-            address, stride = x.data_ptr(), 2 * x.stride(0)
+            stride = 2 * x.stride(0)
         if bias is not None:
             bias = bias.contiguous()
-        if self._alone is None:
-            return self._in_steps(x, stride, packed, bias, routing, fused)
+        if self._only_step is None:
+            return self._in_steps(x, stride, packed, bias, fused)
         y = x.new_empty(self.shape)
-        codes, scales, _, order = packed
-        self._alone(
-            address,
-            stride,
-            y.data_ptr(),
-            codes.data_ptr(),
-            0 if scales is None else scales.data_ptr(),
-            0 if order is None else order.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            0,
-            *routing,
-            fused=fused,
-        )
+        _launch(self._only_step, x, stride, None, y, packed, bias, fused)
         return y
 
     def _aligned(self, x: Tensor) -> Tensor:
         """x as rows that can be read 16 bytes at a time, with zeros after the last column."""
-        x = x.reshape(-1, self._width)
-        if self._width % 8:
-            return torch.nn.functional.pad(x, (0, -self._width % 8)).contiguous()
-        if x.stride(1) != 1 or x.stride(0) % 8 or not self._width <= x.stride(0) < 2**30 or x.data_ptr() % 16:
+        x = x.reshape(-1, self._k)
+        if self._k % 8:
+            return torch.nn.functional.pad(x, (0, -self._k % 8)).contiguous()
+        if x.stride(1) != 1 or x.stride(0) % 8 or not self._k <= x.stride(0) < 2**30 or x.data_ptr() % 16:
             return x.clone(memory_format=torch.contiguous_format)
         return x
 
-    def _in_steps(
-        self, x: Tensor, stride: int, packed: Packed, bias: Tensor | None, routing: Routing, fused: tuple[int, ...]
-    ) -> Tensor:
-        product, steps, layout = self.product, self._steps, self.product.layout
-        width, given, given_stride, x_scales = layout.depth * COLUMNS, x, stride, None
-        if reorder := steps.get("reorder"):
-            x = given.new_empty(product.rows, width)
-            reorder(given.data_ptr(), stride, x.data_ptr(), order=address_of(packed.order), ids=routing.ids)
-            stride = 2 * width
+    def _in_steps(self, given: Tensor, stride: int, packed: Packed, bias: Tensor | None, fused: FusedInputs) -> Tensor:
+        problem, steps, layout = self.problem, self._steps, self.problem.layout
+        padded_k, x, x_stride, x_scales = layout.k_tiles * TILE_K, given, stride, None
+        if permute := steps.get("permute"):
+            x, x_stride = given.new_empty(problem.m, padded_k), 2 * padded_k
+            permute(x=given, x_stride=stride, y=x, order=packed.order, topk_ids=fused.topk_ids)
         elif quantize := steps.get("quantize"):
-            x = given.new_empty(product.rows // product.fan, width, dtype=torch.uint8)
+            x, x_stride = given.new_empty(problem.m // problem.top_k, padded_k, dtype=torch.uint8), padded_k
             x_scales = given.new_empty(len(x), 1, dtype=torch.float32)
-            largest = torch.linalg.vector_norm(given, torch.inf) if layout.spec.scheme.per_tensor else None
-            quantize(given.data_ptr(), stride, x.data_ptr(), x_scales=x_scales.data_ptr(), largest=address_of(largest))
-            stride = width
+            amax = torch.linalg.vector_norm(given, torch.inf) if layout.spec.scheme.per_tensor else None
+            quantize(x=given, x_stride=stride, y=x, x_scales=x_scales, amax=amax)
 
-        if unpack := steps.get("unpack"):
-            matrix = given.new_empty(layout.tiles * TILE, width)
-            unpack(y=matrix.data_ptr(), codes=packed.codes.data_ptr(), row_scales=address_of(packed.scales))
-            x = x.reshape(product.rows, -1)
-            return torch.nn.functional.linear(x, matrix[: product.out_features, : x.shape[1]], bias).view(self.shape)
+        if dequantize := steps.get("dequantize"):
+            matrix = given.new_empty(layout.n_tiles * TILE_N, padded_k)
+            dequantize(y=matrix, codes=packed.codes, row_scales=packed.scales)
+            x = x.reshape(problem.m, -1)
+            return torch.nn.functional.linear(x, matrix[: problem.n, : x.shape[1]], bias).view(self.shape)
         if isinstance(self.tiling, Cublas):
             assert x_scales is not None and packed.scales is not None
-            x, codes = x.view(torch.float8_e4m3fn), packed.codes.view(torch.float8_e4m3fn).view(-1, width)
+            x, codes = x.view(torch.float8_e4m3fn), packed.codes.view(torch.float8_e4m3fn).view(-1, padded_k)
             scales = x_scales, packed.scales[None]
             try:
                 return torch._scaled_mm(x, codes.T, *scales, bias, None, given.dtype, True).view(self.shape)
@@ -140,40 +116,43 @@ class Multiply:
                 # cuBLAS has no algorithm for some shapes, and says so only when asked.
                 if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
                     raise
-            own = self._own = self._own or Multiply(product, best_gemm(product, True), given.get_device(), self.shape)
-            return own._in_steps(given, given_stride, packed, bias, routing, fused)
+            self._fallback = self._fallback or Matmul(problem, best_gemm(problem, True), x.get_device(), self.shape)
+            return self._fallback._in_steps(given, stride, packed, bias, fused)
 
         assert isinstance(self.tiling, Gemm)
-        parts = y = given.new_empty(self.shape)
-        if combine := steps.get("combine"):
-            dtype = given.dtype if product.summed else torch.float32
-            parts = given.new_empty(product.rows, self.tiling.split, product.out_features, dtype=dtype)
-        weight = packed.codes.data_ptr(), address_of(packed.scales), 0, address_of(bias)
-        steps["product"](x.data_ptr(), stride, parts.data_ptr(), *weight, address_of(x_scales), *routing, fused=fused)
-        if combine:
-            combine(parts.data_ptr(), y=y.data_ptr())
+        partials = y = given.new_empty(self.shape)
+        if sum_partials := steps.get("sum"):
+            dtype = given.dtype if problem.sum_top_k else torch.float32
+            partials = given.new_empty(problem.m, self.tiling.split_k, problem.n, dtype=dtype)
+        _launch(steps["matmul"], x, x_stride, x_scales, partials, packed, bias, fused)
+        if sum_partials:
+            sum_partials(x=partials, y=y)
         return y
 
 
-class Swiglu(NamedTuple):
-    """The two products of an MoE block. `ids` are contiguous int64, and `routes` is what `gate_up.route` gave."""
-
-    gate_up: Multiply
-    down: Multiply
-
-    def __call__(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        routes: Tensor | None,
-        shares: Tensor,
-        gate_up: Packed,
-        down: Packed,
-        residual: Tensor | None = None,
-        shared: Sequence[Packed] = (),
-    ) -> Tensor:
-        """`shared` is a shared expert's gate, up and down projections, for products that read one."""
-        routing = Routing(ids.data_ptr(), address_of(routes), shares.data_ptr())
-        later = [word for each in shared for word in (each.codes.data_ptr(), address_of(each.scales), 0, 0)]
-        first, second = (0, 0, *later[:8]), (0, address_of(residual), *later[8:])
-        return self.down(self.gate_up(x, gate_up, None, routing, first), down, None, routing, second)
+def _launch(
+    launcher: Launcher,
+    x: Tensor,
+    x_stride: int,
+    x_scales: Tensor | None,
+    y: Tensor,
+    packed: Packed,
+    bias: Tensor | None,
+    fused: FusedInputs,
+) -> None:
+    launcher(
+        x=x,
+        x_stride=x_stride,
+        y=y,
+        codes=packed.codes,
+        row_scales=packed.scales,
+        order=packed.order,
+        bias=bias,
+        x_scales=x_scales,
+        topk_ids=fused.topk_ids,
+        routes=fused.routes,
+        topk_weights=fused.topk_weights,
+        norm_weight=fused.norm_weight,
+        residual=fused.residual,
+        more_matrices=fused.more_matrices,
+    )

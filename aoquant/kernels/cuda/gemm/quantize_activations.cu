@@ -3,54 +3,53 @@
 // A thread takes 16 columns at a time, HOLD times, and keeps them in registers between finding the scale and using it.
 // TO_FP8: e4m3, not int8.  FOR_CUBLAS: the order of row-major codes, not that of gemm.cu's steps.
 // PER_TENSOR: the largest magnitude in all of x sets every row's scale.
-#include "args.cuh"
+#include "ptx.cuh"
 
 INLINE u32 four_codes(float a, float b, float c, float d) {
-#if TO_FP8
+  if constexpr (Config::TO_FP8) {
   u16 first, second;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(first) : "f"(a), "f"(b));
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(second) : "f"(c), "f"(d));
   return first | (u32)second << 16;
-#else
+  }
   auto code = [](float value) { return __float_as_uint(__fadd_rn(value, 12582912.f)); };  // rounds into the low byte
-  return pick_bytes(pick_bytes(code(a), code(b), 0x40), pick_bytes(code(c), code(d), 0x40), 0x5410);
-#endif
+  return prmt(prmt(code(a), code(b), 0x40), prmt(code(c), code(d), 0x40), 0x5410);
 }
 
-extern "C" __global__ void __launch_bounds__(1024) run(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(1024) aoquant_quantize_activations(const __grid_constant__ Args args) {
   __shared__ u32 largest_of_warp[32];
-  let_next_start();
-  wait_for_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const uint4* const from = (const uint4*)(args.x + blockIdx.x * args.x_stride);
-  uint4 held[HOLD][2];
+  uint4 held[Config::THREAD_STEPS][2];
   u32 largest = 0;  // magnitudes compare as integers, and NaN is the largest, so it reaches the result
-  UNROLL for (int i = 0; i < 2 * HOLD; i++) {
+  UNROLL for (int i = 0; i < 2 * Config::THREAD_STEPS; i++) {
     const int piece = (i / 2 * blockDim.x + threadIdx.x) * 2 + i % 2;
     const uint4 v = held[i / 2][i % 2] = piece * 8 < args.k ? from[piece] : uint4{};
     UNROLL for (int w = 0; w < 4; w++) largest = __vmaxu2(largest, word_of(v, w) & ~SIGNS);
   }
-  if (PER_TENSOR) {
-    largest = *args.largest;
+  if (Config::PER_TENSOR) {
+    largest = *args.amax;
   } else {
     largest = __reduce_max_sync(~0u, max(largest & 0xffff, largest >> 16));
     if (threadIdx.x % 32 == 0) largest_of_warp[threadIdx.x / 32] = largest;
     __syncthreads();
     largest = __reduce_max_sync(~0u, threadIdx.x % 32 < blockDim.x / 32 ? largest_of_warp[threadIdx.x % 32] : 0);
   }
-  float scale = low(largest) * (TO_FP8 ? 1.f / 448 : 1.f / 127);
+  float scale = low(largest) * (Config::TO_FP8 ? 1.f / 448 : 1.f / 127);
   if (scale < 0x1p-126f) scale = 0x1p-126f;
   const float inverse = 1 / scale;
   if (threadIdx.x == 0) args.x_scales[blockIdx.x] = scale;
 
-  UNROLL for (int i = 0; i < HOLD; i++) {
+  UNROLL for (int i = 0; i < Config::THREAD_STEPS; i++) {
     auto word = [&](int t) {
       const u32 near = word_of(held[i][0], t), far = word_of(held[i][1], t);
       return four_codes(__fmul_rn(low(near), inverse), __fmul_rn(low(far), inverse), __fmul_rn(high(near), inverse),
                         __fmul_rn(high(far), inverse));
     };
     uint4 codes = {word(0), word(1), word(2), word(3)};
-    if (FOR_CUBLAS) codes = transpose_quad(codes);
+    if (Config::FOR_CUBLAS) codes = transpose_quad(codes);
     const int step = i * blockDim.x + threadIdx.x;
-    if (step < args.depth * 8) ((uint4*)args.y)[(i64)blockIdx.x * args.depth * 8 + step] = codes;
+    if (step < args.k_tiles * 8) ((uint4*)args.y)[(i64)blockIdx.x * args.k_tiles * 8 + step] = codes;
   }
 }

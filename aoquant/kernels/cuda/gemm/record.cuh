@@ -14,25 +14,26 @@
 // MERGED: the tiles belong to several matrices.
 // ROW_MAJOR: in global memory the lanes' 16 bytes lie in [N, K] order, so that cuBLAS can read them too.
 #pragma once
-#include "args.cuh"
+#include "ptx.cuh"
 
-enum { INT4, INT8, FP8, FP4 };
-enum { FLOAT16, BFLOAT16, FLOAT32 };
-
-constexpr int BITS = ELEMENT == INT4 || ELEMENT == FP4 ? 4 : 8;
-constexpr int GROUPS = GROUP ? 128 / (GROUP ? GROUP : 1) : 0;
-constexpr int GROUP_STEPS = GROUP ? GROUP / 16 : 8;
+constexpr int BITS = Config::ELEMENT == INT4 || Config::ELEMENT == FP4 ? 4 : 8;
+constexpr int GROUPS = Config::GROUP_SIZE ? 128 / (Config::GROUP_SIZE ? Config::GROUP_SIZE : 1) : 0;
+constexpr int GROUP_STEPS = Config::GROUP_SIZE ? Config::GROUP_SIZE / 16 : 8;
 constexpr int SCALES_AT = 256 * BITS;
-constexpr int ZEROS_AT = SCALES_AT + GROUPS * (SCALE == FLOAT32 ? 64 : 32);
-constexpr int RECORD = ZEROS_AT + GROUPS * ZEROS * 16;
-constexpr int RECORD_STRIDE = ROW_MAJOR ? 128 : RECORD;
+constexpr int ZEROS_AT = SCALES_AT + GROUPS * (Config::SCALE_TYPE == FLOAT32 ? 64 : 32);
+constexpr int RECORD = ZEROS_AT + GROUPS * Config::ZERO_POINTS * 16;
+constexpr int RECORD_STRIDE = Config::ROW_MAJOR ? 128 : RECORD;
 // In bfloat16, int4 codes are decoded 64 times too small, and their scales make up for it.
-constexpr bool TINY = ELEMENT == INT4 && BF16;
+constexpr bool TINY = Config::ELEMENT == INT4 && BF16;
 // fp8's scales are so small that float16 would round them coarsely, so they take over the codes' factor of 256.
-constexpr bool SHIFTED = ELEMENT == FP8 && GROUP && !BF16;
+constexpr bool SHIFTED = Config::ELEMENT == FP8 && Config::GROUP_SIZE && !BF16;
+
+INLINE float share_of(const Args& args, int slot) {
+  return Config::FP32_TOPK_WEIGHTS ? ((const float*)args.topk_weights)[slot] : low(((const u16*)args.topk_weights)[slot]);
+}
 
 INLINE Matrix matrix_of(const Args& args, int tile) {
-  if (MERGED && tile >= args.later[0].first_tile) return args.later[tile >= args.later[1].first_tile];
+  if (Config::MERGED && tile >= args.more_matrices[0].first_tile) return args.more_matrices[tile >= args.more_matrices[1].first_tile];
   return {args.codes, args.row_scales, args.bias, 0};
 }
 struct Tile {
@@ -42,15 +43,15 @@ struct Tile {
 INLINE Tile tile_at(const Args& args, int tile) {
   const Matrix matrix = matrix_of(args, tile);
   const i64 own = tile - matrix.first_tile;
-  return {matrix.codes + own * args.depth * RECORD, matrix.row_scales + own * 16};
+  return {matrix.codes + own * args.k_tiles * RECORD, matrix.row_scales + own * 16};
 }
 
 // One warp starts copying one record to shared memory.
 INLINE void copy_record(const Args& args, u32 to, const u8* from, int lane) {
   UNROLL for (int i = 0; i * 512 < RECORD; i++) {
-    const int offset = ROW_MAJOR ? (lane / 4 * 2 + i % 2) * args.depth * 128 + i / 2 * 64 + lane % 4 * 16
+    const int offset = Config::ROW_MAJOR ? (lane / 4 * 2 + i % 2) * args.k_tiles * 128 + i / 2 * 64 + lane % 4 * 16
                                  : i * 512 + lane * 16;
-    if ((i + 1) * 512 <= RECORD || lane * 16 < RECORD % 512) copy16(to + i * 512 + lane * 16, from + offset);
+    if ((i + 1) * 512 <= RECORD || lane * 16 < RECORD % 512) cp_async(to + i * 512 + lane * 16, from + offset);
   }
 }
 
@@ -73,61 +74,61 @@ struct Group {
 
   INLINE void load(const u8* record, int group, int lane) {
     const int at = group * 8 + lane / 4;
-    if (GROUP && SCALE == FLOAT32) {
+    if (Config::GROUP_SIZE && Config::SCALE_TYPE == FLOAT32) {
       const float2 both = ((const float2*)(record + SCALES_AT))[at];
       scale[0] = both.x, scale[1] = both.y;
-    } else if (GROUP) {
+    } else if (Config::GROUP_SIZE) {
       const u32 both = ((const u32*)(record + SCALES_AT))[at];
-      scale[0] = low<SCALE == BFLOAT16>(both), scale[1] = high<SCALE == BFLOAT16>(both);
-      head[0] = pick_bytes(both, 0, 0x1010), head[1] = pick_bytes(both, 0, 0x3232);
+      scale[0] = low<Config::SCALE_TYPE == BFLOAT16>(both), scale[1] = high<Config::SCALE_TYPE == BFLOAT16>(both);
+      head[0] = prmt(both, 0, 0x1010), head[1] = prmt(both, 0, 0x3232);
     }
-    zeros = ZEROS ? ((const u16*)(record + ZEROS_AT))[at] : 0x0101 << (BITS - 1);
+    zeros = Config::ZERO_POINTS ? ((const u16*)(record + ZEROS_AT))[at] : 0x0101 << (BITS - 1);
     UNROLL for (int row = 0; row < 2; row++) {
       if (SHIFTED || TINY) scale[row] *= SHIFTED ? 256 : 64;
-      if (TINY && SCALE == BFLOAT16) head[row] = mul2(head[row], 0x42804280);
-      if (SHIFTED || (GROUP && SCALE != (BF16 ? BFLOAT16 : FLOAT16))) {
+      if (TINY && Config::SCALE_TYPE == BFLOAT16) head[row] = mul2(head[row], 0x42804280);
+      if (SHIFTED || (Config::GROUP_SIZE && Config::SCALE_TYPE != (BF16 ? BFLOAT16 : FLOAT16))) {
         head[row] = pair_of(scale[row], scale[row]);
         const float rest = scale[row] - low(head[row]);
         tail[row] = pair_of(rest, rest);
       }
       const u32 which = row ? 0x4141 : 0x4040;
-      if (ELEMENT == INT8 && BF16) {
+      if (Config::ELEMENT == INT8 && BF16) {
         const float centre = 128 - (int)(zeros >> 8 * row & 255);
         offset[row] = pair_of(centre, centre);
       } else if (TINY) {
-        offset[row] = mul2(pick_bytes(zeros, 0, which), 0xff00ff00);
-      } else if (ELEMENT == INT4 && row) {
-        offset[row] = pick_bytes(zeros << 4, 0xd4, which);
+        offset[row] = mul2(prmt(zeros, 0, which), 0xff00ff00);
+      } else if (Config::ELEMENT == INT4 && row) {
+        offset[row] = prmt(zeros << 4, 0xd4, which);
       } else {
-        offset[row] = pick_bytes(zeros, 0xe4, which);
+        offset[row] = prmt(zeros, 0xe4, which);
       }
     }
   }
 
   INLINE u32 scaled(u32 values, int row) const {
-    constexpr bool ROUNDED = SCALE == FLOAT32 || (BF16 && SCALE == FLOAT16);
-    return !GROUP ? values : ROUNDED ? fma2(values, head[row], mul2(values, tail[row])) : mul2(values, head[row]);
+    constexpr bool ROUNDED = Config::SCALE_TYPE == FLOAT32 || (BF16 && Config::SCALE_TYPE == FLOAT16);
+    return !Config::GROUP_SIZE ? values : ROUNDED ? fma2(values, head[row], mul2(values, tail[row])) : mul2(values, head[row]);
   }
 };
 
 // Two codes as 16-bit floats, less their zero point and without rounding. An integer is written into the mantissa of a
 // power of two, which is then subtracted. A float's bits are moved into place, and a product mends the exponent's bias.
 INLINE u32 decode_pair(u32 word, int h, int row, u32 offset) {
-  if (ELEMENT == INT4) {
+  if (Config::ELEMENT == INT4) {
     const u32 mask = row ? 0x00f000f0 : 0x000f000f;
     // The upper code reaches into bfloat16's exponent, which only a subnormal number bears. 2^127 brings one to 1 / 64.
     if (TINY) return fma2(word >> 8 * h & mask, row ? 0x7d007d00 : 0x7f007f00, offset);
     return add2(mask_xor(word >> 8 * h, mask, row ? 0x54005400 : 0x64006400), offset);
   }
-  if (ELEMENT == INT8) {  // stored in two's complement
+  if (Config::ELEMENT == INT8) {  // stored in two's complement
     word >>= 8 * h;
     if (!BF16) return add2(mask_xor(word, 0x00ff00ff, 0x64806480), offset);
     // bfloat16 has room for seven bits. The eighth lands in an exponent, and turns -128 into -256.
     const u32 values = add2(mask_xor(word, 0x007f007f, 0x43004300), mask_xor(word, 0x00800080, 0xc300c300));
-    return ZEROS ? add2(values, offset) : values;
+    return Config::ZERO_POINTS ? add2(values, offset) : values;
   }
-  if (ELEMENT == FP8) {
-    const u32 extended = pick_bytes(word, 0, h ? 0xb391 : 0xa280);
+  if (Config::ELEMENT == FP8) {
+    const u32 extended = prmt(word, 0, h ? 0xb391 : 0xa280);
     if (BF16) return mul2(extended * 16 & 0x87f087f0, 0x7b807b80);
     return SHIFTED ? extended * 128 & 0xbf80bf80 : mul2(extended * 128 & 0xbf80bf80, 0x5c005c00);
   }

@@ -1,5 +1,5 @@
-// The arithmetic of an RMS norm, which rounds where transformers does: after the scale, and after the weight.
-// EPSILON: the norm's.
+// The arithmetic of an RMSNorm, which rounds where transformers does: after the scale, and after the weight.
+// Config: EPS.
 #pragma once
 #include "ptx.cuh"
 
@@ -8,7 +8,7 @@ INLINE float dot(const uint4& a, const uint4& b) {
   return dot(a.x, b.x) + dot(a.y, b.y) + dot(a.z, b.z) + dot(a.w, b.w);
 }
 
-INLINE float rms_scale(float squares, int count) { return rsqrtf(__fdividef(squares, count) + EPSILON); }
+INLINE float rms_scale(float squares, int count) { return rsqrtf(__fdividef(squares, count) + Config::EPS); }
 
 INLINE u32 normed(u32 pair, float scale, u32 weights) {
   return mul2(pair_of(low(pair) * scale, high(pair) * scale), weights);

@@ -1,4 +1,4 @@
-"""The launches between a block's products: adding to the residual stream, its norm, routing, and the gate."""
+"""The residual stream, and the kernel that adds to it and applies an RMSNorm."""
 
 from __future__ import annotations
 
@@ -8,125 +8,74 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aoquant.kernels.marlin import programs
-from aoquant.kernels.marlin.launch import Gpu, Launch, Launcher
-from aoquant.kernels.marlin.multiply import address_of
+from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Source, Struct, bind, on_half_sm
 
-ROUTED_ROWS = 256  # each row reads the whole router, so more rows are better served by a matmul
+ARGS = Struct(
+    residual="const uint4*",
+    pending=("const uint4*", 2),
+    pending_weights="const float*",
+    weight="const uint4*",
+    new_residual="uint4*",
+    y="uint4*",
+    num_tokens="i64",
+)
+RMS_NORM = Source(__file__, "rms_norm", ARGS)
 
 
-class Stream(NamedTuple):
-    """The residual stream: `base` plus up to two terms that no launch has added yet, all contiguous `[rows, width]`."""
+class Residual(NamedTuple):
+    """The residual stream: `base` plus up to two terms that no kernel has added yet. All are contiguous matrices."""
 
     base: Tensor
-    terms: tuple[Tensor, ...] = ()
-    shares: Tensor | None = None  # float32 `[rows]`, which multiply the first term
+    pending: tuple[Tensor, ...] = ()
+    pending_weights: Tensor | None = None  # float32, one a token, which multiply the first term
 
-    def plus(self, term: Tensor, shares: Tensor | None = None) -> Stream:
-        if shares is None:
-            return self._replace(terms=(*self.terms, term))
-        assert self.shares is None
-        return Stream(self.base, (term, *self.terms), shares)
+    def plus(self, term: Tensor, weights: Tensor | None = None) -> Residual:
+        if weights is None:
+            return self._replace(pending=(*self.pending, term))
+        assert self.pending_weights is None
+        return Residual(self.base, (term, *self.pending), weights)
 
 
 class Norm(NamedTuple):
     weight: Tensor
-    epsilon: float
+    eps: float
 
 
-class Router(NamedTuple):
-    """A softmax over the experts and its largest values, with the sigmoid gate of a shared expert if there is one."""
+class NormProblem(NamedTuple):
+    device: int
+    bf16: bool
+    num_tokens: int
+    hidden_size: int
+    eps: float
+    num_pending: int
+    weighted: bool
 
-    weight: Tensor
-    top_k: int
-    normalize: bool
-    gate: Tensor | None
-    cuts: int = 0  # list the shared expert among the choices, as this many experts after the last
+    @staticmethod
+    def of(residual: Residual, norm: Norm) -> NormProblem:
+        x, pending, weights = residual
+        bf16, (num_tokens, hidden_size) = x.dtype == torch.bfloat16, x.shape
+        return NormProblem(x.get_device(), bf16, num_tokens, hidden_size, norm.eps, len(pending), weights is not None)
 
-
-class Routed(NamedTuple):
-    ids: Tensor
-    shares: Tensor
-    gate_shares: Tensor | None
-
-
-def norm_launch(
-    gpu: Gpu,
-    bf16: bool,
-    shape: tuple[int, ...],
-    epsilon: float,
-    terms: int,
-    weighted: bool,
-    routing: tuple[int, int, bool, bool, int] = (0, 0, False, False, 0),
-) -> Launch:
-    """`routing` is the number of experts, then the fields of a `Router`, with only whether there is a gate."""
-    (rows, width), (experts, top_k, normalize, shared, cuts) = shape, routing
-    own = 0 if not experts else 8 if width <= 4096 else 2
-    code = programs.program(
-        "norm",
-        gpu,
-        bf16,
-        WIDTH=width,
-        EPSILON=programs.literal(epsilon),
-        TERMS=terms,
-        WEIGHTED=weighted,
-        EXPERTS=experts,
-        TOP_K=top_k,
-        NORMALIZE=normalize,
-        SHARED=shared,
-        CUTS=cuts,
-        OWN=own,
-    )
-    launch = Launch(code, (rows * (-(-(experts + shared) // own) if experts else 1), 1), 256)
-    return programs.half(gpu, launch) if programs.overlaps(gpu, width, rows) else launch
+    def launch(self, gpu: Gpu, source: Source = RMS_NORM, blocks_per_token: int = 1, **config: int) -> Launch:
+        """The launch of a kernel that begins with add_rms_norm.cuh."""
+        config |= {"HIDDEN_SIZE": self.hidden_size, "NUM_PENDING": self.num_pending, "WEIGHTED": self.weighted}
+        program = source.program(gpu, self.bf16, **config, EPS=float(self.eps))
+        launch = Launch(program, (self.num_tokens * blocks_per_token, 1), 256, {"num_tokens": self.num_tokens})
+        return on_half_sm(gpu, launch) if gpu.prefers_half_sm(self.hidden_size, self.num_tokens) else launch
 
 
-def gate_launch(gpu: Gpu, bf16: bool, shape: tuple[int, ...]) -> Launch:
-    return Launch(programs.program("gate", gpu, bf16), (shape[0], -(-shape[1] // 2048)), 256)
+def add_rms_norm(residual: Residual, norm: Norm) -> tuple[Residual, Tensor]:
+    """The residual with its pending terms added, and its RMSNorm."""
+    return run_norm(_launcher(NormProblem.of(residual, norm)), residual, norm)
 
 
-class StreamKernels:
-    """For one device and dtype. Its launches must not run on two CUDA streams at once."""
+def run_norm(launcher: Launcher, residual: Residual, norm: Norm, **more: Tensor | None) -> tuple[Residual, Tensor]:
+    x, pending, weights = residual
+    total, y, terms = torch.empty_like(x) if pending else x, torch.empty_like(x), (*pending, None, None)
+    launcher(residual=x, pending=terms, pending_weights=weights, weight=norm.weight, new_residual=total, y=y, **more)
+    return Residual(total), y
 
-    def __init__(self, gpu: Gpu, like: Tensor) -> None:
-        bf16, device = like.dtype == torch.bfloat16, like.get_device()
-        self._norm = lru_cache(256)(lambda *key: Launcher(norm_launch(gpu, bf16, *key), device))
-        self._gate = lru_cache(256)(lambda shape: Launcher(gate_launch(gpu, bf16, shape), device))
-        self._finished = torch.zeros(ROUTED_ROWS, dtype=torch.int32, device=like.device)
 
-    def norm(self, stream: Stream, norm: Norm) -> tuple[Stream, Tensor]:
-        """The stream with its terms added, and its norm."""
-        return self._launch(stream, norm, (), ())
-
-    def route(self, stream: Stream, norm: Norm, router: Router) -> tuple[Stream, Tensor, Routed]:
-        """The same, and where each of up to `ROUTED_ROWS` rows goes."""
-        x, experts, shared = stream.base, len(router.weight), router.gate is not None
-        logits = x.new_empty(len(x), experts + shared, dtype=torch.float32)
-        routed = Routed(
-            x.new_empty(len(x), router.top_k + router.cuts, dtype=torch.int64),
-            logits.new_empty(len(x), router.top_k + router.cuts),
-            logits.new_empty(len(x)) if shared else None,
-        )
-        routing = experts, router.top_k, router.normalize, shared, router.cuts
-        tensors = router.weight, router.gate, logits, self._finished, *routed
-        return *self._launch(stream, norm, (routing,), tensors), routed
-
-    def gate(self, gate: Tensor, up: Tensor) -> Tensor:
-        """`silu(gate) * up`, which may be column ranges of one matrix."""
-        if (gate.shape[1] | gate.stride(0) | up.stride(0)) % 8:
-            return torch.nn.functional.silu(gate) * up
-        y = gate.new_empty(gate.shape)
-        strides = gate.stride(0), up.stride(0)
-        self._gate(gate.shape).with_words(gate.data_ptr(), up.data_ptr(), *strides, y.data_ptr(), gate.shape[1] // 8)
-        return y
-
-    def _launch(
-        self, stream: Stream, norm: Norm, routing: tuple[object, ...], more: tuple[Tensor | None, ...]
-    ) -> tuple[Stream, Tensor]:
-        x, terms, shares = stream
-        total, y = torch.empty_like(x) if terms else x, torch.empty_like(x)
-        tensors = x, *terms, *[None] * (2 - len(terms)), shares, norm.weight, total, y, *more
-        self._norm(x.shape, norm.epsilon, len(terms), shares is not None, *routing).with_words(
-            len(x), *map(address_of, tensors)
-        )
-        return Stream(total), y
+@lru_cache(1024)
+def _launcher(problem: NormProblem) -> Launcher:
+    return bind(problem.launch(Gpu.of(problem.device)), problem.device)

@@ -1,4 +1,4 @@
-"""CUDA source to machine code through NVRTC, with a cache on disk."""
+"""Just-in-time compilation through NVRTC, with a cache of cubins on disk."""
 
 from __future__ import annotations
 
@@ -6,24 +6,10 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Program:
-    """One source file of cuda/, with the macros that specialize it, for one architecture."""
-
-    source: str
-    arch: str
-    defines: tuple[tuple[str, int | str], ...]
-
-    @property
-    def options(self) -> list[str]:
-        macros = (f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in self.defines)
-        return [f"--gpu-architecture={self.arch}", "--std=c++17", *macros]
+from aoquant.kernels.cuda.runtime.source import Program
 
 
 def cache_folder() -> Path:
@@ -34,8 +20,10 @@ def cache_folder() -> Path:
 
 def machine_code(program: Program) -> bytes:
     """The program's cubin. A damaged cache entry is replaced, and one that cannot be written is done without."""
-    identity = repr((_fingerprint(), program.source, program.options))
-    path = cache_folder() / f"{program.source}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
+    from cuda.bindings import nvrtc
+
+    identity = repr((nvrtc.nvrtcVersion()[1:], program.files(), _options(program)))
+    path = cache_folder() / f"{program.source.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:
@@ -54,19 +42,17 @@ def build(program: Program, *more_options: str) -> tuple[bytes, str]:
     """Compile, and give the cubin and the compiler's log."""
     from cuda.bindings import nvrtc
 
-    headers = {name: text for name, text in _sources().items() if name.endswith(".cuh")}
-    headers["wgmma.cuh"] = _wgmma_header(dict(program.defines))
-    name = f"{program.source}.cu"
-    texts, names = [text.encode() for text in headers.values()], [header.encode() for header in headers]
-    handle = _checked(nvrtc.nvrtcCreateProgram(_sources()[name].encode(), name.encode(), len(texts), texts, names))
+    files, name = program.files(), f"{program.source.name}.cu"
+    texts, names = [text.encode() for text in files.values()], [each.encode() for each in files]
+    handle = _checked(nvrtc.nvrtcCreateProgram(files[name].encode(), name.encode(), len(texts), texts, names))
     try:
-        options = [option.encode() for option in (*program.options, *more_options)]
+        options = [option.encode() for option in (*_options(program), *more_options)]
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(handle)))
         _checked(nvrtc.nvrtcGetProgramLog(handle, log))
         text = log.decode(errors="replace").strip("\0\n")
         if status:
-            raise RuntimeError(f"NVRTC could not compile {name} with {' '.join(program.options)}: {text}")
+            raise RuntimeError(f"NVRTC could not compile {name}: {text}\n{_options(program)}, {dict(program.config)}")
         code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(handle)))
         _checked(nvrtc.nvrtcGetCUBIN(handle, code))
         return bytes(code), text
@@ -74,44 +60,12 @@ def build(program: Program, *more_options: str) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(handle)
 
 
+def _options(program: Program) -> list[str]:
+    major, minor = program.capability
+    return [f"--gpu-architecture=sm_{major}{minor}{'a' * program.hopper}", "--std=c++17", *program.macros]
+
+
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise RuntimeError(f"NVRTC failed with {result[0].name}")
     return result[-1]
-
-
-@cache
-def _sources() -> dict[str, str]:
-    return {path.name: path.read_text("utf-8") for path in sorted(Path(__file__).with_name("cuda").glob("*.cu*"))}
-
-
-@cache
-def _fingerprint() -> str:
-    from cuda.bindings import nvrtc
-
-    everything = (nvrtc.nvrtcVersion()[1:], _sources(), _wgmma_header({"ROWS": 8, "ROW_STEP": 8}))
-    return hashlib.sha256(repr(everything).encode()).hexdigest()
-
-
-def _wgmma_header(defines: dict[str, Any]) -> str:
-    """`wgmma<N>` for each height that the program's main loops have."""
-    if "ROW_STEP" not in defines:
-        return ""
-    if not defines.get("QUANTIZED"):
-        types, kind, signs = 'k16.f32." HALF "." HALF "', "f", ", 1, 1, 0"
-    elif defines["ELEMENT"] == "FP8":
-        types, kind, signs = "k32.f32.e4m3.e4m3", "f", ", 1, 1"
-    else:
-        types, kind, signs = "k32.s32.s8.s8", "r", ""
-    functions = []
-    for rows in range(defines["ROW_STEP"], defines["ROWS"] + 1, defines["ROW_STEP"]):
-        count = rows // 2
-        names = [f"%{i}" for i in range(count + 5)]
-        operands = f"{{{', '.join(names[:count])}}}, {{{', '.join(names[count:-1])}}}, {names[-1]}"
-        sums = ", ".join(f'"+{kind}"(sums[{i}])' for i in range(count))
-        functions.append(
-            f"template <> INLINE void wgmma<{rows}>(Sum (&sums)[{count}], const u32 (&a)[4], u64 descriptor) {{\n"
-            f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{rows}{types} {operands}, 1{signs};" : {sums}\n'
-            '               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));\n}\n'
-        )
-    return "".join(functions)

@@ -1,24 +1,14 @@
 // Greedy decoding: append the token with the largest logit to each row, the lowest among equals. blockIdx.y is a row.
 #include "ptx.cuh"
 
-struct Args {  // pick.py writes it, field for field
-  const u16* logits;  // [rows, vocabulary]
-  u8* seen;           // the same shape: whether the repetition penalty applies
-  const float* penalties;
-  const i64* first_columns;  // [vocabulary]: a token may not come before its own
-  i64 *tokens, *last, *column;
-  u64* best;  // [rows + 1], zero between launches: a logit and a token that sort as one integer; then a count of blocks
-  i64 vocabulary, columns;
-};
-
 constexpr u32 BROKEN = 0xffffffff, MINUS_INFINITY = 0x007fffff;
 
-extern "C" __global__ void __launch_bounds__(1024) run(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(1024) aoquant_sample_greedy(const __grid_constant__ Args args) {
   __shared__ u64 best;
   __shared__ bool last;
   if (threadIdx.x == 0) best = 0;
   __syncthreads();
-  wait_for_inputs();
+  pdl_wait();
   const i64 column = *args.column + 1, row_at = blockIdx.y * args.vocabulary;
   const float penalty = args.penalties[blockIdx.y];
   u64 own = 0;

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aoquant import kernels
-from aoquant.kernels.marlin.attention import AttentionKernels, Heads, Layer, prompt_mask
+from aoquant.kernels.cuda.attention.attention import AttentionKernels, Heads, Layer, prompt_mask
 
 HEADS = {
     "grouped": (Heads(8, 2, 128, 128**-0.5), torch.bfloat16),

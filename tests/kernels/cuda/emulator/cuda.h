@@ -55,6 +55,8 @@ static void synchronize(Meeting& meeting) {
 static void __syncthreads() { synchronize(block_meeting); }
 static void __syncwarp() { synchronize(warp_meetings[threadIdx.x / 32]); }
 static void __threadfence() {}
+static long long clock64() { return ++events; }
+static void __nanosleep(unsigned) {}
 
 // What every lane of the warp offered. Two buffers take turns, so one meeting is enough.
 struct Offer { unsigned words[6]; };

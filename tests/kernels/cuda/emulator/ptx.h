@@ -1,6 +1,8 @@
-// The functions of cuda/ptx.cuh that are written in PTX, as the PTX manual describes their instructions.
+// The functions of ptx.cuh that are written in PTX, as the PTX manual describes their instructions.
 #pragma once
 #include "cuda.h"
+
+#define NOT_EMULATED(...) fprintf(stderr, "the emulator lacks the PTX of %s\n", __func__), abort()
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -20,7 +22,7 @@ static u32 fma2(u32 a, u32 b, u32 c) {
   return one(0) | one(16) << 16;
 }
 static u32 mask_xor(u32 word, u32 mask, u32 flip) { return (word & mask) ^ flip; }
-static u32 pick_bytes(u32 a, u32 b, u32 which) {
+static u32 prmt(u32 a, u32 b, u32 which) {
   u32 out = 0;
   for (int i = 0; i < 4; i++, which >>= 4) {
     const u8 byte = ((u64)b << 32 | a) >> 8 * (which & 7);
@@ -29,36 +31,36 @@ static u32 pick_bytes(u32 a, u32 b, u32 which) {
   return out;
 }
 
-static void pin(u32&) {}
+template <typename T> void pin(T&) {}
 template <typename T> T* pinned(T* address) { return address; }
 static void store_if(u32* to, u32 value, bool wanted) { if (wanted) *to = value; }
-template <int COUNT> void sync_first() {
+template <int COUNT> void sync_first_warps() {
   static Meeting meeting = {COUNT * 32};
   synchronize(meeting);
 }
-static void wait_for_inputs() {}
-static void let_next_start() {}
+static void pdl_wait() {}
+static void pdl_launch_dependents() {}
 static u64 cache_policy(bool) { return 0; }
 
-UNWATCHED static void copy16_or_zero(u32 to, const void* from, bool inside) {
+UNWATCHED static void cp_async_zfill(u32 to, const void* from, bool inside) {
   // Static shared arrays may lie before the dynamic memory.
   uint4* const place = (uint4*)(shared_memory + (int)to);
   note_copy(place, 16), *place = inside ? __ldcg((const uint4*)from) : uint4{};
 }
-static void copy16(u32 to, const void* from) { copy16_or_zero(to, from, true); }
-static void commit_copies() { note_commit(); }
-template <int PENDING> void wait_for_copies() { note_wait(PENDING); }
+static void cp_async(u32 to, const void* from) { cp_async_zfill(to, from, true); }
+static void cp_async_commit() { note_commit(); }
+template <int PENDING> void cp_async_wait() { note_wait(PENDING); }
 
 struct Barrier { u16 expected, arrived, phase; };
-static void init_barrier(u32 at, int arrivals) { *(Barrier*)(shared_memory + at) = {(u16)arrivals}; }
+static void mbarrier_init(u32 at, int arrivals) { *(Barrier*)(shared_memory + at) = {(u16)arrivals}; }
 UNWATCHED static void arrive(u32 at) {
   Barrier& barrier = *(Barrier*)(shared_memory + at);
   note_atomic(&barrier, sizeof barrier);
   if (++barrier.arrived == barrier.expected) end_phase(&barrier), barrier.arrived = 0, barrier.phase ^= 1, events++;
 }
-static void arrive_if(u32 at, bool wanted) { if (wanted) release_to(shared_memory + at), arrive(at); }
-static void arrive_after_copies(u32 at) { release_copies_to(shared_memory + at), arrive(at); }
-UNWATCHED static void wait_for_phase(u32 at, u32 parity) {
+static void mbarrier_arrive_if(u32 at, bool wanted) { if (wanted) release_to(shared_memory + at), arrive(at); }
+static void cp_async_mbarrier_arrive(u32 at) { release_copies_to(shared_memory + at), arrive(at); }
+UNWATCHED static void mbarrier_wait(u32 at, u32 parity) {
   note_atomic(shared_memory + at, sizeof(Barrier));
   while (((volatile Barrier*)(shared_memory + at))->phase == parity) yield();
   acquire_from(shared_memory + at), events++;
@@ -79,20 +81,20 @@ static void mma(float* c, const u32* a, u32 b0, u32 b1) {
     return from_half(x) * from_half(y) + from_half(x >> 16) * from_half(y >> 16);
   });
 }
-static void mma_bytes(int* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+static void mma_u8s8(int* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   multiply_fragments(c, {a0, a1, a2, a3, b0, b1}, [](u32 x, u32 y) UNWATCHED {
     int sum = 0;
     for (int at = 0; at < 32; at += 8) sum += (u8)(x >> at) * (signed char)(y >> at);
     return sum;
   });
 }
-static uint4 load_fragments(u32 address) {
+static uint4 ldmatrix_x4(u32 address) {
   const Offer* const all = exchange({address});
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   auto word = [&](int i) { return ((u32*)(shared_memory + all[8 * i + g].words[0]))[t]; };
   return {word(0), word(1), word(2), word(3)};
 }
-static u32 transpose_pairs(u32 pair) {
+static u32 movmatrix_trans(u32 pair) {
   const Offer* const all = exchange({pair});
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   auto value = [&](int row) { return all[4 * row + g / 2].words[0] >> g % 2 * 16 & 0xffff; };

@@ -9,13 +9,13 @@ import torch
 
 from aoquant.calibration.rounding import round_to_nearest
 from aoquant.kernels.base import Packed, Spec
-from aoquant.kernels.marlin import plan
-from aoquant.kernels.marlin.launch import Gpu
-from aoquant.kernels.marlin.packing import Layout
-from aoquant.kernels.marlin.programs import Product
+from aoquant.kernels.cuda.gemm import plan
+from aoquant.kernels.cuda.gemm.packing import Layout
+from aoquant.kernels.cuda.gemm.problem import Problem
+from aoquant.kernels.cuda.runtime import Gpu
 from benchmarks.shapes import AWKWARD, DENSE, EXPERTS, ROWS
-from tests.kernels.marlin.cases import ACT_ORDER, KINDS, own
-from tests.kernels.marlin.checks import Watched, check_dense, check_experts, check_swiglu, pack, randn
+from tests.kernels.cuda.cases import ACT_ORDER, KINDS, own
+from tests.kernels.cuda.checks import Watched, check_dense, check_experts, check_swiglu, pack, randn
 from tests.weights import assert_product, exact
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +30,7 @@ def marlin(request):
         return Watched(Gpu.of)
     if not Gpu.of(0).hopper:
         pytest.skip("this GPU's own path is the sm_80 one")
-    return Watched(lambda index: replace(Gpu.of(index), hopper=False, shared_bytes=164 * 1024))
+    return Watched(lambda index: replace(Gpu.of(index), hopper=False, smem_bytes=164 * 1024))
 
 
 @MAIN
@@ -58,10 +58,10 @@ def test_small_products_on_every_tiling(marlin, rows):
     if not marlin.gpu.hopper and rows > 80:
         pytest.skip("blocks are at most 64 rows high here")
     weight = own("int4wo-128").weight(1000, 904, device="cuda")
-    tilings = plan.dense_tilings(Product(Layout.of(Spec.of(weight)), marlin.gpu, True, rows), quantized=False)
+    tilings = plan.dense_tilings(Problem(Layout.of(Spec.of(weight)), marlin.gpu, True, rows), quantized=False)
     highest = rows if marlin.gpu.hopper else 64
-    for tiling in (tiling for tiling in tilings if tiling.split in (1, 3) and tiling.rows == min(rows, highest)):
-        forced = Watched(lambda _: replace(marlin.gpu, processors=2))
+    for tiling in (tiling for tiling in tilings if tiling.split_k in (1, 3) and tiling.block_m == min(rows, highest)):
+        forced = Watched(lambda _: replace(marlin.gpu, num_sms=2))
         forced.forced = tiling
         check_dense(forced, weight, [rows - 1], torch.bfloat16)
 
@@ -71,9 +71,11 @@ def test_small_products_spread_over_the_processors(marlin, rows, warps):
     """13 tiles leave some of 14 processors idle and some warps of 4, and 9 records leave some teams short."""
     weight = own("int4wo-128").weight(200, 1096, device="cuda")
     for processors in 2, 4, 14:
-        gpu = replace(marlin.gpu, processors=processors)
-        tilings = plan.spread_tilings(Product(Layout.of(Spec.of(weight)), gpu, True, rows))
-        for tiling in (tiling for tiling in tilings if tiling.warps == warps and (warps == 8 or tiling.tiles == 2)):
+        gpu = replace(marlin.gpu, num_sms=processors)
+        tilings = plan.spread_tilings(Problem(Layout.of(Spec.of(weight)), gpu, True, rows))
+        for tiling in (
+            tiling for tiling in tilings if tiling.num_warps == warps and (warps == 8 or tiling.warp_tiles == 2)
+        ):
             forced = Watched(lambda _, gpu=gpu: gpu)
             forced.forced = tiling
             check_dense(forced, weight, [rows], torch.bfloat16)

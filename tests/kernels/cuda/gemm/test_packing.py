@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from aoquant.kernels.base import Spec
-from aoquant.kernels.marlin import packing
+from aoquant.kernels.cuda.gemm import packing
 from benchmarks.shapes import AWKWARD
-from tests.kernels.marlin.cases import KINDS, own
+from tests.kernels.cuda.cases import KINDS, own
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -12,7 +12,7 @@ def test_unpacking_is_exact(kind):
     for n, k in AWKWARD:
         weight = kind.weight(n, k)
         packed, layout = packing.pack(weight), packing.Layout.of(Spec.of(weight))
-        assert packed.codes.shape == (layout.tiles, layout.depth, layout.record_bytes)
+        assert packed.codes.shape == (layout.n_tiles, layout.k_tiles, layout.record_bytes)
         assert layout.record_bytes % 16 == 0
         assert all(tensor.is_contiguous() for tensor in packed if tensor is not None)
         back = packing.unpack(packed, layout.spec)

@@ -4,38 +4,38 @@ import random
 
 import pytest
 
-from aoquant.kernels.marlin import plan, programs
-from aoquant.kernels.marlin.multiply import launches
-from aoquant.kernels.marlin.programs import Gemm, Gemv
+from aoquant.kernels.cuda.gemm import gemm, plan
+from aoquant.kernels.cuda.gemm.gemm import Gemm
+from aoquant.kernels.cuda.gemm.gemv import Gemv
 from benchmarks.shapes import AWKWARD, DENSE, EXPERTS, ROWS
-from tests.kernels.marlin.cases import GPUS, KINDS, own, product
+from tests.kernels.cuda.cases import GPUS, KINDS, launches, own, problem
 
 
 def assert_launchable(each, tiling):
     for launch in launches(each, tiling).values():
-        defines = dict(launch.program.defines)
+        config = dict(launch.program.config)
         assert 1 <= launch.grid[0] < 2**31
         assert 1 <= launch.grid[1] < 2**16
         assert launch.grid[0] % launch.cluster == 0
         assert launch.cluster == 1 or each.gpu.hopper
         assert launch.threads % 32 == 0
         assert 32 <= launch.threads <= 1024
-        others = (defines.get("RESIDENT", 1) - 1) * (min(launch.shared_bytes, each.gpu.shared_for(2)) + 1024)
-        assert launch.shared_bytes + 1024 + others <= each.gpu.shared_bytes
-        if defines.get("TEAMS", 1) * launch.cluster > 1:
-            assert programs.work(each, tiling) * launch.cluster <= launch.grid[0], "the sums overwrite the ring"
-            sums = defines["WARPS"] * defines["TILES"] * defines["ROWS"] * 64
-            assert sums <= defines["STAGES"] * (programs.stage_bytes(each.layout, tiling) - 16)
-        assert bool(launch.boxes) == bool(defines.get("MAPPED"))
-        if launch.boxes:
+        others = (config.get("BLOCKS_PER_SM", 1) - 1) * (min(launch.smem_bytes, each.gpu.smem_per_block(2)) + 1024)
+        assert launch.smem_bytes + 1024 + others <= each.gpu.smem_bytes
+        if config.get("K_SLICES", 1) * launch.cluster > 1:
+            assert gemm.max_work_tiles(each, tiling) * launch.cluster <= launch.grid[0], "the sums overwrite the ring"
+            sums = config["NUM_WARPS"] * config["WARP_TILES"] * config["BLOCK_M"] * 64
+            assert sums <= config["NUM_STAGES"] * (gemm.stage_bytes(each.layout, tiling) - 16)
+        assert bool(launch.tma_box) == bool(config.get("USE_TMA"))
+        if launch.tma_box:
             assert each.gpu.hopper
-            assert launch.boxes.height <= 256
-        assert defines.get("STAGES", 2) >= 2, "a stage is released only while the next is in use"
-        assert defines.get("SPLIT", 1) <= each.layout.depth
-        if defines.get("REGISTERS"):
+            assert launch.tma_box.height <= 256
+        assert config.get("NUM_STAGES", 2) >= 2, "a stage is released only while the next is in use"
+        assert config.get("SPLIT_K", 1) <= each.layout.k_tiles
+        if config.get("CONSUMER_REGISTERS"):
             # Asking for more registers than the block was given would wait for ever.
-            given = 65536 // (launch.threads * defines["RESIDENT"]) // 8 * 8 * launch.threads
-            assert 32 * defines["WARPS"] * defines["REGISTERS"] + 128 * defines["PRODUCER_REGISTERS"] <= given
+            given = 65536 // (launch.threads * config["BLOCKS_PER_SM"]) // 8 * 8 * launch.threads
+            assert 32 * config["NUM_WARPS"] * config["CONSUMER_REGISTERS"] + 128 * config["PRODUCER_REGISTERS"] <= given
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -45,7 +45,7 @@ def test_dense_launches_fit(gpu):
     for shape in shapes:
         for rows in (*ROWS, 8, 9, 257, 1_000_000):
             for kind in draw.sample(KINDS, 3):
-                each = product(kind, gpu, rows, shape, bf16=draw.random() < 0.5)
+                each = problem(kind, gpu, rows, shape, bf16=draw.random() < 0.5)
                 assert_launchable(each, plan.choose(each))
 
 
@@ -55,18 +55,20 @@ def test_an_moe_blocks_launches_fit_and_share_one_routing(gpu, shape):
     experts, top_k, hidden, inner = shape
     for tokens in (*ROWS, 100_000):
         for kind, other in zip(KINDS, KINDS[1:] + KINDS[:1], strict=True):
-            first = product(kind, gpu, tokens * top_k, (2 * inner, hidden), experts=experts, fan=top_k, gated=True)
-            second = product(other, gpu, tokens * top_k, (hidden, inner), experts=experts, summed=top_k)
+            first = problem(
+                kind, gpu, tokens * top_k, (2 * inner, hidden), num_experts=experts, top_k=top_k, gated=True
+            )
+            second = problem(other, gpu, tokens * top_k, (hidden, inner), num_experts=experts, sum_top_k=top_k)
             tilings = plan.choose_pair(first, second, plan.choose)
             assert_launchable(first, tilings[0])
             assert_launchable(second, tilings[1])
             assert type(tilings[0]) is type(tilings[1])
-            assert isinstance(tilings[0], Gemv) or tilings[0].rows == tilings[1].rows
+            assert isinstance(tilings[0], Gemv) or tilings[0].block_m == tilings[1].block_m
 
 
 def test_the_launch_follows_the_rows():
     def chosen(string, gpu, rows):
-        return plan.choose(product(own(string), gpu, rows))
+        return plan.choose(problem(own(string), gpu, rows))
 
     assert isinstance(chosen("int4wo-128", "sm_90", 1), Gemv)
     assert isinstance(chosen("int4wo-128", "sm_90", 2048), Gemm)
@@ -77,15 +79,15 @@ def test_the_launch_follows_the_rows():
 
 def test_fp8_is_weight_only_without_fp8_arithmetic():
     for rows in ROWS:
-        for more in {}, {"experts": 8}:
-            assert not getattr(plan.choose(product(own("fp8dq"), "sm_80", rows, **more)), "quantized", False)
+        for more in {}, {"num_experts": 8}:
+            assert not getattr(plan.choose(problem(own("fp8dq"), "sm_80", rows, **more)), "quantized", False)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 16, 32])
 def test_a_chain_takes_one_half_of_each_processor(rows):
     gpu = GPUS["sm_90"]
     for name, shape in DENSE["llama-3-8b"].items():
-        each = product(own("int4wo-128"), "sm_90", rows, shape, gated=name == "gate_up")
+        each = problem(own("int4wo-128"), "sm_90", rows, shape, gated=name == "gate_up")
         (launch,) = launches(each, plan.choose(each)).values()
-        assert launch.grid == (gpu.processors, 1)
-        assert gpu.shared_bytes // (launch.shared_bytes + 1024) == (1 if name in ("qkv", "gate_up") else 2)
+        assert launch.grid == (gpu.num_sms, 1)
+        assert gpu.smem_bytes // (launch.smem_bytes + 1024) == (1 if name in ("qkv", "gate_up") else 2)

@@ -7,10 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from aoquant.kernels.marlin import attention, compiler, pick, plan, programs, stream
-from aoquant.kernels.marlin.multiply import launches
+from aoquant.kernels import cuda
+from aoquant.kernels.cuda.attention import attention
+from aoquant.kernels.cuda.gemm import auxiliary, plan
+from aoquant.kernels.cuda.moe import route
+from aoquant.kernels.cuda.norm import silu_and_mul
+from aoquant.kernels.cuda.norm.rms_norm import NormProblem
+from aoquant.kernels.cuda.runtime import compiler
+from aoquant.kernels.cuda.sampling import greedy
 from aoquant.scheme import Scheme
-from tests.kernels.marlin.cases import ACT_ORDER, GPUS, KINDS, Kind, own, product
+from tests.kernels.cuda.cases import ACT_ORDER, GPUS, KINDS, Kind, launches, own, problem
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings, which the test extra installs on Linux")
 
@@ -25,49 +31,52 @@ def compile_all(pairs, others=()):
         # Either would leave the results right and the kernel several times slower.
         assert "Performance Loss" not in log, (program, log)
         assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, (program, log)
-    return {program.source for program in found}
+    return {program.source.name for program in found}
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_source_compiles(gpu):
     int4 = own("int4wo-128")
-    dense = [product(int4, gpu, rows) for rows in (1, 4, 16, 64, 2048)]
-    dense += [product(kind, gpu, 256) for kind in (ACT_ORDER, own("int8dq"), own("fp8dq"), own("fp8dq-per_tensor"))]
-    dense += [product(int4, gpu, 16, merged=True), product(int4, gpu, 1, merged=True, gated=True, epsilon=1e-5)]
-    dense += [product(int4, gpu, rows, residual=True, weighted=True, float_shares=True) for rows in (1, 2)]
-    dense += [product(int4, gpu, 4, (64, 512)), product(int4, gpu, 32), product(int4, gpu, 16, merged=True, gated=True)]
+    dense = [problem(int4, gpu, rows) for rows in (1, 4, 16, 64, 2048)]
+    dense += [problem(kind, gpu, 256) for kind in (ACT_ORDER, own("int8dq"), own("fp8dq"), own("fp8dq-per_tensor"))]
+    dense += [problem(int4, gpu, 16, merged=True), problem(int4, gpu, 1, merged=True, gated=True, norm_eps=1e-5)]
+    dense += [problem(int4, gpu, rows, residual=True, weighted=True, fp32_topk_weights=True) for rows in (1, 2)]
+    dense += [problem(int4, gpu, 4, (64, 512)), problem(int4, gpu, 32), problem(int4, gpu, 16, merged=True, gated=True)]
     pairs = [(each, plan.choose(each)) for each in dense] + [(dense[0], plan.Cublas(quantized=False))]
     for slots in 4, 64, 8192, 32768:
-        layer = [product(int4, gpu, slots, experts=60, **role) for role in ({"fan": 4, "gated": True}, {"summed": 4})]
+        layer = [
+            problem(int4, gpu, slots, num_experts=60, **role)
+            for role in ({"top_k": 4, "gated": True}, {"sum_top_k": 4})
+        ]
         pairs += zip(layer, plan.choose_pair(*layer, plan.choose), strict=True)
     heads = attention.Heads(32, 4, 128, 0.1, window=4096, epsilon=1e-6)
     others = [make(GPUS[gpu], True, heads, 1) for make in (attention.attend_launch, attention.rotary_launch)]
-    others += [
-        stream.norm_launch(GPUS[gpu], True, (1, 2048), 1e-6, 2, True, *more) for more in ([], [(60, 4, 0, 1, 4)])
-    ]
-    others += [stream.gate_launch(GPUS[gpu], True, (1, 2048)), pick.pick_launch(GPUS[gpu], True, 1, 128256)]
-    assert compile_all(pairs, others) == {path.stem for path in Path(compiler.__file__).with_name("cuda").glob("*.cu")}
+    others.append(greedy.greedy_launch(GPUS[gpu], True, 1, 128256))
+    norm = NormProblem(0, True, 1, 2048, 1e-6, 2, True)
+    others += [norm.launch(GPUS[gpu]), route.launch(GPUS[gpu], norm, 60, 4, False, True, 4)]
+    others.append(silu_and_mul.launch(GPUS[gpu], True, 1, 2048))
+    assert compile_all(pairs, others) == {path.stem for path in Path(cuda.__file__).parent.rglob("*.cu")}
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_kind_of_weight_compiles(gpu):
     turn = list(GPUS).index(gpu)
-    products = [product(kind, gpu, (1, 16)[(i + turn) % 2], bf16=(i + turn) % 3 > 0) for i, kind in enumerate(KINDS)]
+    products = [problem(kind, gpu, (1, 16)[(i + turn) % 2], bf16=(i + turn) % 3 > 0) for i, kind in enumerate(KINDS)]
     assert compile_all((each, plan.choose(each)) for each in products) >= {"gemv", "gemm"}
 
 
 def test_high_blocks_keep_their_products_asynchronous():
     """These are the shortest of registers: 8-bit weights with groups, in float16."""
     kind = Kind(Scheme("fp8", 128), torch.float32)
-    products = [product(kind, "sm_90", 1000, (n, 4096), bf16=False) for n in (9728, 10240, 28672)]
-    products.append(product(kind, "sm_90", 4000, bf16=False, experts=60, fan=4, gated=True))
+    products = [problem(kind, "sm_90", 1000, (n, 4096), bf16=False) for n in (9728, 10240, 28672)]
+    products.append(problem(kind, "sm_90", 4000, bf16=False, num_experts=60, top_k=4, gated=True))
     assert "gemm" in compile_all((each, plan.choose(each)) for each in products)
 
 
 @pytest.fixture
 def program(tmp_path, monkeypatch):
     monkeypatch.setenv("AOQUANT_CACHE", str(tmp_path / "cache"))
-    return programs.probe(GPUS["sm_80"]).program
+    return auxiliary.probe(GPUS["sm_80"]).program
 
 
 def test_a_second_use_compiles_nothing(program, monkeypatch):
@@ -77,7 +86,7 @@ def test_a_second_use_compiles_nothing(program, monkeypatch):
 
 
 def test_architectures_do_not_share_an_entry(program):
-    assert compiler.machine_code(program) != compiler.machine_code(programs.probe(GPUS["sm_89"]).program)
+    assert compiler.machine_code(program) != compiler.machine_code(auxiliary.probe(GPUS["sm_89"]).program)
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:100], lambda b: b[:99] + bytes([b[99] ^ 1]) + b[100:]])

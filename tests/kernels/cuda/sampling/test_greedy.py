@@ -7,7 +7,7 @@ from aoquant import kernels
 from aoquant.decode.prompts import Prompts
 from aoquant.decode.sampler import NOT_FINITE, Sampler
 from aoquant.decode.settings import Sampling, Settings
-from aoquant.kernels.marlin.pick import Greedy
+from aoquant.kernels.cuda.sampling.greedy import Greedy
 
 
 @pytest.mark.parametrize("vocabulary", [7, 5003])

@@ -1,0 +1,1 @@
+"""The CPU kernel, on aten's packed matmuls."""

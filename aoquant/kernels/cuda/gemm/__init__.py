@@ -1,0 +1,1 @@
+"""Quantized matmuls: the packed layout, the GEMV and the GEMM, and the plan that chooses between them."""

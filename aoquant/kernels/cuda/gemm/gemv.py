@@ -1,0 +1,71 @@
+"""The launch of gemv.cu: its config, grid and shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from aoquant.kernels.cuda.gemm.packing import TILE_K, Element
+from aoquant.kernels.cuda.gemm.problem import ARGS, Problem
+from aoquant.kernels.cuda.runtime import Launch, Source, on_half_sm
+
+GEMV = Source(__file__, "gemv", ARGS)
+
+
+@dataclass(frozen=True)
+class Gemv:
+    """A tiling of the GEMV."""
+
+    num_warps: int
+    team_warps: int  # warps that take turns along one run of records
+    num_stages: int
+    num_blocks: int
+    blocks_per_sm: int = 2
+
+
+def batch_size(problem: Problem) -> int:
+    """How many GEMVs one launch runs: with experts, one a slot or, if those are summed, one a token."""
+    return problem.m // (problem.sum_top_k or 1) if problem.num_experts else 1
+
+
+def _has_integer_x(problem: Problem) -> bool:
+    one_row = bool(problem.num_experts) or problem.m == 1
+    return one_row and problem.layout.element is Element.INT4 and problem.layout.group_size == TILE_K
+
+
+def smem_bytes(problem: Problem, tiling: Gemv) -> int:
+    """The size of `Smem` in gemv.cu: the warps' pipelines, x, and the partial sums."""
+    layout, inputs, rows = problem.layout, problem.sum_top_k or 1, 1 if problem.num_experts else problem.m
+    segments = -(-problem.out_tiles // (tiling.num_blocks // batch_size(problem))) * (2 if problem.gated else inputs)
+    pipelines = tiling.num_warps * tiling.num_stages * layout.record_bytes
+    x = rows * inputs * ((400 if _has_integer_x(problem) else 256) * layout.k_tiles + 64)
+    squares = 0 if problem.norm_eps is None else 32 * tiling.num_warps
+    return pipelines + x + squares + (segments * tiling.team_warps + tiling.num_warps) * rows * 64
+
+
+def launch(problem: Problem, tiling: Gemv) -> Launch:
+    layout, rows = problem.layout, 1 if problem.num_experts else problem.m
+    program = GEMV.program(
+        problem.gpu,
+        problem.bf16,
+        **layout.config,
+        NUM_WARPS=tiling.num_warps,
+        TEAM_WARPS=tiling.team_warps,
+        NUM_STAGES=tiling.num_stages,
+        BLOCKS_PER_SM=tiling.blocks_per_sm,
+        INTEGER_X=_has_integer_x(problem),
+        MAX_M=1 if rows == 1 else 8,
+        ACT_ORDER=layout.spec.reordered,
+        MOE=problem.num_experts > 0,
+        GATED=problem.gated,
+        SUM_TOP_K=problem.sum_top_k,
+        FP32_TOPK_WEIGHTS=problem.fp32_topk_weights,
+        MERGED=problem.merged,
+        RMS_NORM=problem.norm_eps is not None,
+        EPS=float(problem.norm_eps or 0),
+        WEIGHTED=problem.weighted,
+        RESIDUAL=problem.residual,
+        SHARED_SLOTS=problem.shared_slots,
+    )
+    sizes = problem.sizes | {"m": rows * batch_size(problem)}
+    whole = Launch(program, (tiling.num_blocks, 1), 32 * tiling.num_warps, sizes, smem_bytes(problem, tiling))
+    return on_half_sm(problem.gpu, whole, problem.widens) if tiling.blocks_per_sm == 2 else whole

@@ -1,0 +1,85 @@
+"""A matmul problem, and the arguments of the kernels that read packed weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from aoquant.kernels.cuda.gemm.packing import Layout
+from aoquant.kernels.cuda.runtime import Gpu, Struct
+
+# One of up to three matrices that are multiplied as if they were stacked, wherever each lies.
+MATRIX = Struct("Matrix", codes="const u8*", row_scales="const float*", bias="const u16*", first_tile="i64")
+ARGS = Struct(
+    x="const u8*",
+    x_stride="i64",  # in bytes
+    y="u8*",
+    codes="const u8*",
+    row_scales="const float*",  # where the records hold no scales
+    order="const int*",  # [2, 128 * k_tiles]: the input of each stored column, then the stored column of each input
+    bias="const u16*",
+    x_scales="const float*",  # of quantized activations, one a row
+    topk_ids="const i64*",  # [m]: the expert of each slot
+    routes="int*",  # the slots sorted by expert: see routes.cuh
+    topk_weights="const void*",  # [m]
+    norm_weight="const u16*",
+    residual="const u16*",
+    more_matrices=(MATRIX, 2),
+    m="int",
+    n="int",
+    k="int",  # a multiple of 8
+    n_tiles="int",
+    k_tiles="int",
+    num_experts="int",
+    top_k="int",
+    max_m_blocks="int",  # that `routes` has room for
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`y[m, n] = x[m, k] @ weight.T`. With experts, a row of y is a slot: one of a token's top-k choices."""
+
+    layout: Layout
+    gpu: Gpu
+    bf16: bool
+    m: int
+    num_experts: int = 0  # 0 for a dense weight
+    top_k: int = 1  # slots that read one row of x
+    gated: bool = False  # give silu(gate) * up
+    sum_top_k: int = 0  # give the weighted sum of each token's slots, of which there are this many
+    fp32_topk_weights: bool = False
+    merged: bool = False  # the tiles belong to several dense matrices
+    # `plan.fuses` says which tilings do these:
+    norm_eps: float | None = None  # apply an RMSNorm to x first
+    weighted: bool = False  # multiply each row of a dense result by its entry of `topk_weights`
+    residual: bool = False  # add a residual in the epilogue
+    shared_slots: int = 0  # each token's last slots are this many equal slices of a shared expert
+
+    @property
+    def n(self) -> int:
+        return self.layout.spec.out_features // (2 if self.gated else 1)
+
+    @property
+    def out_tiles(self) -> int:
+        return self.layout.n_tiles // (2 if self.gated else 1)
+
+    @property
+    def hidden_size(self) -> int:
+        """The matrix's shorter side, which is the hidden size of the model that it comes from."""
+        return min(self.layout.spec.out_features, self.layout.spec.in_features)
+
+    @property
+    def widens(self) -> bool:
+        """Whether it is the first matmul of an attention or an MLP. Two of those seldom follow each other."""
+        return self.gated or (not self.num_experts and self.n > self.hidden_size)
+
+    @property
+    def prefers_half_sm(self) -> bool:
+        return self.gpu.prefers_half_sm(self.hidden_size, self.m)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The fields of `ARGS` that the problem fixes."""
+        tiles = {"n_tiles": self.layout.n_tiles, "k_tiles": self.layout.k_tiles}
+        experts = {"num_experts": max(1, self.num_experts), "top_k": self.top_k}
+        return {"m": self.m, "n": self.n, "k": self.layout.k, **tiles, **experts}

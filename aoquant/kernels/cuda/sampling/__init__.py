@@ -1,0 +1,1 @@
+"""Sampling the next tokens from logits."""
