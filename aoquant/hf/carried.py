@@ -40,7 +40,7 @@ class Carried:
             self.warnings.append(
                 f"the safetensors files that the model was loaded from were not found in {model.name_or_path}, so any "
                 f"tensors there that {type(model).__name__} does not use, such as a draft (MTP) layer, are not saved. "
-                "aoquant.load keeps track of them."
+                "To keep them, load with aoquant.load, and leave the files in place until the model is saved."
             )
 
     def _choose(self, origin: Origin, taken: Collection[str], schemes: Collection[Scheme]) -> None:

@@ -186,8 +186,9 @@ def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
         )
     if (known := getattr(model, hub.SOURCE, None)) and Path(known).is_dir():
         return Path(known)
-    revision = getattr(model.config, "_commit_hash", None)
-    return hub.locate(model.name_or_path, revision=revision) if model.name_or_path else None
+    if not model.name_or_path:
+        return None
+    return hub.folder_of(model) or hub.locate(model.name_or_path, revision=hub.revision_of(model))  # for its error
 
 
 def _overridden(recipe: Recipe, pooling: str | None, normalize: bool | None) -> Recipe:

@@ -85,11 +85,21 @@ def folder_of(model: Any, offline: bool = False) -> Path | None:
     # The hub's cache holds only what was asked for so far, which need not include the tokenizer.
     if known and (known.parent.name != "snapshots" or Path(model.name_or_path).is_dir()):
         return known
-    revision = known.name if known else getattr(model.config, "_commit_hash", None)
+    if not (revision := revision_of(model)) and not path and model.name_or_path:
+        from aoquant.hf.origin import cached_folder
+
+        if folder := cached_folder(model, offline):
+            return folder
     try:
         return locate(model.name_or_path, revision=revision, local_files_only=offline)
     except (OSError, ValueError):
         return known
+
+
+def revision_of(model: Any) -> str | None:
+    """The commit on the hub that a model was loaded from, if it was noted."""
+    folder = Path(getattr(model, SOURCE, ""))
+    return folder.name if folder.parent.name == "snapshots" else getattr(model.config, "_commit_hash", None)
 
 
 def weights(name: str | os.PathLike[str], folder: Path, **options: Any) -> Path:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,12 +15,14 @@ from typing import Any
 import huggingface_hub
 import torch
 from huggingface_hub.file_download import repo_folder_name
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from aoquant import formats
-from aoquant.hf import files, hub, specs
+from aoquant.hf import files, hub, specs, versions
 from aoquant.hf.names import Incoming, Match
+from aoquant.report import method_of
+from aoquant.structure import sites
 from aoquant.tensor import QuantTensor
 from aoquant.weight import Weight
 
@@ -47,14 +50,21 @@ class Origin:
         if recorded := getattr(model, hub.SOURCE, None):  # with cache_dir=, the tokenizer's folder has no weights
             folder = Path(recorded)
         with suppress(OSError, ValueError):
-            if folder and (origin := cls(model, folder)):
-                same, different = origin.compare()
-                return origin if same or not different else None
+            if folder:
+                origin = cls(model, folder)
+                return origin if _is_unchanged(model) or origin.fits() else None
         return None
 
+    def fits(self) -> bool:
+        """Whether the files look like this model's, of which a method or the user may have changed some tensors."""
+        same, different = self.compare()
+        return bool(same or not different)
+
     def compare(self) -> tuple[int, int]:
-        """How many of the model's float tensors match the files, and how many differ without an in-place update."""
+        """How many of the model's float tensors match the files, and how many differ for no known reason."""
         same = different = 0
+        methods = {method_of(site.module, site.parameter) for site in sites(self.model)}
+        rescaled = bool(methods & {"awq", "best"})  # they fold scales into the blocks' norms and biases
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if name not in self.keys or tensor.is_meta or isinstance(tensor, QuantTensor) or not tensor.ndim:
                 continue
@@ -65,8 +75,8 @@ class Origin:
             stored, held = self.files.read(self.keys[name], box=[rows]), tensor.detach()[rows].cpu()
             if any(stored.to(dtype).to(held.dtype).equal(held) for dtype in _FLOATS):
                 same += bool(stored.min() != stored.max())  # a norm of all ones could be any model's
-            elif tensor.is_inference() or not tensor._version:
-                different += 1
+            elif (tensor.is_inference() or not tensor._version) and not (rescaled and re.search(r"\.\d+\.", name)):
+                different += 1  # training would have counted up its version
         return same, different
 
     def as_stored(self, key: str, tensor: Tensor) -> Tensor:
@@ -108,19 +118,12 @@ class Origin:
 
     def _was_cut_off(self, key: str) -> bool:
         """Whether a key is of a layer past the model's last, other than a draft layer that still follows it."""
-        module = self.model
-        for part in self._names.rename(key).name.split("."):
-            if isinstance(module, nn.ModuleList) and part.isdigit() and int(part) >= len(module):
-                return self.has_fewer_layers or len(module) != self._layers
-            if isinstance(child := getattr(module, part, None), nn.Module):
-                module = child
-            elif module is self.model and part == module.base_model_prefix:
-                continue
-            elif module is self.model and isinstance(child := getattr(module.base_model, part, None), nn.Module):
-                module = child
-            else:
-                break
-        return False
+        name = self._names.rename(key).name
+        if not (beyond := self._names.layer_beyond(name)):
+            return False
+        layers, index = beyond
+        is_draft = len(layers) == self._layers and index < len(layers) + self._names.drafts
+        return self.has_fewer_layers or not (is_draft or self._names.is_ignored(name))
 
     @cached_property
     def _layers(self) -> int | None:
@@ -143,11 +146,18 @@ class Origin:
 def source_folder(model: Any, offline: bool = False) -> Path | None:
     """The folder of the very revision that a model was loaded from, or None if that cannot be told."""
     name = model.name_or_path
-    recorded = getattr(model, hub.SOURCE, None) or getattr(model.config, "_commit_hash", None)
-    if not name or recorded or os.path.isdir(os.path.expanduser(name)):
+    if hasattr(model, hub.STAMPS) and not _is_unchanged(model):
+        with suppress(OSError, ValueError):
+            if not Origin(model, Path(getattr(model, hub.SOURCE))).fits():  # another model has taken its place
+                return None
+    if not name or hub.revision_of(model) or hasattr(model, hub.SOURCE) or os.path.isdir(os.path.expanduser(name)):
         return hub.folder_of(model, offline)
-    # transformers keeps no note of the revision, but its weights are in the hub's cache.
-    folders = []
+    return cached_folder(model, offline)
+
+
+def cached_folder(model: Any, offline: bool) -> Path | None:
+    """The revision in the hub's cache that has a model's weights, unless several with different tokenizers do."""
+    name, folders = model.name_or_path, []
     for snapshot in _snapshots_of(model):
         try:
             folders.append(hub.locate(name, revision=snapshot.name, local_files_only=offline))
@@ -157,8 +167,16 @@ def source_folder(model: Any, offline: bool = False) -> Path | None:
     return folders[0] if folders and all(each == companions[0] for each in companions) else None
 
 
+def _is_unchanged(model: Any) -> bool:
+    """Whether the weights that `load` read are known to be as they were. Nothing is known of other models."""
+    stamps = {name: stamp for name, stamp in getattr(model, hub.STAMPS, {}).items() if ".safetensors" in name}
+    return bool(stamps) and not versions.changed(Path(getattr(model, hub.SOURCE)), stamps)
+
+
 def _snapshots_of(model: Any) -> Iterator[Path]:
     """The cached revisions whose weights may be the model's."""
+    if os.path.isdir(model.name_or_path):
+        return
     try:
         repository = repo_folder_name(repo_id=model.name_or_path, repo_type="model")
     except ValueError:  # the path of a folder that is gone

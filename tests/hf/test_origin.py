@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import aoquant
+from aoquant import running
 from aoquant.hf.convert import convert
 from tests.hf.checkpoints import (
     TOOL_FREE,
@@ -95,8 +96,10 @@ def test_without_its_source_a_model_warns_and_promises_no_draft_layer(tmp_path, 
         (source / "model.safetensors").unlink()
     else:
         edit_tensors(source, lambda tensors: [tensor.add_(1) for tensor in tensors.values()])
-    with pytest.warns(UserWarning, match=r"draft \(MTP\) layer"):
+    with pytest.warns(UserWarning) as seen:
         aoquant.save(model, tmp_path / "out")
+    assert "draft (MTP) layer" in str(seen[0].message)
+    assert (tmp_path / "out/tokenizer.json").exists() == (fate == "deleted")
     assert config_of(tmp_path / "out")["num_nextn_predict_layers"] == 0
     assert "mtp.fc.weight" not in tensors_of(tmp_path / "out")
 
@@ -132,10 +135,10 @@ def revisions(tmp_path, monkeypatch):
     return folders
 
 
-def load_revision(revision):
+def load_revision(revision, **options):
     model = from_pretrained("org/name", revision=revision, cache_dir=huggingface_hub.constants.HF_HUB_CACHE)
     vars(model.config).pop("_commit_hash", None)  # older releases of transformers keep it
-    return aoquant.apply_quant(model, "int8wo")
+    return aoquant.apply_quant(model, "int4wo-128", **options)
 
 
 @pytest.mark.parametrize("revision", ["v1", "main"])
@@ -144,6 +147,15 @@ def test_the_tokenizer_is_of_the_revision_that_was_loaded(tmp_path, revisions, r
     aoquant.save(model, tmp_path / "save")
     model.save_pretrained(tmp_path / "method")
     assert {(tmp_path / name / "chat_template.jinja").read_text() for name in ("save", "method")} == {revision}
+    assert running.own_tokenizer(model).chat_template == revision
+
+
+@pytest.mark.filterwarnings("ignore:.*calibration tokens")
+def test_a_method_that_rescales_norms_does_not_hide_the_revision(tmp_path, revisions):
+    model = load_revision("v1", method="awq", calibration=["Some text to read. " * 4])
+    assert not model.model.layers[0].input_layernorm.weight.equal(tiny("llama").model.layers[0].input_layernorm.weight)
+    aoquant.save(model, tmp_path / "out")
+    assert (tmp_path / "out/chat_template.jinja").read_text() == "v1"
 
 
 @pytest.mark.parametrize("doubt", ["same weights", "not cached"])
