@@ -1,0 +1,71 @@
+"""Just-in-time compilation through NVRTC, with a cache of cubins on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from aoquant.kernels.cuda.runtime.source import Program
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("AOQUANT_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "aoquant"
+
+
+def machine_code(program: Program) -> bytes:
+    """The program's cubin. A damaged cache entry is replaced, and one that cannot be written is done without."""
+    from cuda.bindings import nvrtc
+
+    identity = repr((nvrtc.nvrtcVersion()[1:], program.files(), _options(program)))
+    path = cache_folder() / f"{program.source.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:
+            return stored[:-32]
+    code, _ = build(program)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Renaming is atomic, so another process sees the whole entry or none.
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            (draft := Path(scratch, path.name)).write_bytes(code + hashlib.sha256(code).digest())
+            draft.replace(path)
+    return code
+
+
+def build(program: Program, *more_options: str) -> tuple[bytes, str]:
+    """Compile, and give the cubin and the compiler's log."""
+    from cuda.bindings import nvrtc
+
+    files, name = program.files(), f"{program.source.name}.cu"
+    texts, names = [text.encode() for text in files.values()], [each.encode() for each in files]
+    handle = _checked(nvrtc.nvrtcCreateProgram(files[name].encode(), name.encode(), len(texts), texts, names))
+    try:
+        options = [option.encode() for option in (*_options(program), *more_options)]
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(handle)))
+        _checked(nvrtc.nvrtcGetProgramLog(handle, log))
+        text = log.decode(errors="replace").strip("\0\n")
+        if status:
+            raise RuntimeError(f"NVRTC could not compile {name}: {text}\n{_options(program)}, {dict(program.config)}")
+        code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(handle)))
+        _checked(nvrtc.nvrtcGetCUBIN(handle, code))
+        return bytes(code), text
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+
+
+def _options(program: Program) -> list[str]:
+    major, minor = program.capability
+    return [f"--gpu-architecture=sm_{major}{minor}{'a' * program.hopper}", "--std=c++17", *program.macros]
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"NVRTC failed with {result[0].name}")
+    return result[-1]
