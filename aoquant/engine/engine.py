@@ -251,10 +251,14 @@ def out_of_memory(request: Request) -> torch.OutOfMemoryError:
     )
 
 
+def not_finite() -> RuntimeError:
+    return RuntimeError(
+        "the model gave NaN or infinite logits. If it is in float16, which overflows easily, load it in bfloat16."
+    )
+
+
 def raise_if_failed(request: Request) -> None:
     if request.finish_reason == "out_of_memory":
         raise out_of_memory(request)
     if request.finish_reason == "not_finite":
-        raise RuntimeError(
-            "the model gave NaN or infinite logits. If it is in float16, which overflows easily, load it in bfloat16."
-        )
+        raise not_finite()

@@ -37,18 +37,23 @@ def read(input_ids: Any, attention_mask: Any, pad: int, pad_is_masked: bool) -> 
     return ids, pad_sequence([mask.bool() for mask in masks], True, False, "left")
 
 
-def align(ids: Tensor, mask: Tensor, vocabulary: int, device: torch.device) -> Prompts:
-    """Move the padding to the left, wherever the tokenizer put it, and drop the columns that hold nothing else."""
+def align(ids: Tensor, mask: Tensor, vocabulary: int) -> tuple[Tensor, list[int]]:
+    """The ids with all padding on the left, wherever the tokenizer put it, and how much each row has."""
     # On a GPU an id outside the table would not raise, but end the process's use of CUDA.
-    if len(unknown := ids[mask & ((ids < 0) | (ids >= vocabulary))]):
+    outside = (ids < 0) | (ids >= vocabulary)
+    if len(unknown := ids[mask & outside]):
         raise ValueError(f"token {int(unknown[0])} is not among the model's {vocabulary}. Is it the right tokenizer?")
-    lengths = mask.sum(1)
-    longest = int(lengths.max())
-    order = mask.byte().argsort(dim=1, stable=True)[:, -longest:]
-    return Prompts((ids * mask).gather(1, order).to(device), (longest - lengths).to(device))
+    order = mask.byte().argsort(dim=1, stable=True)
+    return ids.masked_fill(outside, 0).gather(1, order), (~mask).sum(1).tolist()
+
+
+def all_zero(type_ids: Any) -> bool:
+    """Whether type ids mark every token as plain text, which is what a model assumes without them."""
+    return type_ids is None or not any(row.any() for row in _rows(type_ids, "type ids must be numbers"))
 
 
 def _rows(value: Any, complaint: str) -> list[Tensor]:
+    value = value.cpu() if isinstance(value, Tensor) else value
     try:
         nested = len(value) > 0 and torch.as_tensor(value[0]).ndim > 0
         rows = [torch.as_tensor(row).cpu() for row in (value if nested else [value])]

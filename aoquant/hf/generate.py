@@ -64,6 +64,7 @@ def stream_answer(
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     settings |= {"attention_mask": torch.ones_like(ids), "streamer": streamer, "max_new_tokens": max_new_tokens}
     settings |= {"num_beams": 1, "eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0}
+    settings |= {"num_return_sequences": 1, "return_dict_in_generate": False, "tokenizer": tokenizer}
     try:
         decoder = Decoder(model, len(prompt) + max_new_tokens, compile=compile)
         (tokens,) = decoder.generate(ids, **settings)

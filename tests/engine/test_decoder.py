@@ -6,6 +6,9 @@ import transformers
 
 import aoquant
 from aoquant import Decoder
+from aoquant.engine import paths
+from aoquant.engine.engine import Engine
+from tests.engine.arguments import CASES, AheadRunner, Streamer, assert_same_output, letters
 from tests.engine.batches import assert_as_transformers, lively, padded
 from tests.models import outputs, tiny, tokens
 
@@ -15,22 +18,15 @@ def model():
     return lively("llama")
 
 
-@pytest.fixture(params=["plain", "captured"])
-def decoder(request, model):
-    if request.param == "captured":
-        request.getfixturevalue("recordings")
-    return Decoder(model, 32, compile=False)
-
-
-class Streamer:
-    def __init__(self):
-        self.pieces = []
-
-    def put(self, tokens):
-        self.pieces.append(tokens.tolist())
-
-    def end(self):
-        self.pieces.append("end")
+@pytest.fixture(params=["paged", "ahead", "plain"])
+def decoder(request, model, monkeypatch):
+    if request.param == "ahead":
+        monkeypatch.setattr(paths, "TorchRunner", AheadRunner)
+    if request.param == "plain":
+        model.register_forward_hook(lambda *_: None)
+    decoder = Decoder(model, 32, compile=False)
+    yield decoder
+    assert decoder.path == request.param.replace("ahead", "paged")
 
 
 @pytest.mark.parametrize("pad", [0, None])
@@ -63,26 +59,36 @@ def test_the_generation_config_gives_the_defaults(model):
     greedy = decoder.generate(tokens())
     assert greedy.shape == (2, 16)
     model.generation_config.update(do_sample=True, temperature=2.0, top_k=9, repetition_penalty=1.2, max_new_tokens=5)
-    torch.manual_seed(1)
-    assert torch.equal(decoder.generate(tokens(), seed=1), model.generate(tokens()))
+    spelled = {"temperature": 2.0, "top_k": 9, "repetition_penalty": 1.2, "max_new_tokens": 5}
+    assert torch.equal(
+        decoder.generate(tokens(), seed=1), Decoder(lively("llama")).generate(tokens(), seed=1, **spelled)
+    )
     for options in ({"temperature": 0}, {"do_sample": False}, {"top_k": 1}):
         assert torch.equal(decoder.generate(tokens(), repetition_penalty=None, **options), greedy[:, :12])
     model.generation_config.update(max_new_tokens=2048)
     assert decoder.generate(tokens()).shape == (2, 16)
-    model.generation_config.update(max_new_tokens=None, max_length=9, no_repeat_ngram_size=3)
-    with pytest.raises(ValueError, match="no_repeat_ngram_size=3, which the model's generation config sets"):
+    model.generation_config.update(max_new_tokens=None, max_length=9, num_beams=3, return_dict_in_generate=True)
+    with pytest.raises(ValueError, match="num_beams=3, which the model's generation config sets"):
         decoder.generate(tokens())
-    assert decoder.generate(tokens(), no_repeat_ngram_size=None, num_beams=1, use_cache=True).shape == (2, 9)
+    assert decoder.generate(tokens(), no_repeat_ngram_size=0, num_beams=None, use_cache=True).shape == (2, 9)
 
 
 @pytest.mark.parametrize(
     ("ids", "options", "message"),
     [
         ([5], {"num_beams": 4}, "num_beams=4"),
-        ([5], {"stop_strings": ["a"]}, "stop_strings"),
-        ([5], {"return_dict_in_generate": True}, "return_dict_in_generate=. Use model.generate"),
+        ([5], {"stop_strings": ["a"]}, "tokenizer"),
+        ([5], {"assistant_model": 1}, "assistant_model=. Use model.generate"),
+        ([5], {"output_hidden_states": True}, "output_hidden_states=True"),
+        ([5], {"generation_config": transformers.GenerationConfig(num_beams=2)}, "which generation_config sets"),
+        ([5], {"generation_config": {"top_k": 2}}, "must be a transformers.GenerationConfig"),
+        ([5, 6], {"token_type_ids": [0, 1]}, "only if all are 0"),
+        ([5], {"num_return_sequences": 2}, "needs sampling"),
+        ([5], {"num_return_sequences": 0}, "num_return_sequences must be a whole number"),
+        ([5], {"min_p": 2}, "min_p must be a number from 0 to 1"),
+        ([5], {"max_length": 33}, "holds 32"),
         ([5], {"temprature": 1}, "Did you mean temperature="),
-        ([5], {"max_length": 9}, "Did you mean max_new_tokens="),
+        ([5] * 9, {"max_length": 9}, "max_length=9 counts them too"),
         ([5], {"temperature": float("nan")}, "temperature must be a number of at least 0"),
         ([5], {"top_p": 90}, "top_p must be a number from 0 to 1"),
         ([5], {"top_k": 0.5}, "top_k must be a whole number"),
@@ -109,6 +115,70 @@ def test_mistakes_are_refused_before_any_work(model, ids, options, message):
     model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
     with pytest.raises((ValueError, TypeError), match=message):
         Decoder(model, 32).generate(ids, **options)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_argument_does_what_it_does_in_transformers(model, case):
+    assert_same_output(Decoder(model).generate, model.generate, case)
+
+
+def test_the_host_sees_the_logits_on_every_path(decoder, model):
+    assert_same_output(decoder.generate, model.generate, "scores")
+
+
+def test_padding_on_the_right_does_not_come_between_a_prompt_and_its_processors(model):
+    options = {"max_new_tokens": 6, "no_repeat_ngram_size": 1, "stop_strings": "zzz", "tokenizer": letters()}
+    found = Decoder(model).generate([[5, 6, 7, -100]], attention_mask=[[1, 1, 1, 0]], **options)
+    alone = model.generate(torch.tensor([[0, 5, 6, 7]]), **options)
+    assert found.tolist() == [[5, 6, 7, -100, *alone[0, 4:].tolist()]]
+
+
+def test_type_ids_of_zeros_change_nothing(model):
+    zeros = torch.zeros_like(tokens())
+    found = Decoder(model).generate(tokens(), token_type_ids=zeros, mm_token_type_ids=zeros.tolist(), max_new_tokens=3)
+    assert torch.equal(found, model.generate(tokens(), max_new_tokens=3))
+
+
+@pytest.mark.parametrize("host", [{}, {"typical_p": 0.99}], ids=["device", "host"])
+def test_a_seed_repeats_a_run_whose_rows_all_differ(model, host):
+    decoder, state = Decoder(model), torch.get_rng_state()
+    options = {"max_new_tokens": 6, "temperature": 3.0, "num_return_sequences": 3, **host}
+    found = decoder.generate(tokens(), seed=5, **options)
+    assert torch.equal(found[:, :7], tokens().repeat_interleave(3, 0)) and len(found.unique(dim=0)) == 6
+    assert torch.equal(decoder.generate(tokens(), seed=5, **options), found)
+    assert not torch.equal(decoder.generate(tokens(), seed=6, **options), found)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.manual_seed(5)
+    assert torch.equal(decoder.generate(tokens(), **options), found)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_time": 99}, {"max_time": 99, "top_k": 3}], ids=str)
+def test_logits_that_are_not_finite_are_an_error(model, options):
+    model.lm_head.weight.data[9] = torch.nan
+    with pytest.raises(RuntimeError, match="NaN or infinite logits"):
+        Decoder(model).generate(tokens(), max_new_tokens=3, **options)
+
+
+def test_a_long_list_passes_through_a_few_rows_at_a_time(model, monkeypatch):
+    add, held = Engine.add, []
+
+    def counting(engine, request):
+        add(engine, request)
+        held.append(len(engine.scheduler.waiting) + len(engine.scheduler.running))
+
+    monkeypatch.setattr(Engine, "add", counting)
+    ids, ours, theirs = tokens(300, 3), Streamer(), Streamer()
+    options = {"max_new_tokens": 4, "eos_token_id": list(range(100, 160)), "pad_token_id": 100}
+    found = Decoder(model).generate(ids.tolist(), streamer=ours, **options)
+    assert torch.equal(found, model.generate(ids, streamer=theirs, **options)) and ours.pieces == theirs.pieces
+    assert len(held) == 300 and max(held) <= 128
+
+
+def test_a_column_is_streamed_as_soon_as_it_is_whole(model, monkeypatch):
+    streamer, step, seen = Streamer(), Engine.step, []
+    monkeypatch.setattr(Engine, "step", lambda engine: seen.append(len(streamer.pieces)) or step(engine))
+    Decoder(model).generate(**padded(), max_new_tokens=4, streamer=streamer)
+    assert seen == [1, 2, 3, 4]
 
 
 def test_what_a_decoder_is_made_from(model):
@@ -144,7 +214,7 @@ def test_threads_take_turns(decoder):
         assert list(pool.map(answer, [3, 5, 7])) == list(map(answer, [3, 5, 7]))
 
 
-def test_the_model_still_runs_and_saves(recordings, tmp_path):
+def test_the_model_still_runs_and_saves(tmp_path):
     model = aoquant.apply_quant(lively("qwen2_moe"), "int8wo")
     before, config = outputs(model), model.config.to_dict()
     Decoder(model, compile=False).generate(tokens(), max_new_tokens=3)
@@ -154,7 +224,7 @@ def test_the_model_still_runs_and_saves(recordings, tmp_path):
 
 
 @pytest.mark.real
-def test_smollm2_answers_a_batch_of_chats(recordings):
+def test_smollm2_answers_a_batch_of_chats():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model, tokenizer = aoquant.load(name, torchao_config="int8wo"), transformers.AutoTokenizer.from_pretrained(name)
     questions = ["What is the capital of France?", "Tell me, please: what is the capital of Japan?"]
