@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from aoquant.engine.engine import Engine, not_finite, raise_if_failed
@@ -34,7 +34,7 @@ class Streamer(Protocol):
 class HostRules:
     """What the host does with each step's logits, and what it keeps of them."""
 
-    processors: LogitsProcessorList
+    processors: Any  # a LogitsProcessorList
     criteria: StoppingCriteriaList
     do_sample: bool
     keep_scores: bool

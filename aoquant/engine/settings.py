@@ -160,7 +160,7 @@ def number(name: str, value: Any, kind: type, least: float, most: float = math.i
 
 
 def _in_force(options: Mapping[str, Any], neutrals: Mapping[str, Any]) -> list[str]:
-    values = {name: options.get(name) for name in neutrals}
+    values = {name: options[name] for name in neutrals if name in options}
     lists = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in values.items()}
     return [name for name, value in lists.items() if value not in (None, neutrals[name])]
 

@@ -121,19 +121,19 @@ def test_the_answer_stops_at_the_models_length_limit(command, refusal, tmp_path)
 def test_stderr_names_the_path_and_a_failed_compilation_still_answers(answer, command, llama, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
     flags = ["generate", "--model", llama, "--prompt", "Hi", "--max-new-tokens", 12, "--device", "cpu"]
-    assert "(path plain: the model is on cpu, and compiling is not asked for)" in command(*flags).err
+    assert "(path paged: the model is a llama on cpu)" in command(*flags).err
     status, out, err = command(*flags, "--enable-torch-compile")
     assert (status, out) == (0, answer("--prompt", "Hi"))
     assert "warning: the compiled step failed (ZeroDivisionError" in err
 
 
-def test_a_generation_config_beyond_the_decoder_goes_to_transformers(answer, command, llama, tmp_path):
+def test_a_generation_config_that_needs_a_logits_processor_is_obeyed(answer, command, llama, tmp_path):
     shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
     usual = answer("--prompt", "Hi")
     banned = letter_tokenizer()(usual[0])["input_ids"]
     transformers.GenerationConfig(suppress_tokens=banned).save_pretrained(tmp_path)
     status, out, err = command("generate", "--model", tmp_path, "--prompt", "Hi", "--max-new-tokens", 12)
-    assert status == 0 and usual[0] not in out and "by transformers' generate" in err and "suppress_tokens" in err
+    assert status == 0 and usual[0] not in out and "(path paged: " in err
 
 
 def test_an_encoder_decoder_generates_and_an_encoder_is_refused(command, tmp_path):

@@ -58,11 +58,10 @@ def test_the_generation_config_gives_the_defaults(model):
     decoder = Decoder(model, 16)
     greedy = decoder.generate(tokens())
     assert greedy.shape == (2, 16)
-    model.generation_config.update(do_sample=True, temperature=2.0, top_k=9, repetition_penalty=1.2, max_new_tokens=5)
-    spelled = {"temperature": 2.0, "top_k": 9, "repetition_penalty": 1.2, "max_new_tokens": 5}
-    assert torch.equal(
-        decoder.generate(tokens(), seed=1), Decoder(lively("llama")).generate(tokens(), seed=1, **spelled)
-    )
+    options = {"temperature": 2.0, "top_k": 9, "repetition_penalty": 1.2, "max_new_tokens": 5}
+    expected = decoder.generate(tokens(), seed=1, **options)
+    model.generation_config.update(do_sample=True, **options)
+    assert torch.equal(decoder.generate(tokens(), seed=1), expected)
     for options in ({"temperature": 0}, {"do_sample": False}, {"top_k": 1}):
         assert torch.equal(decoder.generate(tokens(), repetition_penalty=None, **options), greedy[:, :12])
     model.generation_config.update(max_new_tokens=2048)
