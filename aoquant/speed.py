@@ -60,12 +60,12 @@ def _measure(model: Any, tokenizer: Any, compile: bool | None) -> Speed:
         return Speed(rate, None, f"one pass over {length} tokens; Decoder does not take a {type(model).__name__}")
     answer = max(2, min(_ANSWER, room // 2))
     prompt = min(_PROMPT, room - answer)
-    engine = Engine(model, prompt + answer, compile)
+    engine = Engine(model, prompt + answer, compile, max_num_seqs=1)
     runs = _repeat(lambda: timing.time_batch(engine, 1, prompt, answer))
     return Speed(
         prompt / statistics.median(run.prefill for run in runs),
         1 / statistics.median(step for run in runs for step in run.steps),
-        f"one prompt of {prompt} tokens and {answer} new ones, on Decoder's {engine.step.path} path",
+        f"one prompt of {prompt} tokens and {answer} new ones, on Decoder's {engine.runner.path} path",
     )
 
 

@@ -127,7 +127,8 @@ def _measure(model: Any, string: str | None, args: argparse.Namespace) -> Iterat
 
     check_model(model)
     options.show_model(model, args)
-    engine, device = Engine(model, _length(args), args.enable_torch_compile), model.device
+    engine = Engine(model, _length(args), args.enable_torch_compile, max_num_seqs=max(args.batch_size))
+    device = model.device
     bandwidth = args.memory_bandwidth * 1e9 if args.memory_bandwidth else timing.memory_bandwidth(device)
     about: Row = {"run_name": args.run_name, "model": args.model, "torchao_config": string or "none"}
     about |= {"device": timing.device_name(device), "weight_bytes": report(model).bytes_after}
@@ -140,11 +141,11 @@ def _measure(model: Any, string: str | None, args: argparse.Namespace) -> Iterat
     print("Benchmark ...", flush=True)
     for batch_size, input_len, output_len in points:
         # A new shape has kernels to build and graphs to capture, which is no part of its latency.
-        rehearsed = min(2, output_len) if engine.step.path == "plain" else output_len
+        rehearsed = min(2, output_len) if engine.runner.path in ("plain", "paged") else output_len
         timing.time_batch(engine, batch_size, input_len, rehearsed)
         timing.reset_peak_memory(device)
         found = timing.time_batch(engine, batch_size, input_len, output_len)
-        row: Row = about | found.to_dict() | {"path": engine.step.path, "reason": engine.reason}
+        row: Row = about | found.to_dict() | {"path": engine.runner.path, "reason": engine.reason}
         row |= {"peak_memory_bytes": timing.peak_memory(device)}
         row["bytes_per_step"] = timing.bytes_per_step(model, batch_size)
         rate = row["bytes_per_step"] / row["median_decode_latency"] if found.steps else None

@@ -9,7 +9,8 @@ from aoquant.engine.batch import Runner
 from aoquant.engine.families import llama
 from aoquant.engine.fused import model as fused_model
 from aoquant.engine.fused.runner import FusedRunner
-from aoquant.engine.module.runner import PlainRunner, StaticRunner
+from aoquant.engine.module.plain import PlainRunner
+from aoquant.engine.module.static import StaticRunner
 from aoquant.engine.torch_runner import TorchRunner
 from aoquant.hf import causal
 
@@ -37,12 +38,13 @@ def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:
 
 
 def every(model: Any, limits: Limits, compile: bool | None) -> tuple[list[Runner], str]:
-    capture, plain = graphs.can_capture(model.device), PlainRunner(model)
+    capture, plain = graphs.can_capture(model.device), PlainRunner(model, limits.max_length)
     compiles = capture if compile is None else compile
     if reason := causal.why_not_static(model):
         return [plain], reason
     ways = [way for way in dict.fromkeys([(compiles, capture), (False, capture)]) if any(way)]
-    general: list[Runner] = [*(StaticRunner(model, limits.max_length, compile=a, capture=b) for a, b in ways), plain]
+    static = [StaticRunner(model, limits.max_length, limits.max_num_seqs, compile=a, capture=b) for a, b in ways]
+    general: list[Runner] = [*static, plain]
     compiling = "asked for" if compile else "the default there" if compiles else "not asked for"
     reason = f"the model is on {model.device}, and compiling is {compiling}"
     if compile:

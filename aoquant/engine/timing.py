@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from aoquant.engine.engine import Engine, check_finite
-from aoquant.engine.prompts import Prompts
-from aoquant.engine.settings import Settings
+from aoquant.engine.engine import Engine, raise_if_failed
+from aoquant.engine.pages import pages_for
+from aoquant.engine.request import NOT_FINITE, Request, Sampling
 from aoquant.hf import causal
 from aoquant.stock import stored_bytes
 from aoquant.structure import sites
@@ -56,23 +56,52 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def random_prompts(model: Any, batch_size: int, input_len: int) -> Prompts:
-    highest = min(10000, causal.vocabulary(model))
-    ids = torch.randint(highest, (batch_size, input_len), generator=torch.Generator().manual_seed(0))
-    return Prompts(ids.to(model.device), torch.zeros(batch_size, dtype=torch.long, device=model.device))
+def random_prompts(model: Any, batch_size: int, input_len: int) -> torch.Tensor:
+    highest, generator = min(10000, causal.vocabulary(model)), torch.Generator().manual_seed(0)
+    return torch.randint(highest, (batch_size, input_len), generator=generator, device="cpu")
+
+
+def start_batch(engine: Engine, prompts: list[list[int]], output_len: int) -> list[Request]:
+    """Read every prompt afresh and pick its first token. Each `engine.step()` then decodes one for all, greedily."""
+    count, length, scheduler = len(prompts), len(prompts[0]) + output_len, engine.scheduler
+    if count > engine.limits.max_num_seqs:
+        raise ValueError(f"{count} prompts are more than the engine's max_num_seqs, {engine.limits.max_num_seqs}.")
+    if pool := scheduler.pool:
+        pool.forget_prefixes()
+        # The scheduler would otherwise run the requests in turns, and the steps would not be those of this batch.
+        if count * (pages_for(length) + 1) > pool.capacity:
+            raise torch.OutOfMemoryError(
+                f"the free memory cannot hold the KV cache of {count} sequences of {length} tokens. Time fewer."
+            )
+    # With no sampling, a prompt that has been read waits for the others.
+    requests = [Request(list(prompt), output_len, sampling=None) for prompt in prompts]
+    for request in requests:
+        engine.add(request)
+    best, tokens = engine.next_logits(requests).max(1)
+    for request, token in zip(requests, tokens.masked_fill(~best.isfinite(), NOT_FINITE).tolist(), strict=True):
+        request.sampling, request.pending = Sampling(), 1
+        engine.scheduler.commit(request, token)
+    return requests
+
+
+def finish_batch(engine: Engine, requests: list[Request]) -> None:
+    while engine.busy:
+        engine.step()
+    for request in requests:
+        raise_if_failed(request)
 
 
 def time_batch(engine: Engine, batch_size: int, input_len: int, output_len: int) -> Timing:
     """Greedy decoding of random prompts, with a wait for the device around every step."""
-    device, prompts = engine.model.device, random_prompts(engine.model, batch_size, input_len)
+    device, prompts = engine.model.device, random_prompts(engine.model, batch_size, input_len).tolist()
     with engine.running():
         marks = [clock(device)]
-        sampler = engine.start(prompts, Settings(output_len))
+        requests = start_batch(engine, prompts, output_len)
         marks.append(clock(device))
         for _ in range(output_len - 1):
-            engine.advance(sampler)
+            engine.step()
             marks.append(clock(device))
-        check_finite(sampler.tokens[:, : sampler.length])
+        finish_batch(engine, requests)
     prefill, *steps = (end - start for start, end in pairwise(marks))
     return Timing(batch_size, input_len, prefill, steps)
 

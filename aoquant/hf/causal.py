@@ -20,6 +20,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by famil
 # Families whose own `prepare_inputs_for_generation` does nothing for text under a fixed rotary embedding.
 _USUAL_INPUTS = ("phi3", "phimoe", "gemma3")
 _TRACEABLE_HOOKS = ("transformers.", "aoquant.parallel.")  # by the module that defines them
+KV_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}  # the kinds of cache layer that hold only keys and values
 PREFILL_CHUNK = 2048  # tokens; a padded batch's attention mask is [batch, chunk, length], not [batch, length, length]
 
 
@@ -79,7 +80,7 @@ def _why_not_chunked(model: Any) -> str | None:
     kinds = {str(getattr(module, "rope_type", None)) for module in model.modules()}
     if any("dynamic" in kind or "longrope" in kind for kind in kinds):
         return "the model's rotary frequencies change with the length"
-    if not {type(layer) for layer in DynamicCache(config=text).layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
+    if not {type(layer) for layer in DynamicCache(config=text).layers} <= KV_LAYERS:
         return f"{name} keeps other state than keys and values"
     own_inputs = _overrides(model, "prepare_inputs_for_generation") and model.config.model_type not in _USUAL_INPUTS
     if own_inputs or _overrides(model, "_prepare_position_ids_for_generation"):

@@ -11,9 +11,8 @@ from torch._dynamo.utils import counters
 
 from aoquant import layer
 from aoquant.engine import graphs, timing
-from aoquant.engine.engine import Engine, check_finite
-from aoquant.engine.settings import Settings
-from aoquant.engine.steps import StaticStep
+from aoquant.engine.engine import Engine
+from aoquant.engine.module.static import StaticRunner
 from aoquant.hf.dummy import find_config, random_model
 from aoquant.tensor import QuantTensor
 from benchmarks.decoding import blocks, humming, peers
@@ -59,12 +58,12 @@ def _ours(job, config):
             _release()
             yield READY
             blocks.separate(model)
-            if isinstance(engine.step, StaticStep):
-                engine.step._graphs.clear()  # they hold the old addresses
+            if isinstance(engine.runner, StaticRunner):
+                engine.runner._graphs.clear()  # they hold the old addresses
         for case in job.cases:
             before = _compilations()
             seconds, tokens = _time_engine(engine, *CASES[case])
-            yield _row(model, case, seconds, tokens, engine.step.path, engine.reason, before) | extra
+            yield _row(model, case, seconds, tokens, engine.runner.path, engine.reason, before) | extra
             extra = {}
 
 
@@ -80,16 +79,14 @@ def _as_checkpoint(model, act_order):
 
 
 def _time_engine(engine, batch, length, count):
-    prompts, seconds = timing.random_prompts(engine.model, batch, length), []
+    prompts, seconds = timing.random_prompts(engine.model, batch, length).tolist(), []
     for new in [min(count, 2), *[count] * ROUNDS]:
         start = timing.clock(DEVICE)
-        sampler = engine.start(prompts, Settings(new))
+        requests = timing.start_batch(engine, prompts, new)
         first = timing.clock(DEVICE)
-        for _ in range(new - 1):
-            engine.advance(sampler)
+        timing.finish_batch(engine, requests)
         seconds.append(timing.clock(DEVICE) - first if new > 1 else first - start)
-    check_finite(tokens := sampler.tokens[:, : sampler.length])
-    return seconds[1:], tokens
+    return seconds[1:], torch.tensor([request.tokens for request in requests], device=DEVICE)
 
 
 def _peer(job, config):
@@ -136,7 +133,7 @@ def _peer(job, config):
 
 
 def _time_replay(model, batch, length, count, **way):
-    replay, seconds = Replay(model, timing.random_prompts(model, batch, length).ids, count, **way), []
+    replay, seconds = Replay(model, timing.random_prompts(model, batch, length).to(DEVICE), count, **way), []
     for steps in [1, *[max(1, count - 1)] * ROUNDS]:
         replay.rewind()
         start = timing.clock(DEVICE)

@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from aoquant.engine import graphs, steps
+from aoquant.engine import graphs, paths
+from aoquant.engine.module import static
 
 WAITS = ("_local_scalar_dense", "nonzero", "_unique2", "bincount", "equal", "masked_select")
 
@@ -35,7 +36,7 @@ class Recording(TorchDispatchMode):
 
 @pytest.fixture
 def recordings(monkeypatch):
-    """Makes Decoders capture on the CPU, with spans short enough to outgrow, and lists the graphs that they make."""
+    """Makes the static runner capture on the CPU, with spans short enough to outgrow, and lists its graphs."""
     made = []
 
     def capture(forward, pick, device, sibling):
@@ -47,7 +48,8 @@ def recordings(monkeypatch):
 
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)
     monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(steps, "SHORTEST_SPAN", 16)
+    monkeypatch.setattr(paths, "why_not_fused", lambda model: "the general path is under test")
+    monkeypatch.setattr(static, "SHORTEST_SPAN", 16)
     return made
 
 
@@ -61,5 +63,5 @@ def traced(monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    monkeypatch.setattr(steps, "SHORTEST_SPAN", 16)
+    monkeypatch.setattr(static, "SHORTEST_SPAN", 16)
     return made

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant, report
-from aoquant.engine.timing import Timing, bytes_per_step
+from aoquant.engine.engine import Engine
+from aoquant.engine.timing import Timing, bytes_per_step, finish_batch, start_batch, time_batch
 from aoquant.hf.dummy import random_model
+from tests.engine.batches import lively
 from tests.models import tiny, tokens
 
 
@@ -36,3 +38,31 @@ def test_a_random_model_is_quantized_as_a_real_one(family):
     ours, theirs = ([replace(weight, error=None) for weight in report(model).weights] for model in (dummy, real))
     assert ours == theirs and report(dummy).bytes_after == report(real).bytes_after
     assert Decoder(dummy).generate(tokens(), max_new_tokens=2, eos_token_id=None).shape == (2, 9)
+
+
+@pytest.mark.parametrize("path", ["paged", "plain", "captured"])
+def test_a_timed_batch_reads_every_prompt_afresh_and_then_decodes_as_one(path, request, monkeypatch):
+    if path == "captured":
+        request.getfixturevalue("recordings")
+    model, steps = lively("llama" if path == "paged" else "gemma"), []
+    engine = Engine(model, 150, False, max_batch_tokens=100, cached_tokens=4096)
+    time_batch(engine, 3, 140, 5)
+    forward = engine.runner.forward
+    monkeypatch.setattr(engine.runner, "forward", lambda batch, last: steps.append(batch) or forward(batch, last))
+    assert len(time_batch(engine, 3, 140, 5).steps) == 4 and engine.runner.path == path
+    assert sum(chunk.count for batch in steps[:-4] for chunk in batch.chunks) == 3 * 140
+    assert [[chunk.start for chunk in batch.chunks] for batch in steps[-4:]] == [[at] * 3 for at in range(140, 144)]
+    with engine.running():
+        finish_batch(engine, requests := start_batch(engine, tokens().tolist(), 4))
+    assert [each.tokens for each in requests] == model.generate(tokens(), max_new_tokens=4).tolist()
+
+
+def test_a_batch_that_cannot_run_as_one_or_is_broken_is_not_timed():
+    model = lively("llama")
+    with pytest.raises(ValueError, match="max_num_seqs, 2"):
+        time_batch(Engine(model, 16, max_num_seqs=2), 3, 4, 2)
+    with pytest.raises(torch.OutOfMemoryError, match="3 sequences of 6 tokens"):
+        time_batch(Engine(model, 16, num_pages=2), 3, 4, 2)
+    model.lm_head.weight.data[7] = torch.nan
+    with pytest.raises(RuntimeError, match="NaN or infinite"):
+        time_batch(Engine(model, 16), 3, 4, 1)

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from aoquant.engine import steps
+from aoquant.engine.module import static
 from benchmarks import decode
 from benchmarks.decoding import blocks, measure, peers, plan, replay, turns
 from tests.engine.benchmark import fake_humming
@@ -83,7 +83,7 @@ def test_a_peer_compiles_only_before_its_turn(family, contender, cases, folder, 
 
 def test_ours_is_captured_again_on_its_own_memory_without_compiling(folder, recordings, monkeypatch):
     compiled = []
-    monkeypatch.setattr(steps, "_compiled", lambda forward: compiled.append(forward) or forward)
+    monkeypatch.setattr(static, "_compiled", lambda forward: compiled.append(forward) or forward)
     [row] = rows(folder("qwen2_moe"), "decoder-bf16", ["decode"])
     assert row["path"] == "compiled+captured" and len(compiled) == 1
     assert len(recordings) == 2 and recordings[0].replays == 1 and row["agreement"] > 0.7
