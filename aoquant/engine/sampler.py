@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import math
+import threading
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from aoquant import kernels
 from aoquant.engine import torch_sampling
 from aoquant.engine.request import Request
-from aoquant.engine.torch_sampling import END, SEEN, Row, upload
+from aoquant.kernels.base import Spec
+from aoquant.kernels.cuda.runtime import Gpu
+from aoquant.kernels.cuda.sampling.sample import DTYPES, END, MAX_ROWS, MAX_VOCABULARY, SEEN, Row, SampleKernel, upload
+from aoquant.scheme import Scheme
+
+_ORDINARY_LAYER = Spec(Scheme("int4", 128), 128, 128, torch.float16)
+# torch would lend out a freed pinned buffer at once, since it does not know that a queued launch will write to it.
+_unfinished: deque[tuple[torch.cuda.Event, Tensor]] = deque()
+_unfinished_lock = threading.Lock()
 
 
 class Sampled(NamedTuple):
@@ -30,50 +42,84 @@ class Sampled(NamedTuple):
 
 
 class Sampler:
-    """It notes each token that it samples for the repetition penalty, so none may be dropped from a live request."""
+    """The sampler for one model's logits.
+
+    It notes each token that it samples for the repetition penalty, so after dropping one, make a new `Sampler`.
+    """
 
     def __init__(self) -> None:
         self._rows: WeakKeyDictionary[Request, Row] = WeakKeyDictionary()
+        self._kernels: dict[torch.dtype, SampleKernel | None] = {}
 
     def __call__(self, logits: Tensor, requests: Sequence[Request]) -> Sampled:
         """A token for each row. It is token number `request.length - 1` of its request: see `Request.pending`."""
+        if len(logits) != len(requests):
+            raise ValueError(f"there are {len(logits)} rows of logits for {len(requests)} requests")
         rows = [self._rows.get(request) or self._admit(request, logits) for request in requests]
-        tokens, reported = torch_sampling.sample(logits, rows, [request.length - 1 for request in requests])
-        if not logits.is_cuda:
-            return Sampled(tokens, reported)
-        host = torch.empty_like(reported, device="cpu", pin_memory=True).copy_(reported, non_blocking=True)
-        return Sampled(tokens, host, torch.cuda.current_stream(logits.device).record_event())
+        positions = [request.length - 1 for request in requests]
+        if logits.dtype not in self._kernels:
+            self._kernels[logits.dtype] = _kernel_for(logits)
+        on_gpu, kernel = logits.is_cuda, self._kernels[logits.dtype]
+        host = torch.empty(len(rows), dtype=torch.long, device="cpu", pin_memory=on_gpu)
+        if kernel and len(rows) <= MAX_ROWS:
+            tokens = kernel(logits, rows, positions, host)
+        else:
+            tokens, reported = torch_sampling.sample(logits, rows, positions)
+            host.copy_(reported, non_blocking=on_gpu)
+        return Sampled(tokens, host, _keep_until_written(host, logits.device) if on_gpu else None)
 
     def _admit(self, request: Request, logits: Tensor) -> Row:
-        sampling, vocabulary = request.sampling, logits.shape[1]
+        sampling, vocabulary, row = request.sampling, logits.shape[1], Row()
         assert sampling is not None
         seen = set(request.tokens) if sampling.repetition_penalty != 1 else set()
         ends = request.eos_token_ids if request.min_new_tokens else frozenset()
-        row = Row(
-            flags=_flags(seen, ends, vocabulary, logits.device) if sampling.repetition_penalty != 1 or ends else None,
-            seed=(sampling.seed or 0) % 2**64,
-            ends_from=min(request.prompt_length + request.min_new_tokens, 2**31 - 1),
-            penalty=_moderate(sampling.repetition_penalty),
-            scale=0.0,
-            top_k=0,
-            top_p=1.0,
-            min_gap=math.inf,
-        )
+        if ends or sampling.repetition_penalty != 1:
+            row = Row(
+                flags=upload(_flags(seen, ends, vocabulary), logits.device),
+                ends_from=min(request.prompt_length + request.min_new_tokens, 2**31 - 1),
+                penalty=_moderate(sampling.repetition_penalty),
+            )
         if sampling.temperature:
             temperature = _moderate(sampling.temperature)
-            top_k = sampling.top_k if 0 < sampling.top_k < vocabulary else 0
-            min_gap = -temperature * math.log(sampling.min_p) if sampling.min_p else math.inf
-            row = row._replace(scale=1 / temperature, top_k=top_k, top_p=sampling.top_p, min_gap=min_gap)
+            top_k = sampling.top_k if sampling.top_p else 1  # the same tokens, found sooner
+            row = replace(
+                row,
+                seed=(sampling.seed or 0) % 2**64,
+                scale=1 / temperature,
+                top_k=top_k if 0 < top_k < vocabulary else 0,
+                top_p=sampling.top_p,
+                min_gap=-temperature * math.log(min(sampling.min_p, 1)) if sampling.min_p > 0 else math.inf,
+            )
         self._rows[request] = row
         return row
 
 
+def _kernel_for(logits: Tensor) -> SampleKernel | None:
+    """The CUDA kernel, wherever those for an ordinary quantized layer run."""
+    device, vocabulary = logits.device, logits.shape[1]
+    if logits.dtype not in DTYPES or vocabulary > MAX_VOCABULARY:
+        return None
+    if kernels.objection(kernels.named("marlin"), _ORDINARY_LAYER, device, torch.float16):
+        return None
+    return SampleKernel(Gpu.of(logits.get_device()), device, logits.dtype, vocabulary)
+
+
+def _keep_until_written(host: Tensor, device: torch.device) -> torch.cuda.Event:
+    done = torch.cuda.current_stream(device).record_event()
+    with _unfinished_lock:
+        while _unfinished and _unfinished[0][0].query():
+            _unfinished.popleft()
+        _unfinished.append((done, host))
+    return done
+
+
 def _moderate(factor: float) -> float:
+    """A factor whose inverse float32 holds too."""
     return min(max(factor, 1e-30), 1e30)
 
 
-def _flags(seen: set[int], ends: frozenset[int], vocabulary: int, device: torch.device) -> Tensor:
-    flags = torch.zeros(-(-vocabulary // 8) * 8, dtype=torch.uint8, device="cpu")  # the kernel reads eight at a time
+def _flags(seen: set[int], ends: frozenset[int], vocabulary: int) -> Tensor:
+    flags = torch.zeros(-(-vocabulary // 8) * 8, dtype=torch.uint8, device="cpu")
     for bit, ids in (SEEN, seen), (END, ends):
-        flags[torch.tensor([id for id in ids if 0 <= id < vocabulary], dtype=torch.long, device="cpu")] |= bit
-    return upload(flags, device)
+        flags[torch.tensor([each for each in ids if 0 <= each < vocabulary], dtype=torch.long, device="cpu")] |= bit
+    return flags

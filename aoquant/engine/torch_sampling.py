@@ -8,33 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from aoquant.engine.request import NOT_FINITE
+from aoquant.kernels.cuda.sampling.sample import END, SEEN, Row, upload
 
-SEEN, END = 1, 2  # the bits of `Row.flags`
 _LARGEST = torch.finfo(torch.float32).max
-
-
-class Row(NamedTuple):
-    """One request's settings, as numbers that float32 holds."""
-
-    flags: Tensor | None  # a uint8 for each token, if there is a penalty or a ban. Sampling a token marks it SEEN.
-    seed: int
-    ends_from: int  # the first position that an END token may take
-    penalty: float
-    scale: float  # 1 / temperature, or 0 for greedy
-    top_k: int  # 0 is all
-    top_p: float
-    min_gap: float  # min-p, as how far a logit may lie below the best
-
-
-def upload(values: Tensor, device: torch.device) -> Tensor:
-    """A CPU tensor's copy on `device`, which on a GPU does not wait for the work that is queued there."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
 def sample(logits: Tensor, rows: Sequence[Row], positions: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -92,7 +73,7 @@ def _floor(logits: Tensor, best: Tensor, rows: Sequence[Row], scale: Tensor, top
         ranked = logits.topk(count).values
         (top_k,) = _columns([(row.top_k,) for row in rows], torch.long, logits.device)
         floor = ranked.gather(1, (top_k - 1).clamp(min=0)).where(top_k > 0, floor)
-    if all(row.top_p == 1 for row in rows):
+    if all(row.top_p >= 1 for row in rows):
         return floor
     weights = ((logits - best) * scale).exp() * (logits >= floor)
     total = weights.sum(1, keepdim=True)

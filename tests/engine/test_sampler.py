@@ -1,105 +1,232 @@
+"""The sampler, in plain torch and as a kernel, against transformers' processors in float64."""
+
+import gc
+import math
+import random
+import weakref
+from dataclasses import replace
+
 import pytest
 import torch
+import transformers
 
-from aoquant import Decoder
-from aoquant.engine.decoder import RowDecoder
-from aoquant.engine.prompts import Prompts
+from aoquant.engine import sampler as module
+from aoquant.engine.request import NOT_FINITE, Request, Sampling
 from aoquant.engine.sampler import Sampler
-from aoquant.engine.settings import Sampling, Settings
-from tests.engine.batches import lively
-from tests.models import tokens
+from aoquant.engine.torch_sampling import gumbel
+from tests.kernels.cuda.emulator import emulate
 
-ROWS = 20000
+ON_GPU = [pytest.param(path, marks=pytest.mark.gpu) for path in ("cuda-torch", "cuda-kernel")]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SHARES = [0.1, 0.4, 0.05, 0.3, 0.15]
 
 
-def shared(sampling):
-    return Settings(1, sampling=Sampling(**{"temperature": 1.0} | sampling))
+@pytest.fixture(params=["cpu-torch", "cpu-kernel", *ON_GPU])
+def device(request, monkeypatch):
+    """A device, with the other path taken away."""
+    kind, path = request.param.split("-")
+    if path == "torch":
+        monkeypatch.setattr(module, "_kernel_for", lambda logits: None)
+    else:
+        monkeypatch.delattr(module.torch_sampling, "sample")
+    if request.param == "cpu-kernel":
+        emulate(monkeypatch)
+    return torch.device(kind)
+
+
+def ask(sampling, prompt=(0,), **options):
+    return Request(list(prompt), 100, sampling, **options)
+
+
+def step(sampler, logits, requests):
+    for request in requests:
+        request.pending += 1
+    return sampler(logits, requests)
+
+
+def commit(requests, sampled):
+    for request, token in zip(requests, sampled.tolist(), strict=True):
+        request.tokens.append(token)
+        request.pending -= 1
+
+
+def processed(logits, request):
+    """The scores that transformers would draw the request's next token from, with the ties that it splits kept."""
+    own, scores = request.sampling, logits.cpu().float()[None]
+    ids = torch.tensor([[token for token in request.tokens if token < len(logits)]], dtype=torch.long)
+    scores = transformers.RepetitionPenaltyLogitsProcessor(float(own.repetition_penalty))(ids, scores).double()
+    if len(request.new_tokens) < request.min_new_tokens:
+        scores[0, [end for end in request.eos_token_ids if end < len(logits)]] = -math.inf
+    scores = left = scores / (own.temperature or 1)
+    if own.top_k:
+        left = transformers.TopKLogitsWarper(own.top_k)(ids, left)
+    if own.top_p < 1:
+        left = transformers.TopPLogitsWarper(own.top_p)(ids, left)
+    left = transformers.MinPLogitsWarper(own.min_p)(ids, left)
+    return scores[0].where(scores[0] >= left[left.isfinite()].min(), -math.inf)
+
+
+def expected(logits, request):
+    scores, own = processed(logits, request), request.sampling
+    if own.temperature:
+        scores = scores - scores.max() + gumbel([own.seed], [len(request.tokens)], torch.arange(len(scores)))[0]
+    return int(scores.argmax())
+
+
+def random_request(rng, vocabulary):
+    sampling = Sampling(
+        temperature=rng.choice([0, 1e-20, 0.6, 1, 3, 1e20]),
+        top_k=rng.choice([0, 0, 1, 5, 50, 700, 10**12]),
+        top_p=rng.choice([1, 1, 0.93, 0.31]),
+        min_p=rng.choice([0, 0, 0.07]),
+        repetition_penalty=rng.choice([1, 1, 1.7, 0.5]),
+        seed=rng.randrange(-(2**70), 2**70),
+    )
+    if sampling.temperature == 1e20:  # only float64 could tell such tokens' probabilities apart
+        sampling = replace(sampling, top_p=1)
+    prompt = [rng.randrange(vocabulary + 9) for _ in range(vocabulary // 3)] + [0]
+    ends = frozenset(range(1, vocabulary + 9, 2))
+    return ask(sampling, prompt, eos_token_ids=ends, min_new_tokens=rng.choice([0, 1, 9]))
+
+
+@pytest.mark.parametrize(("vocabulary", "dtype"), list(zip([9001, 2048, 259], DTYPES, strict=True)), ids=str)
+def test_each_row_gets_the_winner_among_the_tokens_that_transformers_keeps(device, vocabulary, dtype, request):
+    rng, generator, sampler = random.Random(vocabulary), torch.Generator().manual_seed(0), Sampler()
+    count = 8 if request.node.callspec.params["device"] == "cpu-kernel" else 100 if device.type == "cuda" else 30
+    requests = [random_request(rng, vocabulary) for _ in range(count)]
+    for batch in requests, requests, requests[:1], requests[2::-1]:
+        spread = torch.tensor([[rng.choice([0.3, 4])] for _ in batch])
+        logits = (torch.randn(len(batch), vocabulary, generator=generator) * spread + rng.choice([-20, 0])).to(dtype)
+        wanted = [expected(*pair) for pair in zip(logits, batch, strict=True)]
+        sampled = step(sampler, logits.to(device), batch)
+        assert sampled.tolist() == sampled.tokens.tolist() == wanted
+        commit(batch, sampled)
 
 
 @pytest.mark.parametrize(
-    ("settings", "expected"),
+    ("vocabulary", "dtype", "options"),
+    [
+        (128256, torch.bfloat16, {"top_k": 50}),
+        (128256, torch.float16, {"top_k": 50, "top_p": 0.8}),
+        (270001, torch.float32, {"top_k": 20}),
+        (3001, torch.float32, {"top_k": 100}),
+        (3001, torch.bfloat16, {"top_k": 9, "repetition_penalty": 1.01}),
+        (3001, torch.float16, {"top_p": 0.4}),
+        (3001, torch.bfloat16, {"min_p": 0.1}),
+    ],
+    ids=str,
+)
+def test_the_last_kept_token_can_win_and_the_next_cannot(device, vocabulary, dtype, options):
+    logits = (2 * torch.randn(vocabulary, generator=torch.Generator().manual_seed(1))).to(dtype)
+    sampling, prompt = Sampling(1.0, **options), range(0, vocabulary, 2) if "repetition_penalty" in options else [0]
+    count = int(processed(logits, ask(sampling, prompt)).isfinite().sum())
+    uncut = processed(logits, ask(Sampling(repetition_penalty=sampling.repetition_penalty), prompt))
+    scores, ids = uncut.topk(count + 1)
+    winners = (scores + gumbel(range(5000), [len(prompt)] * 5000, ids)).argmax(1).tolist()
+    requests = [ask(replace(sampling, seed=winners.index(rank)), prompt) for rank in (count - 1, count)]
+    wanted = [expected(logits, request) for request in requests]
+    assert step(Sampler(), logits.to(device).expand(2, -1), requests).tolist() == wanted
+    assert wanted[0] == ids[-2] and wanted[1] != ids[-1]
+
+
+def assert_frequencies(outcomes, weights):
+    shares = torch.as_tensor(weights).double() / sum(weights)
+    found = outcomes.cpu().bincount(minlength=len(shares)) / len(outcomes)
+    assert ((found - shares).abs() <= 4.5 * (shares * (1 - shares) / len(outcomes)).sqrt()).all()
+
+
+@pytest.mark.parametrize("device", ["cpu-torch", *ON_GPU], indirect=True)
+@pytest.mark.parametrize(
+    ("options", "weights"),
     [
         ({}, SHARES),
         ({"temperature": 0.5}, [share**2 for share in SHARES]),
         ({"temperature": 1e-50}, [0, 1, 0, 0, 0]),
-        ({"top_k": 3}, [0, 0.4, 0, 0.3, 0.15]),
-        ({"top_k": 99}, SHARES),
+        ({"temperature": math.inf, "top_k": 4}, [1, 1, 0, 1, 1]),
         ({"top_p": 0.75}, [0, 0.4, 0, 0.3, 0.15]),
         ({"top_p": 0.75, "top_k": 3}, [0, 0.4, 0, 0.3, 0]),  # top-p counts what top-k left
+        ({"top_p": 0.75, "min_p": 0.3}, [0, 0.4, 0, 0.3, 0.15]),  # and not what min-p will leave
         ({"top_p": 0.0}, [0, 1, 0, 0, 0]),
-        ({"repetition_penalty": 2.0}, [0.1, 0.4**2, 0.05, 0.3, 0.15]),  # token 3 is only padding
-        ({"ends": (1, 7), "min_new_tokens": 1}, [0.1, 0, 0.05, 0.3, 0.15]),
+        ({"repetition_penalty": 2.0}, [0.1, 0.4**2, 0.05, 0.3, 0.15]),
     ],
     ids=str,
 )
-def test_tokens_come_as_often_as_they_should(settings, expected):
-    sampler = Sampler(ROWS, len(SHARES), 3, torch.device("cpu"))
-    prompts = Prompts(torch.tensor([[3, 1]]).expand(ROWS, 2), torch.ones(ROWS, dtype=torch.long))
-    sampler.start(prompts, Settings(1, **settings, sampling=Sampling(1.0)) if "ends" in settings else shared(settings))
-    sampler.draw()
-    sampler.pick(torch.tensor(SHARES).log().expand(ROWS, -1))
-    found, expected = sampler.tokens[:, 2].bincount(minlength=5) / ROWS, torch.tensor(expected) / sum(expected)
-    assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / ROWS).sqrt()).all()
+def test_tokens_come_as_often_as_they_should(device, options, weights):
+    requests = [ask(Sampling(**{"temperature": 1.0, "seed": seed} | options), [1]) for seed in range(4000)]
+    logits = torch.tensor(SHARES, device=device).log().expand(len(requests), -1)
+    assert_frequencies(step(Sampler(), logits, requests).tokens, weights)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": 0.7},
-        {"temperature": 3.0, "top_k": 0},
-        {"temperature": 3.0, "top_k": 140, "top_p": 0.9},
-        {"top_k": 7, "top_p": 0.8, "repetition_penalty": 1.5},
-    ],
-    ids=str,
-)
-def test_a_seed_gives_what_transformers_draws_from_it(options, recordings):
-    model = lively("llama")
-    torch.manual_seed(5)
-    expected = model.generate(tokens(), max_new_tokens=8, do_sample=True, **options)
-    decoder, state = Decoder(model, compile=False), torch.get_rng_state()
-    assert torch.equal(decoder.generate(tokens(), max_new_tokens=8, seed=5, **options), expected)
-    assert not torch.equal(decoder.generate(tokens(), max_new_tokens=8, seed=6, **options), expected)
-    assert torch.equal(torch.get_rng_state(), state)
-    torch.manual_seed(5)
-    assert torch.equal(decoder.generate(tokens(), max_new_tokens=8, **options), expected)
+def test_the_noise_is_independent_between_tokens_positions_and_seeds():
+    shares, count = torch.tensor(SHARES), 20000
+    for ids in torch.arange(5), torch.arange(5) << 15:
+        for seeds, positions in (range(count), [7] * count), ([7] * count, range(count)):
+            tokens = (shares.log() + gumbel(seeds, positions, ids)).argmax(1)
+            assert_frequencies(5 * tokens[::2] + tokens[1::2], shares.outer(shares).flatten().tolist())
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_row_with_its_own_sampling_is_the_same_in_any_batch(device, request):
-    if device == "cpu":
-        request.getfixturevalue("recordings")
-    model = lively("llama").to(device)
-    decoder = RowDecoder(model, 32, compile=False)
-
-    def new(rows, samplings, count=8):
-        return torch.tensor(list(decoder.columns(rows, Settings(count, sampling=tuple(samplings))))).T.tolist()
-
-    rows = [tokens(1, length)[0].tolist() for length in (3, 9, 5, 5)]
-    samplings = [
-        Sampling(repetition_penalty=1.5),
-        Sampling(2.0, 9, seed=1),
-        *(Sampling(3, 0, 0.9, 1, n) for n in (2, 3)),
-    ]
-    together = new(rows, samplings)
-    assert together == [new([row], [own])[0] for row, own in zip(rows, samplings, strict=True)]
-    greedy = model.generate(torch.tensor(rows[:1], device=device), max_new_tokens=8, repetition_penalty=1.5)
-    assert together[0] == greedy[0, 3:].tolist() and together[2] != together[3]
-    resumed = new([row + own[:3] for row, own in zip(rows, together, strict=True)], samplings, 5)
-    assert resumed == [own[3:] for own in together] and decoder.path != "plain"
+def test_a_long_tail_of_rare_tokens_gets_its_share():
+    logits = torch.zeros(8192)
+    logits[0] = math.log(len(logits) - 1)
+    tokens = (logits + gumbel(range(1000), [0] * 1000, torch.arange(len(logits)))).argmax(1)
+    assert_frequencies((tokens + 2047) // 2048, [4, 1, 1, 1, 1])
 
 
-def test_rows_own_seeds_draw_fairly_and_a_greedy_row_takes_the_first_of_a_tie():
-    count, shares = 2000, torch.tensor([0.1, 0.45, 0.45])
-    sampler = Sampler(2 * count, 3, 3, torch.device("cpu"))
-    rows = [Sampling()] * count + [Sampling(1.0, seed=seed) for seed in range(count)]
-    zeros = torch.zeros(2 * count, dtype=torch.long)
-    sampler.start(Prompts(zeros[:, None], zeros), Settings(2, sampling=tuple(rows)))
-    for _ in range(2):
-        sampler.draw()
-        sampler.pick(shares.log().expand(2 * count, -1))
-        sampler.length += 1
-    greedy, sampled = sampler.tokens[:, 1:].split(count)
-    assert (greedy == 1).all()
-    found, expected = (3 * sampled[:, 0] + sampled[:, 1]).bincount(minlength=9) / count, shares.outer(shares).flatten()
-    assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
+def test_greedy_takes_the_first_of_a_tie_and_sampling_takes_any(device):
+    logits = torch.full((600,), -1.0, dtype=torch.bfloat16)
+    logits[[300, 301, 599]] = torch.tensor([-0.0, 0, 0]).bfloat16()
+    cuts = {"temperature": 1e-50}, {"top_k": 1}, {"top_p": 0.0}, {"top_p": 1e-9}, {"min_p": 1.0}
+    samplings = [Sampling(**{"temperature": 1.0, "seed": seed} | cut) for seed, cut in enumerate(cuts)]
+    tied = torch.tensor([300, 301, 599])
+    wanted = tied[gumbel(range(5), [1] * 5, tied).argmax(1)].tolist()
+    requests = [ask(sampling) for sampling in (Sampling(), *samplings)]
+    assert step(Sampler(), logits.to(device).expand(6, -1), requests).tolist() == [300, *wanted]
+    assert len(set(wanted)) > 1
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, 3, 0.9, 0.1, 1.5, 0)], ids=["greedy", "sampled"])
+def test_broken_logits_are_reported_and_leave_other_rows_alone(device, sampling):
+    logits = torch.zeros(6, 301, dtype=torch.float16)
+    logits[0, 0], logits[1, 300], logits[2, 7], logits[3:] = math.nan, math.inf, math.nan, -math.inf
+    logits[4, 7] = logits[5, 280] = -65504  # token 7 is banned
+    requests = [ask(sampling, eos_token_ids=frozenset([7]), min_new_tokens=1) for _ in logits]
+    sampled = step(Sampler(), logits.to(device), requests)
+    assert sampled.tolist() == [NOT_FINITE] * 5 + [280]
+    assert all(0 <= token < 301 for token in sampled.tokens.tolist())
+
+
+def test_the_penalty_and_the_ban_count_tokens_that_the_host_has_not_read(device):
+    logits = torch.tensor([[4.0, 5, 9, 4.5, 1, 1, 1]], dtype=torch.bfloat16, device=device)
+    sampler = Sampler()
+    requests = [ask(Sampling(repetition_penalty=2.0), [6, 99], eos_token_ids=frozenset([2, 50]), min_new_tokens=3)]
+    queued = [step(sampler, logits, requests) for _ in range(5)]
+    assert [sampled.tolist() for sampled in queued] == [[1], [3], [0], [2], [2]]
+
+
+def test_logits_may_be_a_view(device):
+    wide = torch.randn(2, 48, generator=torch.Generator().manual_seed(0)).half().to(device)
+    for logits in wide[:, 1:24], wide[:, 8:31], wide[:, :46:2]:
+        assert step(Sampler(), logits, [ask(Sampling()), ask(Sampling())]).tolist() == logits.argmax(1).tolist()
+
+
+def test_a_requests_mask_goes_with_it(device):
+    sampler, requests = Sampler(), [ask(Sampling(repetition_penalty=2.0)), ask(Sampling())]
+    step(sampler, torch.zeros(2, 8, device=device), requests).tolist()
+    assert sampler._rows[requests[1]].flags is None
+    mask = weakref.ref(sampler._rows[requests[0]].flags)
+    requests.clear()
+    gc.collect()
+    assert mask() is None
+
+
+@pytest.mark.parametrize("device", ON_GPU, indirect=True)
+def test_nothing_waits_for_the_gpu(device):
+    rng, sampler = random.Random(0), Sampler()
+    logits, requests = torch.randn(16, 50257, device=device).half(), [random_request(rng, 50257) for _ in range(32)]
+    step(sampler, logits, requests[:16]).tolist()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        queued = [step(sampler, logits, requests[first : first + 16]) for first in (0, 16, 16, 8)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(sampled.tolist() == sampled.tokens.tolist() for sampled in queued)

@@ -93,6 +93,8 @@ static unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); 
 static float __fdividef(float a, float b) { return a / b; }
 static float __fadd_rn(float a, float b) { return a + b; }
 #define __expf expf
+#define __logf logf
+static int __clz(unsigned value) { return value ? __builtin_clz(value) : 32; }
 #define rsqrtf(value) (1 / sqrtf(value))
 static unsigned __cvta_generic_to_shared(const void* pointer) { return (const unsigned char*)pointer - shared_memory; }
 template <typename T> T __ldcg(const T* from) {

@@ -14,7 +14,7 @@ from aoquant.kernels.cuda.moe import route
 from aoquant.kernels.cuda.norm import silu_and_mul
 from aoquant.kernels.cuda.norm.rms_norm import NormProblem
 from aoquant.kernels.cuda.runtime import compiler
-from aoquant.kernels.cuda.sampling import greedy
+from aoquant.kernels.cuda.sampling import sample
 from aoquant.scheme import Scheme
 from tests.kernels.cuda.cases import ACT_ORDER, GPUS, KINDS, Kind, launches, own, problem
 
@@ -51,7 +51,7 @@ def test_every_source_compiles(gpu):
         pairs += zip(layer, plan.choose_pair(*layer, plan.choose), strict=True)
     heads = attention.Heads(32, 4, 128, 0.1, window=4096, epsilon=1e-6)
     others = [make(GPUS[gpu], True, heads, 1) for make in (attention.attend_launch, attention.rotary_launch)]
-    others.append(greedy.greedy_launch(GPUS[gpu], True, 1, 128256))
+    others += [sample.launch(GPUS[gpu], dtype, 1, 128256) for dtype in sample.DTYPES]
     norm = NormProblem(0, True, 1, 2048, 1e-6, 2, True)
     others += [norm.launch(GPUS[gpu]), route.launch(GPUS[gpu], norm, 60, 4, False, True, 4)]
     others.append(silu_and_mul.launch(GPUS[gpu], True, 1, 2048))
