@@ -239,6 +239,8 @@ class Engine:
         scheduler.refused = []
         if pool := scheduler.pool:
             pool.shrink()
+        else:
+            self._snapshot.accept_settings()
         if last:
             last.sampled.tolist()  # the next call may come on another CUDA stream
         if self._runners:

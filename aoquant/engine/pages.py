@@ -8,8 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from aoquant.engine.request import Request
-
-PAGE_SIZE = 16  # tokens; the attention kernels give one page to a warp
+from aoquant.kernels.cuda.attention.attention import PAGE_SIZE
 
 
 def pages_for(tokens: int) -> int:

@@ -26,7 +26,7 @@ class Limits(NamedTuple):
 def why_not_fused(model: Any) -> str | None:
     if not graphs.can_capture(model.device):
         return f"the model is on {model.device}, and the fused step needs a CUDA GPU"
-    return causal.why_not_static(model) or llama.why_not(model) or fused_model.why_not(model)
+    return causal.why_not_static(model) or llama.why_not(model) or fused_model.why_not(model, llama.read(model))
 
 
 def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:

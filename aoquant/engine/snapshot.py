@@ -35,7 +35,7 @@ class Snapshot:
         for tensor in chain(model.parameters(), model.buffers()):
             self._add(tensor)
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
-        self._saved_settings = [dict(settings) for settings in self._settings]
+        self.accept_settings()
         self._saved_objects, self._saved_addresses = self._objects(), self._addresses()
         self._saved_versions = self._versions()
         self._saved_values: Tensor | None = None
@@ -49,6 +49,10 @@ class Snapshot:
             return self._settings == self._saved_settings and self._addresses() == self._saved_addresses
         except (RuntimeError, ValueError):  # an attribute holds another tensor or array, which has no truth value
             return False
+
+    def accept_settings(self) -> None:
+        """Take the modules' plain attributes as they are now. Some models' forward passes keep notes in them."""
+        self._saved_settings = [dict(settings) for settings in self._settings]
 
     def same_versions(self) -> bool:
         """Whether torch has counted no write to any tensor."""

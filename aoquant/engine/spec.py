@@ -12,10 +12,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from aoquant.kernels.cuda.norm.rms_norm import Norm
 
-class RmsNorm(NamedTuple):
-    weight: Tensor
-    epsilon: float
+SHARD_HOOKS = "aoquant.parallel."
+
+
+def hook_homes(module: nn.Module) -> list[str]:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return [str(getattr(hook, "__module__", "")) for hook in hooks]
+
+
+def is_split(module: nn.Module) -> bool:
+    """Whether it exchanges values with other ranks, so that its weights do not tell all that it does."""
+    return any(home.startswith(SHARD_HOOKS) for part in module.modules() for home in hook_homes(part))
 
 
 class Attention(NamedTuple):
@@ -26,7 +35,7 @@ class Attention(NamedTuple):
     head_dim: int
     scale: float
     window: int  # how many tokens each one sees, or 0 for all before it
-    qk_norms: tuple[RmsNorm, ...]  # of queries and of keys, or none
+    qk_norms: tuple[Norm, ...]  # of queries and of keys, or none
 
     @property
     def num_heads(self) -> int:
@@ -55,9 +64,9 @@ class Moe(NamedTuple):
 
 
 class LayerSpec(NamedTuple):
-    attention_norm: RmsNorm
+    attention_norm: Norm
     attention: Attention
-    mlp_norm: RmsNorm
+    mlp_norm: Norm
     mlp: Mlp | Moe
 
 
@@ -65,8 +74,9 @@ class ModelSpec(NamedTuple):
     embed: nn.Embedding
     rope: nn.Module
     layers: list[LayerSpec]
-    norm: RmsNorm
+    norm: Norm
     head: nn.Linear
+    is_split: bool  # over several ranks
 
     @property
     def dtype(self) -> torch.dtype:

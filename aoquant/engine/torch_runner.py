@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from aoquant.engine import trial
 from aoquant.engine.batch import Batch, Chunk
-from aoquant.engine.families.llama import is_split
 from aoquant.engine.pages import PAGE_SIZE
-from aoquant.engine.spec import Attention, LayerSpec, Mlp, ModelSpec, RmsNorm
+from aoquant.engine.spec import Attention, LayerSpec, Mlp, ModelSpec, is_split
+from aoquant.kernels.cuda.norm.rms_norm import Norm
 from aoquant.tensor import QuantTensor
 
 _MEMORY_SHARE = 0.5  # of what is free, for the KV cache
@@ -39,7 +39,6 @@ class TorchRunner:
         self._head = _linear(spec.head)
         self._cos = self._sin = torch.empty(0)
         self._num_pages = 0
-        self._split = any(is_split(layer.attention.output) for layer in spec.layers)
 
     def prepare(self, model: Any) -> None:
         trial.check(*trial.run(model, lambda spec: TorchRunner(spec).forward))
@@ -48,7 +47,7 @@ class TorchRunner:
         """Pages are made as they are needed."""
 
     def affordable_pages(self) -> int | None:
-        if self._split:  # every rank must schedule alike, whatever its own memory
+        if self._spec.is_split:  # every rank must schedule alike, whatever its own memory
             return None
         free = psutil.virtual_memory().available * _MEMORY_SHARE
         return self._num_pages + int(free / (self._spec.kv_bytes_per_token * PAGE_SIZE))
@@ -159,8 +158,8 @@ def _spans(chunks: list[Chunk], window: int, device: torch.device) -> list[_Span
     return spans
 
 
-def _rms_norm(x: Tensor, norm: RmsNorm) -> Tensor:
-    return torch.rms_norm(x, x.shape[-1:], None, norm.epsilon).mul_(norm.weight)  # rounded twice, as transformers does
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return torch.rms_norm(x, x.shape[-1:], None, norm.eps).mul_(norm.weight)  # rounded twice, as transformers does
 
 
 def _linear(layer: nn.Linear) -> Callable[[Tensor], Tensor]:

@@ -17,11 +17,13 @@ from aoquant.engine.families import llama
 from aoquant.engine.request import Request
 from aoquant.engine.spec import ModelSpec
 
+Forward = Callable[[Batch, None], Tensor]
+
 _PROMPT, _TOKENS = 3, 7
 _TOLERANCE = 0.15  # of the logits' spread, for the median token; rounding costs about a hundredth
 
 
-def run(model: Any, forward_of: Callable[[ModelSpec], Callable[[Batch, None], Tensor]]) -> tuple[Tensor, Tensor]:
+def run(model: Any, forward_of: Callable[[ModelSpec], Forward]) -> tuple[Tensor, Tensor]:
     """The logits of a short prompt and of a few decode steps through the first layers: the runner's and the model's."""
     model = llama.shallow(model)
     spec = llama.read(model)

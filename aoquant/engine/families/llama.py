@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from aoquant import experts
-from aoquant.engine.spec import Attention, LayerSpec, Mlp, ModelSpec, Moe, RmsNorm
+from aoquant.engine.spec import SHARD_HOOKS, Attention, LayerSpec, Mlp, ModelSpec, Moe, hook_homes, is_split
+from aoquant.kernels.cuda.norm.rms_norm import Norm
 
 # A sliding window holds for the layers that have one in their attention module. In the families marked True, the
 # config's window holds for every layer.
@@ -24,7 +25,6 @@ _WINDOW_IN_CONFIG = {
 _PLAIN = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
 _PLAIN_HOMES = ("torch.nn.modules.", "transformers.activations")
 _IDLE_HOOKS = "transformers.utils.output_capturing"  # they act only when outputs are asked for
-_SHARD_HOOKS = "aoquant.parallel."
 
 
 def why_not(model: Any) -> str | None:
@@ -38,8 +38,8 @@ def why_not(model: Any) -> str | None:
         if not plain and cls.__module__ != f"transformers.models.{family}.modeling_{family}":
             return f"{where} is a {cls.__name__}, which {family} models do not have"
         may_be_split = isinstance(module, nn.Linear) or hasattr(module, "experts") or experts.follows_convention(cls)
-        known = (_IDLE_HOOKS, _SHARD_HOOKS) if may_be_split else _IDLE_HOOKS
-        if "forward" in vars(module) or not all(home.startswith(known) for home in _hook_homes(module)):
+        known = (_IDLE_HOOKS, SHARD_HOOKS) if may_be_split else _IDLE_HOOKS
+        if "forward" in vars(module) or not all(home.startswith(known) for home in hook_homes(module)):
             return f"{where} has a hook"
         if experts.follows_convention(cls) and not experts.is_swiglu(module):
             return f"{where} is not gated by SiLU"
@@ -47,16 +47,6 @@ def why_not(model: Any) -> str | None:
         if weight.dtype != model.dtype:
             return f"{name} is in {weight.dtype}, unlike the rest"
     return None if getattr(model.config, "is_causal", True) else "the model's attention is not causal"
-
-
-def is_split(module: nn.Module) -> bool:
-    """Whether it exchanges values with other ranks, so that its weights do not tell all that it does."""
-    return any(home.startswith(_SHARD_HOOKS) for part in module.modules() for home in _hook_homes(part))
-
-
-def _hook_homes(module: nn.Module) -> list[str]:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return [str(getattr(hook, "__module__", "")) for hook in hooks]
 
 
 def read(model: Any) -> ModelSpec:
@@ -71,7 +61,7 @@ def read(model: Any) -> ModelSpec:
         )
         for layer in body.layers[: config.num_hidden_layers]
     ]
-    return ModelSpec(body.embed_tokens, body.rotary_emb, layers, _norm(body.norm), model.lm_head)
+    return ModelSpec(body.embed_tokens, body.rotary_emb, layers, _norm(body.norm), model.lm_head, is_split(model))
 
 
 def shallow(model: Any) -> Any:
@@ -84,8 +74,8 @@ def shallow(model: Any) -> Any:
     return whole
 
 
-def _norm(module: Any) -> RmsNorm:
-    return RmsNorm(module.weight, module.variance_epsilon)
+def _norm(module: Any) -> Norm:
+    return Norm(module.weight, module.variance_epsilon)
 
 
 def _attention(module: Any, window: int | None) -> Attention:

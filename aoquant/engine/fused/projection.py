@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from aoquant.engine import anatomy
+from aoquant.engine.spec import is_split
 from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.gemm.matmul import FusedInputs, pack_matrices
 from aoquant.kernels.cuda.gemm.packing import TILE_N
@@ -30,10 +30,8 @@ class Projection:
         self._widths = [weight.shape[0] for weight in weights]
         self._biases = [layer.bias for layer in layers]
         self._unbiased = all(bias is None for bias in self._biases)
-        spec = None if any(map(anatomy.is_split, layers)) else _stacked(weights)
+        spec = None if any(map(is_split, layers)) else _stacked(weights)
         self._key = spec.key if spec else None
-        # A launch reads the first matrix's column order alone, so these pairs must stay equal.
-        self.same_orders = [(weights[0].order, each.order) for each in weights[1:] if spec and spec.reordered]
         if self._key:
             self._marlin, self._packed = weights[0].plan.kernel, weights[0].packed
             later = zip(weights[1:], self._biases[1:], accumulate(self._widths), strict=False)
@@ -43,27 +41,27 @@ class Projection:
         y = self._fused(x)
         return [layer(x) for layer in self._layers] if y is None else self._apart(y)
 
-    def after_norm(self, stream: Residual, norm: Norm) -> tuple[Residual, Sequence[Tensor]]:
-        if not stream.pending and (y := self._fused(stream.base, norm)) is not None:
-            return stream, self._apart(y)
-        stream, x = add_rms_norm(stream, norm)
-        return stream, self(x)
+    def after_norm(self, residual: Residual, norm: Norm) -> tuple[Residual, Sequence[Tensor]]:
+        if not residual.pending and (y := self._fused(residual.base, norm)) is not None:
+            return residual, self._apart(y)
+        residual, x = add_rms_norm(residual, norm)
+        return residual, self(x)
 
     def gated(self, x: Tensor) -> Tensor:
         """`silu(first(x)) * second(x)`"""
         y = self._fused(x, gated=True)
         return silu_and_mul(*self(x)) if y is None else y
 
-    def gated_after_norm(self, stream: Residual, norm: Norm) -> tuple[Residual, Tensor]:
-        if not stream.pending and (y := self._fused(stream.base, norm, gated=True)) is not None:
-            return stream, y
-        stream, x = add_rms_norm(stream, norm)
-        return stream, self.gated(x)
+    def gated_after_norm(self, residual: Residual, norm: Norm) -> tuple[Residual, Tensor]:
+        if not residual.pending and (y := self._fused(residual.base, norm, gated=True)) is not None:
+            return residual, y
+        residual, x = add_rms_norm(residual, norm)
+        return residual, self.gated(x)
 
-    def onto(self, stream: Residual, x: Tensor, shares: Tensor | None = None) -> Residual:
-        """The stream plus the one layer's output, each row of which is multiplied by its float32 share."""
-        y = self._fused(x, residual=stream.base, shares=shares)
-        return stream.plus(self(x)[0], shares) if y is None else stream._replace(base=y)
+    def onto(self, residual: Residual, x: Tensor, row_weights: Tensor | None = None) -> Residual:
+        """The residual plus the one layer's output, each row of which is multiplied by its float32 weight."""
+        y = self._fused(x, base=residual.base, row_weights=row_weights)
+        return residual.plus(self(x)[0], row_weights) if y is None else residual._replace(base=y)
 
     def _apart(self, y: Tensor) -> Sequence[Tensor]:
         return y.split_with_sizes(self._widths, 1) if len(self._widths) > 1 else [y]
@@ -73,11 +71,11 @@ class Projection:
         x: Tensor,
         norm: Norm | None = None,
         gated: bool = False,
-        residual: Tensor | None = None,
-        shares: Tensor | None = None,
+        base: Tensor | None = None,
+        row_weights: Tensor | None = None,
     ) -> Tensor | None:
-        """The result of one product that does all this, or None if there is no such product."""
-        weighted = shares is not None
+        """The result of one matmul that does all this, or None if there is none."""
+        weighted = row_weights is not None
         if not self._key or ((gated or weighted) and not self._unbiased):
             return None
         matmul = self._marlin.fused(
@@ -88,13 +86,13 @@ class Projection:
             merged=len(self._layers) > 1,
             norm_eps=norm and norm.eps,
             gated=gated,
-            residual=residual is not None,
+            residual=base is not None,
             weighted=weighted,
             fp32_topk_weights=weighted,
         )
         if matmul is None:
             return None
-        fused = FusedInputs(None, None, shares, norm.weight if norm else None, residual, self._later)
+        fused = FusedInputs(None, None, row_weights, norm.weight if norm else None, base, self._later)
         return matmul(x, self._packed, self._biases[0], fused)
 
 

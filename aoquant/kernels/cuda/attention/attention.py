@@ -1,4 +1,8 @@
-"""Causal attention with rotary positions over a cache that never moves: for a prompt, and for one new token a row."""
+"""Causal attention with RoPE over a paged KV cache: one kernel for decode steps, and two for steps with prompts.
+
+All that differs between steps is read on the device, from int64 rows of `TOKEN` and `TILE`. They hold addresses, so a
+captured graph stays valid when the cache grows.
+"""
 
 from __future__ import annotations
 
@@ -12,136 +16,131 @@ from torch import Tensor
 
 from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Program, Source, Struct, bind, on_half_sm
 
-WIDEST_HEAD = 128
-_MOST_BLOCKS = 32  # that share one head's tokens
+PAGE_SIZE = 16  # tokens
+MAX_HEAD_DIM, MAX_GROUP = 128, 128
+_MAX_SPLITS = 32  # blocks that share one head's pages
+
+TOKEN = Struct(
+    "Token",
+    cos_sin="const u32*",  # its row of the cos_sin_cache
+    slot="u16*",  # its place in its page
+    pages="const u16* const*",  # its sequence's page table
+    position="i64",  # -1 for padding, which needs a slot and a page table all the same
+)
+TILE = Struct("Tile", first_token="i64", count="i64")  # a run of one sequence's tokens; with no count, unused
 _ARGS = Struct(
-    inputs=("const u16*", 3),
+    uses=(TOKEN, TILE),
+    qkv=("const u16*", 3),
     strides=("i64", 3),  # values from one token to the next
     norms=("const u16*", 2),
-    cos_sin_cache="const u32*",  # [positions, HEAD_DIM / 2]: a cosine and a sine
-    cache="u16*",  # [rows, keys then values, NUM_KV_HEADS, columns, HEAD_DIM]
-    columns="i64",
-    starts="const i64*",  # [rows]: the column of each row's first token
+    tokens="const Token*",
+    tiles="const Tile*",
+    layer_offset="i64",  # values from a page's address to this layer's part of it
     y="u16*",
-    length="i64",  # rope.cu: tokens in a row
-    column="const i64*",  # decode_attention.cu: where the new tokens go
     parts="float2*",
     finished="u32*",  # zero between launches
-    rows="i64",
-    blocks="i64",  # for each piece of work
+    num_tokens="int",
+    max_splits="int",
 )
-ROPE, DECODE_ATTENTION = Source(__file__, "rope", _ARGS), Source(__file__, "decode_attention", _ARGS)
+DECODE, ROPE, PREFILL = (
+    Source(__file__, name, _ARGS) for name in ("decode_attention", "rope_and_cache", "prefill_attention")
+)
 
 
 class Heads(NamedTuple):
-    """The shape of one attention layer: how many heads of each kind, and of what width."""
+    """The shape of one attention layer."""
 
-    queries: int
-    keys: int
-    width: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     scale: float
     window: int = 0  # how many tokens each one sees, or 0 for all before it
-    epsilon: float | None = None  # of the norms of queries and keys, if it has them
+    eps: float | None = None  # of the norms of queries and keys, if it has them
 
     @property
     def group(self) -> int:
-        return self.queries // self.keys
-
-
-def _program(source: Source, gpu: Gpu, bf16: bool, heads: Heads, **more: float) -> Program:
-    shape = {"NUM_HEADS": heads.queries, "NUM_KV_HEADS": heads.keys, "HEAD_DIM": heads.width}
-    return source.program(gpu, bf16, **shape, QK_NORM=heads.epsilon is not None, EPS=float(heads.epsilon or 0), **more)
-
-
-def rotary_launch(gpu: Gpu, bf16: bool, heads: Heads, tokens: int) -> Launch:
-    return Launch(_program(ROPE, gpu, bf16, heads), (tokens, -(-(heads.queries + 2 * heads.keys) // 8)), 256)
-
-
-def _blocks(gpu: Gpu, heads: Heads, rows: int) -> tuple[int, int]:
-    """The pieces of work of decode_attention.cu, and the blocks of each."""
-    pieces = rows * heads.keys * -(-heads.group // 8)
-    return pieces, max(1, min(gpu.num_sms // pieces, _MOST_BLOCKS))
-
-
-def attend_launch(gpu: Gpu, bf16: bool, heads: Heads, rows: int) -> Launch:
-    scale = heads.scale * math.log2(math.e)
-    code = _program(DECODE_ATTENTION, gpu, bf16, heads, SCALE=scale, WINDOW=heads.window)
-    waiting = 9 * 4096 * -(-heads.width // 64)  # 16 tokens' keys and values for each warp, and the new token's parts
-    launch = Launch(code, (math.prod(_blocks(gpu, heads, rows)), 1), 256, smem_bytes=waiting)
-    return on_half_sm(gpu, launch) if gpu.prefers_half_sm(heads.queries * heads.width, rows) else launch
+        return self.num_heads // self.num_kv_heads
 
 
 class Layer(NamedTuple):
     heads: Heads
     norms: Sequence[Tensor]  # the weights for queries and for keys, or none
-    cache: Tensor  # [rows, 2, heads.keys, columns, width]; what was not written yet may hold anything
+    offset: int  # see `layer_offset`
 
 
-class AttentionKernels:
+def _program(source: Source, gpu: Gpu, bf16: bool, heads: Heads, **more: int) -> Program:
+    shape = {"NUM_HEADS": heads.num_heads, "NUM_KV_HEADS": heads.num_kv_heads, "HEAD_DIM": heads.head_dim}
+    norm = {"QK_NORM": heads.eps is not None, "EPS": float(heads.eps or 0)}
+    scores = {"SCALE": heads.scale * math.log2(math.e), "WINDOW": heads.window}
+    return source.program(gpu, bf16, **shape, **norm, **scores, PAGE_SIZE=PAGE_SIZE, **more)
+
+
+def decode_launch(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int) -> Launch:
+    pieces = num_tokens * heads.num_kv_heads * -(-heads.group // 8)
+    splits = max(1, min(gpu.num_sms // pieces, _MAX_SPLITS))
+    smem_bytes = 9 * 4096 * -(-heads.head_dim // 64)  # a page for each warp, and the new token's parts
+    constants = {"num_tokens": num_tokens, "max_splits": splits}
+    launch = Launch(_program(DECODE, gpu, bf16, heads), (pieces * splits, 1), 256, constants, smem_bytes)
+    return on_half_sm(gpu, launch) if gpu.prefers_half_sm(heads.num_heads * heads.head_dim, num_tokens) else launch
+
+
+def rope_launch(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int) -> Launch:
+    return Launch(_program(ROPE, gpu, bf16, heads), (num_tokens, 1), 256)
+
+
+def _block_m(gpu: Gpu, heads: Heads, num_tokens: int) -> int:
+    """Higher blocks read shared memory less often, and lower ones fill the GPU sooner."""
+    return 64 if heads.group <= 64 and num_tokens * heads.num_heads < 256 * gpu.num_sms else 128
+
+
+def tile_tokens(gpu: Gpu, heads: Heads, num_tokens: int) -> int:
+    """The most tokens in a tile of a step of `num_tokens`."""
+    return _block_m(gpu, heads, num_tokens) // heads.group
+
+
+def prefill_launch(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int, num_tiles: int) -> Launch:
+    block_m = _block_m(gpu, heads, num_tokens)
+    smem_bytes = (block_m + 4 * 64) * 128 * -(-heads.head_dim // 64)  # the queries, and two stages of keys and values
+    program = _program(PREFILL, gpu, bf16, heads, M_TILES=block_m // 64)
+    return Launch(program, (num_tiles * heads.num_kv_heads, 1), 128, smem_bytes=smem_bytes)
+
+
+class PagedAttention:
     """For one device and dtype. Its launches must not run on two CUDA streams at once.
 
-    `cos_sin_cache` is `[positions, width / 2, 2]`. `inputs` are the queries, keys and values, each
-    `[tokens, heads * width]` with any stride between tokens. `starts` holds the column of each row's first token.
+    `qkv` are `[tokens, heads * head_dim]` with any stride between tokens. Calling a method twice does no harm.
     """
 
-    def __init__(self, gpu: Gpu, cos_sin_cache: Tensor) -> None:
-        bf16, device = cos_sin_cache.dtype == torch.bfloat16, cos_sin_cache.get_device()
+    def __init__(self, like: Tensor) -> None:
+        bf16, device = like.dtype == torch.bfloat16, like.get_device()
+        self.gpu = gpu = Gpu.of(device)
 
-        def prepare_attend(heads: Heads, rows: int) -> tuple[Launcher, int, int]:
-            return bind(attend_launch(gpu, bf16, heads, rows), device), *_blocks(gpu, heads, rows)
+        def bind_prefill(heads: Heads, num_tokens: int, num_tiles: int) -> tuple[Launcher, Launcher]:
+            rope = bind(rope_launch(gpu, bf16, heads, num_tokens), device)
+            return rope, bind(prefill_launch(gpu, bf16, heads, num_tokens, num_tiles), device)
 
-        self._cos_sin_cache, self._attend = cos_sin_cache, lru_cache(256)(prepare_attend)
-        self._rotary = lru_cache(256)(lambda heads, tokens: bind(rotary_launch(gpu, bf16, heads, tokens), device))
-        # Blocks share a head, and so are counted, only if there are fewer heads than processors.
-        self._finished = torch.zeros(gpu.num_sms, dtype=torch.int32, device=cos_sin_cache.device)
+        self._decode = lru_cache(256)(lambda *key: bind(decode_launch(gpu, bf16, *key), device))
+        self._prefill = lru_cache(256)(bind_prefill)
+        # Pages are split only while each block has an SM to itself.
+        self._finished = like.new_zeros(gpu.num_sms, dtype=torch.int32)
+        self._parts = like.new_empty(gpu.num_sms, 8, MAX_HEAD_DIM + 2, dtype=torch.float32)
 
-    def attend(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, column: Tensor) -> Tensor:
-        """Write one token a row at `column`, and give its attention. Calling it twice does no harm."""
-        launcher, pieces, blocks = self._attend(layer.heads, len(starts))
-        size = pieces * blocks * 8 * (layer.heads.width + 2)
-        y, parts = inputs[0].new_empty(inputs[0].shape), starts.new_empty(size, dtype=torch.float32)
-        common = self._common(layer, inputs, starts, y)
-        launcher(**common, column=column, parts=parts, finished=self._finished, rows=len(starts), blocks=blocks)
+    def decode(self, layer: Layer, qkv: Sequence[Tensor], tokens: Tensor) -> Tensor:
+        """Write one token of each sequence to the cache, and give its attention."""
+        y = qkv[0].new_empty(qkv[0].shape)
+        launcher = self._decode(layer.heads, len(y))
+        launcher(**_inputs(layer, qkv, tokens), y=y, parts=self._parts, finished=self._finished)
         return y
 
-    def prefill(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, mask: Tensor | None) -> Tensor:
-        """Write each row's tokens from column 0, and give their attention. `mask` is from `prompt_mask`."""
-        heads, rows, tokens = layer.heads, len(starts), len(inputs[0])
-        queries = inputs[0].new_empty(rows, length := tokens // rows, heads.queries, heads.width)
-        self._rotary(heads, tokens)(**self._common(layer, inputs, starts, queries), length=length)
-        states = layer.cache[:rows, :, :, :length]
-        if mask is not None:  # of torch's fast kernels, the one that takes a mask does not share keys
-            states = states.repeat_interleave(heads.group, 2)
-        out = torch.nn.functional.scaled_dot_product_attention(
-            queries.transpose(1, 2),
-            states[:, 0],
-            states[:, 1],
-            attn_mask=mask,
-            is_causal=mask is None,
-            scale=heads.scale,
-            enable_gqa=mask is None and heads.group > 1,
-        )
-        return out.transpose(1, 2).reshape(tokens, -1)
-
-    def _common(self, layer: Layer, inputs: Sequence[Tensor], starts: Tensor, y: Tensor) -> dict[str, object]:
-        """The arguments that both kernels read."""
-        return {
-            "inputs": inputs,
-            "strides": [each.stride(0) for each in inputs],
-            "norms": layer.norms or (None, None),
-            "cos_sin_cache": self._cos_sin_cache,
-            "cache": layer.cache,
-            "columns": layer.cache.shape[3],
-            "starts": starts,
-            "y": y,
-        }
+    def prefill(self, layer: Layer, qkv: Sequence[Tensor], tokens: Tensor, tiles: Tensor) -> Tensor:
+        """The same for any tokens, which `tiles` cover. All are written before any is read."""
+        queries, y = qkv[0].new_empty(qkv[0].shape), qkv[0].new_empty(qkv[0].shape)
+        rope, attend = self._prefill(layer.heads, len(y), len(tiles))
+        rope(**_inputs(layer, qkv, tokens), y=queries)
+        attend(qkv=(queries, None, None), tokens=tokens, tiles=tiles, layer_offset=layer.offset, y=y)
+        return y
 
 
-def prompt_mask(starts: Tensor, length: int, window: int, padded: bool) -> Tensor | None:
-    """Which tokens each one sees, or None if all before it. `padded` is whether any row starts late."""
-    if not 0 < window < length and not padded:
-        return None
-    columns = torch.arange(length, device=starts.device)
-    back = columns[:, None] - columns
-    # Padding sees itself, since a token that saw nothing could become NaN.
-    return (back >= 0) & (back < (window or length)) & (columns >= starts[:, None, None, None]) | (back == 0)
+def _inputs(layer: Layer, qkv: Sequence[Tensor], tokens: Tensor) -> dict[str, object]:
+    strides, norms = [each.stride(0) for each in qkv], layer.norms or (None, None)
+    return {"qkv": qkv, "strides": strides, "norms": norms, "tokens": tokens, "layer_offset": layer.offset}

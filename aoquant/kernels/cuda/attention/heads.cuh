@@ -1,20 +1,31 @@
-// What decode_attention.cu and rope.cu share: their argument, and making one head's query, key or value ready for attention.
+// What the attention kernels share: the shape of the heads, the layout of a page, and RoPE.
 //
-// HEAD_DIM: of a head, a multiple of 8 up to 128.  NUM_HEADS, NUM_KV_HEADS: their numbers.  QK_NORM: queries and keys have norms.
+// A page holds PAGE_SIZE tokens of one sequence. Its address is that of its first layer, and each layer's part is
+//
+//   [keys, values][NUM_KV_HEADS][PAGE_SIZE][HEAD_DIM]
 #pragma once
 #include "rms.cuh"
 
 constexpr int HEAD_DIM = Config::HEAD_DIM, NUM_HEADS = Config::NUM_HEADS, NUM_KV_HEADS = Config::NUM_KV_HEADS;
+constexpr int PAGE_SIZE = Config::PAGE_SIZE;
+constexpr int GROUP = NUM_HEADS / NUM_KV_HEADS;       // query heads that share their keys and values
+constexpr int PADDED_DIM = (HEAD_DIM + 63) / 64 * 64;  // with zeros
+constexpr float NO_SCORE = -1e30f;
+static_assert(HEAD_DIM % 8 == 0 && HEAD_DIM <= 128, "heads are read 16 bytes at a time, and held in registers");
+static_assert(NUM_HEADS % NUM_KV_HEADS == 0);
+static_assert(PAGE_SIZE == 16, "a page is one tensor-core operand high");
+
 enum { QUERY, KEY, VALUE };
 
-INLINE u16* cached(const Args& args, int row, int kind, int head) {
-  return args.cache + ((i64)(row * 2 + kind - KEY) * NUM_KV_HEADS + head) * args.columns * HEAD_DIM;
+// From the address of a page, or of a token's slot in it, to this layer's keys or values of one head.
+INLINE i64 head_offset(const Args& args, int kind, int kv_head) {
+  return args.layer_offset + ((kind - KEY) * NUM_KV_HEADS + kv_head) * PAGE_SIZE * HEAD_DIM;
 }
 
-// A warp holds a head. Value i turns with value i + HEAD_DIM / 2, so a lane holds the two as a pair.
-struct Rotary {
+// One token's QK norm and RoPE. A warp holds a head. Value i turns with value i + HEAD_DIM / 2, so a lane holds both.
+struct Rope {
   static constexpr int HALF_DIM = HEAD_DIM / 2, PAIRS = (HALF_DIM + 31) / 32;
-  u32 turns[PAIRS], norms[2][PAIRS];
+  u32 cos_sin[PAIRS], norms[2][PAIRS];
   int lane;
 
   INLINE u32 pair(const u16* from, int i) const {
@@ -22,30 +33,41 @@ struct Rotary {
     return at < HALF_DIM ? __ldcg(from + at) | (u32)__ldcg(from + at + HALF_DIM) << 16 : 0;
   }
 
-  INLINE Rotary(const Args& args, int position, int lane) : lane(lane) {
+  INLINE Rope(const Args& args, const Token& token, int lane) : lane(lane) {
     UNROLL for (int i = 0; i < PAIRS; i++) {
-      turns[i] = args.cos_sin_cache[(i64)position * HALF_DIM + min(i * 32 + lane, HALF_DIM - 1)];
-      UNROLL for (int kind = QUERY; kind <= KEY; kind++) norms[kind][i] = Config::QK_NORM ? pair(args.norms[kind], i) : 0;
+      cos_sin[i] = token.cos_sin[min(i * 32 + lane, HALF_DIM - 1)];
+      norms[QUERY][i] = Config::QK_NORM ? pair(args.norms[QUERY], i) : 0;
+      norms[KEY][i] = Config::QK_NORM ? pair(args.norms[KEY], i) : 0;
     }
   }
 
-  // Writes the head to `to`, and to `also` unless that is null.
-  INLINE void apply(const Args& args, i64 token, int kind, int head, u16* to, u16* also) const {
-    u32 pairs[PAIRS];
-    float squares = 0;
+  INLINE void load(u32 (&pairs)[PAIRS], const Args& args, i64 token, int kind, int head) const {
     UNROLL for (int i = 0; i < PAIRS; i++) {
-      pairs[i] = pair(args.inputs[kind] + token * args.strides[kind] + head * HEAD_DIM, i);
-      squares += dot(pairs[i], pairs[i]);
+      pairs[i] = pair(args.qkv[kind] + token * args.strides[kind] + head * HEAD_DIM, i);
     }
+  }
+
+  // Values pass unchanged.
+  INLINE void apply(u32 (&pairs)[PAIRS], int kind) const {
+    float squares = 0;
+    UNROLL for (int i = 0; i < PAIRS; i++) squares += dot(pairs[i], pairs[i]);
     const float scale = Config::QK_NORM ? rms_scale(warp_sum(squares), HEAD_DIM) : 1;
     UNROLL for (int i = 0; i < PAIRS; i++) {
-      const u32 v = Config::QK_NORM ? normed(pairs[i], scale, kind == QUERY ? norms[QUERY][i] : norms[KEY][i]) : pairs[i];
-      const float cosine = low(turns[i]), sine = high(turns[i]);
+      const u32 weights = kind == QUERY ? norms[QUERY][i] : norms[KEY][i];
+      const u32 v = Config::QK_NORM ? normed(pairs[i], scale, weights) : pairs[i];
+      const float cosine = low(cos_sin[i]), sine = high(cos_sin[i]);
       const u32 turned = pair_of(low(v) * cosine - high(v) * sine, high(v) * cosine + low(v) * sine);
-      const u32 out = kind == VALUE ? pairs[i] : turned;
+      pairs[i] = kind == VALUE ? pairs[i] : turned;
+    }
+  }
+
+  INLINE void store(const u32 (&pairs)[PAIRS], u16* to) const {
+    UNROLL for (int i = 0; i < PAIRS; i++) {
       const int at = i * 32 + lane;
-      if (at < HALF_DIM) to[at] = out, to[at + HALF_DIM] = out >> 16;
-      if (at < HALF_DIM && also) also[at] = out, also[at + HALF_DIM] = out >> 16;
+      if (at < HALF_DIM) {
+        to[at] = pairs[i];
+        to[at + HALF_DIM] = pairs[i] >> 16;
+      }
     }
   }
 };

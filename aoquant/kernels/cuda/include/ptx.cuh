@@ -49,6 +49,10 @@ INLINE u32 fma2(u32 a, u32 b, u32 c) {
 constexpr u32 ONES = BF16 ? 0x3f803f80 : 0x3c003c00, SIGNS = 0x80008000;
 INLINE u32 add2(u32 a, u32 b) { return fma2(a, ONES, b); }
 INLINE u32 mul2(u32 a, u32 b) { return fma2(a, b, SIGNS); }
+INLINE float fast_exp2(float x) {  // one instruction, which flushes denormal results to zero
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 INLINE float silu(float x) { return __fdividef(x, 1 + __expf(fminf(-x, 80.f))); }
 
 // ---- bits ----
@@ -263,6 +267,12 @@ template <int PENDING> INLINE void wgmma_wait() {
 INLINE uint4 ldmatrix_x4(u32 address) {
   uint4 v;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;
+}
+INLINE uint4 ldmatrix_x4_trans(u32 address) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
   return v;
 }

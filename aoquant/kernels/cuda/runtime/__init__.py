@@ -2,7 +2,7 @@
 
 from aoquant.kernels.cuda.runtime.arguments import Struct
 from aoquant.kernels.cuda.runtime.gpu import Gpu
-from aoquant.kernels.cuda.runtime.launch import Launch, Launcher, TmaBox, bind, on_half_sm
+from aoquant.kernels.cuda.runtime.launch import Launch, Launcher, TmaBox, bind, on_half_sm, precompiling
 from aoquant.kernels.cuda.runtime.source import Program, Source
 
-__all__ = ["Gpu", "Launch", "Launcher", "Program", "Source", "Struct", "TmaBox", "bind", "on_half_sm"]
+__all__ = ["Gpu", "Launch", "Launcher", "Program", "Source", "Struct", "TmaBox", "bind", "on_half_sm", "precompiling"]

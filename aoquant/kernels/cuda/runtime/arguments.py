@@ -16,16 +16,19 @@ class Struct:
 
     A pointer is given as a tensor or None, an array as a sequence, and nested structs as the bytes from their `pack`.
     A "TensorMap" called `x_map` is not given: it is encoded from the fields `x` and `x_stride`.
+    `uses` names the structs that its pointers point to.
     """
 
     declaration: str  # in CUDA C++
 
-    def __init__(self, name: str = "Args", /, **fields: str | tuple[str | Struct, int]) -> None:
+    def __init__(
+        self, name: str = "Args", /, uses: tuple[Struct, ...] = (), **fields: str | tuple[str | Struct, int]
+    ) -> None:
         self.name, self.fields = name, fields
         self._format, self._alignment = "", 1
         self._defaults: dict[str, object] = {}
         self._values: list[str] = []  # the Python expression of each item of the format
-        nested, members = "", ""
+        nested, members = "".join(each.declaration for each in uses), ""
         for field, declared in fields.items():
             kind, length = (declared, 0) if isinstance(declared, str) else declared
             nested += kind.declaration if isinstance(kind, Struct) else ""

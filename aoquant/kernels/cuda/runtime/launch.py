@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -16,6 +19,13 @@ from aoquant.kernels.cuda.runtime.gpu import Gpu
 from aoquant.kernels.cuda.runtime.source import Program
 
 Launcher = Callable[..., None]  # takes the kernel's arguments by name, and launches it on torch's current stream
+
+
+class _DryRun(threading.local):
+    kernels: set[tuple[Program, int]] | None = None
+
+
+_dry_run = _DryRun()
 
 
 class TmaBox(NamedTuple):
@@ -55,8 +65,35 @@ def bind(launch: Launch, device: int) -> Launcher:
     """Compile and load the kernel, so that a call only fills in its arguments and the stream."""
     args = launch.program.source.args
     buffer = ctypes.create_string_buffer(args.size)
-    tensor_map = partial(_tensor_map, device, launch.tma_box)
-    return args.filler(buffer, _sender(launch, device, buffer), launch.constants, tensor_map)
+    sender = _sender(launch, device, buffer) if _dry_run.kernels is None else None
+
+    def send() -> None:
+        nonlocal sender
+        if _dry_run.kernels is not None:
+            return _dry_run.kernels.add((launch.program, device))
+        sender = sender or _sender(launch, device, buffer)
+        sender()
+
+    return args.filler(buffer, send, launch.constants, partial(_tensor_map, device, launch.tma_box))
+
+
+@contextlib.contextmanager
+def precompiling() -> Iterator[None]:
+    """A dry run: this thread's kernels are only noted, and leave garbage. At the end all are compiled side by side."""
+    kernels = _dry_run.kernels = set()
+    try:
+        yield
+    finally:
+        _dry_run.kernels = None
+    _load_all(kernels)
+
+
+def _load_all(kernels: set[tuple[Program, int]]) -> None:
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 32))
+    try:
+        list(pool.map(lambda kernel: _function(*kernel), kernels))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _sender(launch: Launch, device: int, buffer: ctypes.Array[ctypes.c_char]) -> Callable[[], None]:

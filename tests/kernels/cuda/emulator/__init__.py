@@ -85,4 +85,5 @@ def emulate(monkeypatch):
     monkeypatch.setattr(kernels, "_PREFERENCE", [marlin, *kernels._PREFERENCE[1:]])
     monkeypatch.setitem(kernels.KERNELS, "marlin", marlin)
     monkeypatch.setattr(launch, "_sender", _sender)
+    monkeypatch.setattr(launch, "_load_all", lambda kernels: None)
     monkeypatch.setattr(Gpu, "of", lambda index, of=Gpu.of: GPU if index < 0 else of(index))

@@ -21,6 +21,7 @@ static u32 fma2(u32 a, u32 b, u32 c) {
   auto one = [&](int at) { return to_half((double)from_half(a >> at) * from_half(b >> at) + from_half(c >> at)); };
   return one(0) | one(16) << 16;
 }
+static float fast_exp2(float x) { return exp2f(x); }
 static u32 mask_xor(u32 word, u32 mask, u32 flip) { return (word & mask) ^ flip; }
 static u32 prmt(u32 a, u32 b, u32 which) {
   u32 out = 0;
@@ -92,6 +93,13 @@ static uint4 ldmatrix_x4(u32 address) {
   const Offer* const all = exchange({address});
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   auto word = [&](int i) { return ((u32*)(shared_memory + all[8 * i + g].words[0]))[t]; };
+  return {word(0), word(1), word(2), word(3)};
+}
+static uint4 ldmatrix_x4_trans(u32 address) {
+  const Offer* const all = exchange({address});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto value = [&](int row) -> u32 { return ((u16*)(shared_memory + all[row].words[0]))[g]; };
+  auto word = [&](int i) { return value(8 * i + 2 * t) | value(8 * i + 2 * t + 1) << 16; };
   return {word(0), word(1), word(2), word(3)};
 }
 static u32 movmatrix_trans(u32 pair) {

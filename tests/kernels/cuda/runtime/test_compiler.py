@@ -49,8 +49,9 @@ def test_every_source_compiles(gpu):
             for role in ({"top_k": 4, "gated": True}, {"sum_top_k": 4})
         ]
         pairs += zip(layer, plan.choose_pair(*layer, plan.choose), strict=True)
-    heads = attention.Heads(32, 4, 128, 0.1, window=4096, epsilon=1e-6)
-    others = [make(GPUS[gpu], True, heads, 1) for make in (attention.attend_launch, attention.rotary_launch)]
+    heads = attention.Heads(32, 4, 128, 0.1, window=4096, eps=1e-6)
+    others = [make(GPUS[gpu], True, heads, 1) for make in (attention.decode_launch, attention.rope_launch)]
+    others += [attention.prefill_launch(GPUS[gpu], True, heads, tokens, 1) for tokens in (16, 2048)]
     others += [sample.launch(GPUS[gpu], dtype, 1, 128256) for dtype in sample.DTYPES]
     norm = NormProblem(0, True, 1, 2048, 1e-6, 2, True)
     others += [norm.launch(GPUS[gpu]), route.launch(GPUS[gpu], norm, 60, 4, False, True, 4)]
