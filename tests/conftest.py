@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -23,3 +25,14 @@ def marlin_device(request, monkeypatch):
 
     emulate(monkeypatch)
     return torch.device("cpu")
+
+
+@pytest.fixture
+def fused_device(marlin_device, monkeypatch):
+    """A device on which the engine takes the fused runner. On the CPU, a graph's replay runs its Python again."""
+    from aoquant.engine import graphs
+
+    if marlin_device.type == "cpu":
+        monkeypatch.setattr(graphs, "can_capture", lambda device: True)
+        monkeypatch.setattr(graphs, "capture", lambda run, keep, *_: SimpleNamespace(replay=lambda: keep(run())))
+    return marlin_device

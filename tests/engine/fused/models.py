@@ -3,7 +3,11 @@
 import torch
 
 from aoquant import apply_quant
-from aoquant.engine.fused.model import FusedModel
+from aoquant.engine.families import llama
+from aoquant.engine.fused.runner import FusedRunner
+from aoquant.engine.pages import PagePool
+from aoquant.engine.request import Request
+from aoquant.engine.scheduler import Scheduler
 from tests.models import VOCABULARY, tiny
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
@@ -41,8 +45,11 @@ def build(family, device, string="int4wo-128", dtype=torch.float16, **config):
 
 
 @torch.no_grad()
-def errors(model, inputs, steps, shift=0):
-    """After the prompt and after each further token, how far each row's logits are from the model's own."""
+def errors(model, inputs, steps, shift=0, runner=None, budget=32):
+    """After the prompt and after each further token, how far each row's logits are from the model's own.
+
+    The prompts are cut to the token `budget`, so the first rows decode beside chunks of the last.
+    """
     ids, mask = inputs["input_ids"], torch.nn.functional.pad(inputs["attention_mask"], (0, steps), value=1)
     rows, length = ids.shape
     ids = torch.cat([ids, torch.randint(3, VOCABULARY, (rows, steps)).to(ids.device)], 1)
@@ -50,8 +57,18 @@ def errors(model, inputs, steps, shift=0):
     positions[:, length:] += shift
     wanted = model(ids, attention_mask=mask, position_ids=positions).logits[:, length - 1 :].float()
 
-    fused, starts = FusedModel(model, length + steps), (1 - mask).sum(1)
-    fused.make_room(rows)
-    found = [fused.prefill(ids[:, :length], starts)]
-    found += [fused(ids[:, [column]], starts.new_tensor([column]), starts) for column in range(length, length + steps)]
-    return (torch.stack(found, 1) - wanted).norm(dim=2) / wanted.norm(dim=2)
+    if runner is None:
+        runner = FusedRunner(llama.read(model), rows, budget)
+        runner._build()
+    scheduler, lengths = Scheduler(PagePool(10**6), rows, budget), inputs["attention_mask"].sum(1).tolist()
+    requests = [
+        Request(row[length - own : length], steps + 1, None) for row, own in zip(ids.tolist(), lengths, strict=True)
+    ]
+    scheduler.waiting.extend(requests)
+    found, following = torch.full_like(wanted, torch.nan), ids[:, length:].tolist()
+    while batch := scheduler.schedule({}):
+        for request, logits in zip(batch.sampled, runner.forward(batch, None), strict=True):
+            row, step = requests.index(request), len(request.new_tokens)
+            found[row, step] = logits
+            request.tokens += following[row][step : step + 1]
+    return (found - wanted).norm(dim=2) / wanted.norm(dim=2)

@@ -1,0 +1,73 @@
+"""The engine on the plain-torch runner, in float32, against transformers' own loop."""
+
+import random
+
+import pytest
+import torch
+
+from aoquant import apply_quant
+from aoquant.engine.engine import Engine
+from aoquant.engine.families import llama
+from aoquant.engine.request import Request
+from aoquant.engine.torch_runner import TorchRunner
+from tests.engine.batches import lively, padded
+from tests.engine.fused.models import CONFIGS, build, errors
+from tests.models import VOCABULARY
+
+pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
+
+
+def alone(model, request):
+    ids = torch.tensor([request.tokens[: request.prompt_length]])
+    options = {"max_new_tokens": request.max_new_tokens, "eos_token_id": list(request.eos_token_ids) or None}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0].tolist()
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_logits_match_at_each_of_64_steps(family):
+    model = build(family, "cpu", None, torch.float32)
+    assert errors(model, padded(), 64, runner=TorchRunner(llama.read(model)), budget=5).max() < 1e-5
+
+
+def test_the_check_fails_on_a_wrong_window():
+    model = build("mistral", "cpu", None, torch.float32)
+    runner = TorchRunner(llama.read(model))
+    model.config.sliding_window += 1
+    assert errors(model, padded(), 8, runner=runner)[:, -1].min() > 0.01
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_greedy_tokens_under_random_arrivals_chunks_cancellations_prefixes_and_few_pages(seed):
+    rng, family = random.Random(seed), list(CONFIGS)[seed % len(CONFIGS)]
+    model = lively(family, **CONFIGS[family])
+    model = apply_quant(model, "int4wo-32", kernel="reference") if seed % 3 == 0 else model
+    limits = {"max_num_seqs": rng.randint(2, 6), "max_batch_tokens": rng.choice([3, 16, 37, 200])}
+    engine = Engine(model, 128, **limits, num_pages=rng.choice([5, 7, None]), cached_tokens=rng.choice([0, 64]))
+    stem, requests = [rng.randrange(3, VOCABULARY) for _ in range(50)], []
+    with engine.running():
+        while len(requests) < 7 or engine.busy:
+            if len(requests) < 7 and rng.random() < 0.4:
+                prompt = stem[: rng.choice([0, 16, 32, 50])] + rng.sample(range(3, VOCABULARY), rng.randint(1, 9))
+                requests.append(Request(prompt, rng.randint(1, 20), eos_token_ids=frozenset(range(3, 7))))
+                engine.add(requests[-1])
+            if requests and rng.random() < 0.03:
+                engine.cancel(rng.choice(requests))
+            engine.step()
+        assert engine.runner.path == "paged" and engine.scheduler.pool.used == 0
+    for request in requests:
+        wanted = alone(model, request)
+        assert request.tokens == (wanted[: len(request.tokens)] if request.finish_reason == "cancelled" else wanted)
+
+
+@pytest.mark.parametrize("num_pages", [3, None])
+def test_lockstep_logits_with_more_rows_than_a_step_or_the_pool_holds(num_pages):
+    model = lively("llama")
+    engine = Engine(model, 64, max_num_seqs=2, max_batch_tokens=16, num_pages=num_pages)
+    requests = [Request(torch.randint(3, VOCABULARY, [length]).tolist(), 4, None) for length in (30, 2, 15, 20, 1)]
+    with engine.running():
+        for request in requests:
+            engine.add(request)
+        for _ in range(4):
+            for request, token in zip(requests, engine.next_logits(requests).argmax(1).tolist(), strict=True):
+                request.tokens.append(token)
+    assert [request.tokens for request in requests] == [alone(model, request) for request in requests]
