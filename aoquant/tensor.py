@@ -27,6 +27,8 @@ class QuantTensor(TorchAOBaseTensor):
     tensor_attribute_names: ClassVar = ["key", "kernel", "experts", "transposed", "dtype", "forced", "remarks"]
     optional_tensor_data_names: ClassVar = ["scales", "zeros", "order"]
 
+    overwrites: ClassVar[int] = 0  # in this process; torch does not count the writes of a dispatch handler
+
     codes: Tensor
     scales: Tensor | None
     zeros: Tensor | None
@@ -182,6 +184,7 @@ class QuantTensor(TorchAOBaseTensor):
         for mine, theirs in zip(self.packed, packed, strict=True):
             if mine is not None and theirs is not None:
                 mine.copy_(theirs)
+        QuantTensor.overwrites += 1
         self.written()
 
     def written(self) -> QuantTensor:

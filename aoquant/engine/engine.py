@@ -249,7 +249,7 @@ class Engine:
 
 def out_of_memory(request: Request) -> torch.OutOfMemoryError:
     return torch.OutOfMemoryError(
-        f"the free memory cannot hold the KV cache of one sequence of {request.length} tokens. Shorten it, or free some."
+        f"the free memory cannot hold the KV cache of {request.length} tokens. Shorten the sequence, or free some."
     )
 
 

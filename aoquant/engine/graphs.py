@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 Graph = torch.cuda.CUDAGraph
+_lock = threading.Lock()  # a process can make one capture at a time
 
 
 def can_capture(device: torch.device) -> bool:
@@ -19,20 +21,28 @@ def can_capture(device: torch.device) -> bool:
 
 
 def capture(
-    forward: Callable[[], Tensor], pick: Callable[[Tensor], object], device: torch.device, sibling: Graph | None
+    forward: Callable[[], Tensor],
+    keep: Callable[[Tensor], object],
+    device: torch.device,
+    sibling: Graph | None,
+    may_wait: bool = True,
 ) -> Graph:
-    """A graph of `pick(forward())`, sharing its sibling's memory. `forward` is rehearsed, so it must bear repeating."""
+    """A graph of `keep(forward())`, sharing its sibling's memory. `forward` is run first, so it must bear repeating.
+
+    If it `may_wait` for the device, a second run finds that out. Meanwhile other threads cannot wait either.
+    """
     graph, stream = Graph(), _stream(device)
-    with torch.cuda.device(device):
+    with _lock, torch.cuda.device(device):
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):
                 forward()  # compiles, tunes and loads kernels, none of which a capture allows
-                with _no_waiting():
-                    forward()
+                if may_wait:
+                    with _no_waiting():
+                        forward()
                 pool = None if sibling is None else sibling.pool()
                 with _guarded(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                    pick(forward())
+                    keep(forward())
         finally:
             torch.cuda.current_stream().wait_stream(stream)
     return graph

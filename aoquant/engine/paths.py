@@ -11,6 +11,7 @@ from aoquant.engine.fused import model as fused_model
 from aoquant.engine.fused.runner import FusedRunner
 from aoquant.engine.module.plain import PlainRunner
 from aoquant.engine.module.static import StaticRunner
+from aoquant.engine.snapshot import has_global_hooks
 from aoquant.engine.torch_runner import TorchRunner
 from aoquant.hf import causal
 
@@ -23,10 +24,14 @@ class Limits(NamedTuple):
     max_batch_tokens: int
 
 
+def _why_not_static(model: Any) -> str | None:
+    return "every module has a global hook, which must run" if has_global_hooks() else causal.why_not_static(model)
+
+
 def why_not_fused(model: Any) -> str | None:
     if not graphs.can_capture(model.device):
         return f"the model is on {model.device}, and the fused step needs a CUDA GPU"
-    return causal.why_not_static(model) or llama.why_not(model) or fused_model.why_not(model, llama.read(model))
+    return _why_not_static(model) or llama.why_not(model) or fused_model.why_not(model, llama.read(model))
 
 
 def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:
@@ -40,7 +45,7 @@ def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:
 def every(model: Any, limits: Limits, compile: bool | None) -> tuple[list[Runner], str]:
     capture, plain = graphs.can_capture(model.device), PlainRunner(model, limits.max_length)
     compiles = capture if compile is None else compile
-    if reason := causal.why_not_static(model):
+    if reason := _why_not_static(model):
         return [plain], reason
     ways = [way for way in dict.fromkeys([(compiles, capture), (False, capture)]) if any(way)]
     static = [StaticRunner(model, limits.max_length, limits.max_num_seqs, compile=a, capture=b) for a, b in ways]

@@ -30,7 +30,7 @@ class Request:
 
     tokens: list[int]
     max_new_tokens: int
-    sampling: Sampling | None = Sampling()  # noqa: RUF009
+    sampling: Sampling | None = Sampling()
     eos_token_ids: frozenset[int] = frozenset()
     min_new_tokens: int = 0  # until there are this many, no end token is sampled
     row: int = 0  # its place in a call, which tells equal prompts apart

@@ -14,9 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from aoquant.tensor import QuantTensor
+
 _TABLES = attrgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _TOP_SETTINGS = ("training", "forward", "peft_config", "config")  # the model's other attributes change nothing
 _SMALL = 1 << 16  # elements
+
+
+def has_global_hooks() -> bool:
+    return bool(_global_forward_hooks or _global_forward_pre_hooks)
 
 
 class Snapshot:
@@ -55,7 +61,7 @@ class Snapshot:
         self._saved_settings = [dict(settings) for settings in self._settings]
 
     def same_versions(self) -> bool:
-        """Whether torch has counted no write to any tensor."""
+        """Whether no write to any tensor has been counted."""
         return self._versions() == self._saved_versions
 
     def same_values(self) -> bool:
@@ -90,4 +96,4 @@ class Snapshot:
         return list(map(Tensor.data_ptr, self._tensors))
 
     def _versions(self) -> list[int]:
-        return list(map(attrgetter("_version"), self._counted))
+        return [QuantTensor.overwrites, *map(attrgetter("_version"), self._counted)]

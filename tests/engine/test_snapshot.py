@@ -14,6 +14,7 @@ from aoquant.engine.snapshot import Snapshot
 from tests.engine.batches import lively
 from tests.engine.test_torch_runner import alone
 
+pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
 PROMPT = list(range(3, 43))
 
 

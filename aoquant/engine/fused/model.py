@@ -12,7 +12,7 @@ from aoquant import kernels
 from aoquant.engine.fused.inputs import Inputs
 from aoquant.engine.fused.kv_cache import KvCache
 from aoquant.engine.fused.mlp import fused_mlp
-from aoquant.engine.fused.projection import Projection
+from aoquant.engine.fused.projection import Projection, on_marlin
 from aoquant.engine.spec import LayerSpec, ModelSpec, Moe
 from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.attention import attention
@@ -59,6 +59,10 @@ class FusedModel:
     def __init__(self, spec: ModelSpec, cache: KvCache) -> None:
         self._spec, self._attention, route = spec, PagedAttention(spec.norm.weight), MoeRoute(spec.device)
         self._layers = [_Layer(layer, index * cache.layer_stride, route) for index, layer in enumerate(spec.layers)]
+        stacks = [
+            each for layer in spec.layers if isinstance(layer.mlp, Moe) for each in layer.mlp.experts.parameters()
+        ]
+        self.may_wait = not all(map(on_marlin, stacks))  # other kernels' experts read the routing on the host
 
     def tile_tokens(self, num_tokens: int) -> int:
         return attention.tile_tokens(self._attention.gpu, self._layers[0].attention.heads, num_tokens)

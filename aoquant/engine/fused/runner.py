@@ -107,7 +107,8 @@ class FusedRunner:
         for shape in sorted(set(shapes) - self._graphs.keys(), reverse=True):
             self._fill_with_padding(shape)
             run, keep = partial(self._model, self._inputs.views(shape)), partial(self._outputs.__setitem__, shape)
-            self._graphs[shape] = graphs.capture(run, keep, self._spec.device, next(iter(self._graphs.values()), None))
+            sibling = next(iter(self._graphs.values()), None)
+            self._graphs[shape] = graphs.capture(run, keep, self._spec.device, sibling, self._model.may_wait)
 
 
 def _trial_forward(spec: ModelSpec) -> trial.Forward:

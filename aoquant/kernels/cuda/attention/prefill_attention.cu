@@ -15,20 +15,26 @@ constexpr int VECTORS = PADDED_DIM / 8, ROW_BYTES = VECTORS * 16;
 static_assert(GROUP <= BLOCK_M, "a token's heads must fit in one block");
 
 // Shared memory holds the queries, and then two stages of keys and values, with the swizzle that ldmatrix needs.
-INLINE u32 swizzled(u32 base, int row, int vector) { return base + row * ROW_BYTES + (vector ^ row % 8) * 16; }
+INLINE u32 swizzled(u32 base, u32 row, u32 vector) {
+  return base + row * ROW_BYTES + vector / 8 * 128 + (vector ^ row) % 8 * 16;
+}
+// A lane's address in the 16 x 16 matrix at a constant row and vector, in a form that leaves most of it an immediate.
+INLINE u32 fragment(u32 base, int row, int vector, u32 lane_row, u32 lane_vector) {
+  return swizzled(base, lane_row, vector % 8 + lane_vector) + row * ROW_BYTES + vector / 8 * 128;
+}
 INLINE u32 stage_at(u32 memory, int stage, int kind) {
   return memory + (BLOCK_M + (stage * 2 + kind - KEY) * BLOCK_N) * ROW_BYTES;
 }
 
 // Where a row's query and result lie, in values.
-INLINE i64 row_offset(const Tile& tile, int kv_head, int row) {
-  return ((tile.first_token + row / GROUP) * NUM_HEADS + kv_head * GROUP + row % GROUP) * HEAD_DIM;
+INLINE int row_offset(const Tile& tile, int kv_head, int row) {
+  return (((int)tile.first_token + row / GROUP) * NUM_HEADS + kv_head * GROUP + row % GROUP) * HEAD_DIM;
 }
 
 INLINE void fetch_queries(const Args& args, const Tile& tile, int kv_head, u32 memory) {
   UNROLL for (int i = 0; i < BLOCK_M * VECTORS / THREADS; i++) {
     const int row = (i * THREADS + threadIdx.x) / VECTORS, vector = threadIdx.x % VECTORS;
-    const bool inside = row < tile.count * GROUP && vector * 8 < HEAD_DIM;
+    const bool inside = row < (int)tile.count * GROUP && vector * 8 < HEAD_DIM;
     const u16* const from = args.qkv[QUERY] + (inside ? row_offset(tile, kv_head, row) + vector * 8 : 0);
     cp_async_zfill(swizzled(memory, row, vector), from, inside);
   }
@@ -37,12 +43,13 @@ INLINE void fetch_queries(const Args& args, const Tile& tile, int kv_head, u32 m
 // Only `count` of the page's tokens are read. The rest may hold NaN, which no weight would hide, so they are zeros.
 INLINE void fetch_page(const Args& args, const u16* page, int count, int kv_head, u32 memory, int stage) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int vector = lane % VECTORS, first_row = lane / VECTORS;
+  const u16* const from = pinned(page + head_offset(args, KEY, kv_head) + first_row * HEAD_DIM + vector * 8);
   UNROLL for (int kind = KEY; kind <= VALUE; kind++) {
-    const u16* const from = page + head_offset(args, kind, kv_head);
-    UNROLL for (int i = 0; i < PAGE_SIZE * VECTORS / 32; i++) {
-      const int row = (i * 32 + lane) / VECTORS, vector = lane % VECTORS;
-      const u32 to = swizzled(stage_at(memory, stage, kind), warp * PAGE_SIZE + row, vector);
-      cp_async_zfill(to, from + row * HEAD_DIM + vector * 8, row < count && vector * 8 < HEAD_DIM);
+    UNROLL for (int down = 0; down < PAGE_SIZE; down += 32 / VECTORS) {
+      const u32 to = swizzled(stage_at(memory, stage, kind), warp * PAGE_SIZE + first_row + down, vector);
+      const bool inside = first_row + down < count && vector * 8 < HEAD_DIM;
+      cp_async_zfill(to, from + ((kind - KEY) * NUM_KV_HEADS * PAGE_SIZE + down) * HEAD_DIM, inside);
     }
   }
 }
@@ -63,11 +70,11 @@ struct Rows {
     UNROLL for (int k = 0; k < VECTORS; k += 2) {
       u32 a[M_TILES][4];
       UNROLL for (int m = 0; m < M_TILES; m++) {
-        const uint4 q = ldmatrix_x4(swizzled(queries, first + m * 16 + lane % 16, k + lane / 16));
+        const uint4 q = ldmatrix_x4(fragment(queries, m * 16, k, first + lane % 16, lane / 16));
         UNROLL for (int i = 0; i < 4; i++) a[m][i] = word_of(q, i);
       }
       UNROLL for (int n = 0; n < BLOCK_N / 8; n += 2) {
-        const uint4 b = ldmatrix_x4(swizzled(keys, n * 8 + lane / 16 * 8 + lane % 8, k + lane / 8 % 2));
+        const uint4 b = ldmatrix_x4(fragment(keys, n * 8, k, lane / 16 * 8 + lane % 8, lane / 8 % 2));
         UNROLL for (int m = 0; m < M_TILES; m++) {
           mma(scores[m][n], a[m], b.x, b.y);
           mma(scores[m][n + 1], a[m], b.z, b.w);
@@ -113,7 +120,7 @@ struct Rows {
         a[i / 4][i % 4] = pair_of(two[0], two[1]);
       }
       UNROLL for (int n = 0; n < VECTORS; n += 2) {
-        const uint4 b = ldmatrix_x4_trans(swizzled(values, k * 8 + lane % 16, n + lane / 16));
+        const uint4 b = ldmatrix_x4_trans(fragment(values, k * 8, n, lane % 16, lane / 16));
         UNROLL for (int m = 0; m < M_TILES; m++) {
           mma(sums[m][n], a[m], b.x, b.y);
           mma(sums[m][n + 1], a[m], b.z, b.w);
@@ -131,7 +138,7 @@ struct Rows {
       auto pair = [&](int n) { return pair_of(sums[m][n][half * 2] * factor, sums[m][n][half * 2 + 1] * factor); };
       UNROLL for (int n = 0; n < VECTORS; n += 4) {
         const uint4 vector = transpose_quad({pair(n), pair(n + 1), pair(n + 2), pair(n + 3)});
-        if (row(m, half) < tile.count * GROUP && (n + lane % 4) * 8 < HEAD_DIM) to[n + lane % 4] = vector;
+        if (row(m, half) < (int)tile.count * GROUP && (n + lane % 4) * 8 < HEAD_DIM) to[n + lane % 4] = vector;
       }
     }
   }
@@ -146,8 +153,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) aoquant_prefill_attenti
   const Token token = args.tokens[tile.first_token];
   const int position = token.position, end = position < 0 ? 0 : position + tile.count;
   const int begin = Config::WINDOW ? max(0, position - Config::WINDOW + 1) / PAGE_SIZE * PAGE_SIZE : 0;
-  const int last_page = max(end - 1, 0) / PAGE_SIZE;
-  auto page_at = [&](int first) { return token.pages[min(first / PAGE_SIZE + warp, last_page)]; };
+  auto page_at = [&](int first) {
+    return token.pages[(u32)min(first + warp * PAGE_SIZE, max(end - 1, 0)) / PAGE_SIZE];
+  };
   const u16* page = page_at(begin);
   auto fetch = [&](int first, int stage) {
     if (first < end) fetch_page(args, page, end - first - warp * PAGE_SIZE, kv_head, memory, stage);
@@ -164,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) aoquant_prefill_attenti
     cp_async_wait<0>();
     __syncthreads();
     fetch(first + BLOCK_N, stage ^ 1);
-    if (rows.first >= tile.count * GROUP) continue;
+    if (rows.first >= (int)tile.count * GROUP) continue;
     rows.score(memory, stage_at(memory, stage, KEY));
     if (first + BLOCK_N > position + 1 || (Config::WINDOW && end - first > Config::WINDOW)) rows.mask(position - first);
     rows.soften();
