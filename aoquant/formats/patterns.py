@@ -15,7 +15,7 @@ from aoquant.formats.stored import FormatError
 MAX_PATTERNS = 10_000  # not counting those that spell out one name
 MAX_LENGTH = 100_000  # characters of one pattern, times its counted repeats, which the compiler writes out
 MAX_SECONDS = 2  # of processor time, beyond what ordinary patterns take
-_ORDINARY_MATCH = 20e-6  # seconds: about ten times the usual
+_ORDINARY_MATCH = 60e-6  # seconds: about ten times the usual
 _ORDINARY_COMPILE = 2e-3
 _ONE_NAME = re.compile(r"(?:\w|\\\.)*+\$")
 
