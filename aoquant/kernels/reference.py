@@ -7,7 +7,7 @@ from torch import Tensor
 
 from aoquant.kernels.base import Kernel, Packed, Spec
 from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.weight import Weight, decode_fp8, encode_fp8, has_fp8
 
 
 def quantize_activations(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
@@ -18,7 +18,9 @@ def quantize_activations(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         reach = reach.amax().expand_as(reach)
     scales = (reach * (1 / limit)).clamp(min=2.0**-126)
     steps = (x * scales.reciprocal()).clamp_(-limit, limit)
-    return (steps.round_().to(torch.int8) if scheme.activation == "int8" else steps.to(torch.float8_e4m3fn)), scales
+    if scheme.activation == "int8":
+        return steps.round_().to(torch.int8), scales
+    return steps.to(torch.float8_e4m3fn) if has_fp8(x.device) else decode_fp8(encode_fp8(steps), torch.float32), scales
 
 
 class Reference(Kernel):

@@ -1,8 +1,13 @@
 """Stand-ins on the CPU for aten's CUDA-only matmuls, which refuse what the real ones refuse."""
 
+import functools
+import inspect
+
 import torch
 
+from aoquant.kernels.aten import scaled_mm as scaled_mm_kernel
 from aoquant.kernels.aten import tinygemm
+from aoquant.kernels.cuda import marlin
 
 
 def fragment_positions(rows, columns):
@@ -51,6 +56,10 @@ def pretend(monkeypatch, capability=(9, 0)):
     """Make the `tinygemm` and `scaled_mm` kernels run on CPU tensors, as if on a GPU of this capability."""
     probe = tinygemm._why_not_this_build.__wrapped__
     monkeypatch.setattr(tinygemm, "_why_not_this_build", lambda device: probe(torch.device("cpu")))
+    rowwise = inspect.unwrap(scaled_mm_kernel.why_no_rowwise)
+    on_cpu = functools.wraps(rowwise)(lambda device: rowwise(torch.device("cpu")))
+    for module in scaled_mm_kernel, marlin:
+        monkeypatch.setattr(module, "why_no_rowwise", on_cpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
     for function in (convert_weight_to_int4pack, weight_int4pack_mm, int_mm, scaled_mm):
         monkeypatch.setattr(torch, "_" + function.__name__, function)

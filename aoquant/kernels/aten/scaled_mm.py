@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -41,7 +43,8 @@ class ScaledMM(Kernel):
     def caveat(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
         element = spec.scheme.element
         if has_arithmetic(element, device):
-            return None
+            reason = element == "fp8" and dtype == torch.bfloat16 and why_no_rowwise(device)
+            return f"{spec.scheme} applies its scales in a second pass, which is slower: {reason}" if reason else None
         major, minor = _FIRST_CAPABILITY[element]
         return f"{spec.scheme} runs weight-only: {element} matmuls need an NVIDIA GPU of sm_{major}{minor} or later"
 
@@ -62,7 +65,7 @@ class ScaledMM(Kernel):
             return finish(product[:count] * scales, packed.scales, bias, x, spec)
         values = padded(values.view(torch.int8), count, columns).view(torch.float8_e4m3fn)
         codes = packed.codes.view(torch.float8_e4m3fn).T
-        if x.dtype == torch.bfloat16:  # the one output type for which every build applies a scale a row itself
+        if x.dtype == torch.bfloat16 and not why_no_rowwise(x.device):  # not all builds have other output types
             row_scales = padded(packed.scales.float(), rows, 1).view(1, rows)
             return finish(torch._scaled_mm(values, codes, scales, row_scales, out_dtype=x.dtype), None, bias, x, spec)
         one = scales.new_ones(())
@@ -72,3 +75,25 @@ class ScaledMM(Kernel):
 
 def has_arithmetic(element: str, device: torch.device) -> bool:
     return not torch.version.hip and torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY[element]
+
+
+@cache
+def why_no_rowwise(device: torch.device) -> str | None:
+    """Why `torch._scaled_mm` must not be given a scale for each row on this GPU, or None if it can be."""
+    if torch.cuda.get_device_capability(device) == (8, 9) and torch.__version__ < "2.12":  # pytorch issue 177651
+        return "on sm_89, the row-wise torch._scaled_mm ignores the current CUDA stream before torch 2.12"
+    codes = torch.zeros(256, 256, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
+    scales = torch.ones(256, dtype=torch.float32, device=device)
+    try:
+        torch._scaled_mm(codes, codes.T, scales[:, None], scales[None], out_dtype=torch.bfloat16)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # as on Windows, where torch is built without the kernel
+        if not is_refused_shape(error):
+            return f"this build of torch has no row-wise torch._scaled_mm ({str(error).partition(chr(10))[0]})"
+    return None
+
+
+def is_refused_shape(error: RuntimeError) -> bool:
+    """cuBLAS has no algorithm for some shapes, and says so only when asked."""
+    return "CUBLAS_STATUS_NOT_SUPPORTED" in str(error)

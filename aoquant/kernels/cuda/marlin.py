@@ -1,4 +1,4 @@
-"""Our own CUDA kernels: one packed copy of a weight, and a launch chosen from the number of rows."""
+"""The `marlin` backend: one packed copy of a weight, and the GEMV or the GEMM chosen for each number of rows."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aoquant.kernels.aten.scaled_mm import why_no_rowwise
 from aoquant.kernels.base import Kernel, Packed, Spec
 from aoquant.kernels.cuda.gemm import auxiliary, packing, plan
 from aoquant.kernels.cuda.gemm.gemv import Gemv
@@ -52,7 +53,9 @@ class Marlin(Kernel):
         if spec.scheme.activation == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
             return f"{spec.scheme} runs as weight-only: this GPU has no fp8 arithmetic"
         if not plan.quantizable(Layout.of(spec)):
-            return f"{spec.scheme} runs as weight-only: its scales, column order or width rule out an 8-bit problem"
+            return f"{spec.scheme} runs as weight-only: its scales, act-order or in_features rule out an 8-bit matmul"
+        if Layout.of(spec).row_major and dtype == torch.bfloat16 and (reason := why_no_rowwise(device)):
+            return f"large batches of {spec.scheme} run on aoquant's GEMM in place of torch's faster one: {reason}"
         return None
 
     def pack(self, weight: Weight) -> Packed:
@@ -65,7 +68,7 @@ class Marlin(Kernel):
         return packing.rows(packed, spec, ids)
 
     def written(self, packed: Packed) -> None:
-        # A launch reads its weights before it waits for the launch ahead of it.
+        # With PDL, a kernel prefetches its weights before it waits for the previous kernel.
         if packed.codes.is_cuda:
             torch.cuda.current_stream(packed.codes.device).synchronize()
 
@@ -84,7 +87,7 @@ class Marlin(Kernel):
     def swiglu_experts(
         self, x: Tensor, ids: Tensor, topk_weights: Tensor, gate_up: tuple[Packed, Spec], down: tuple[Packed, Spec]
     ) -> Tensor:
-        # The gate's tiles and the up projection's can be paired only if neither topk_weights a tile with the other.
+        # The gate's tiles and the up projection's can be paired only if neither shares a tile with the other.
         if gate_up[1].out_features % (2 * packing.TILE_N) or not ids.numel():
             return super().swiglu_experts(x, ids, topk_weights, gate_up, down)
         ids, fp32_topk_weights = ids.long().contiguous(), topk_weights.dtype != x.dtype
@@ -98,25 +101,30 @@ class Marlin(Kernel):
         layout = Layout.of(Spec.from_key(key))
         return Problem(layout, self.describe(device), dtype == torch.bfloat16, rows, **more)
 
+    def _tiling(self, problem: Problem, device: int) -> plan.Tiling:
+        tiling = self._choose(problem)
+        if tiling == plan.Cublas(quantized=True) and why_no_rowwise(torch.device("cuda", device)):
+            return plan.best_gemm(problem, quantized=True)
+        return tiling
+
     def _prepare_dense(self, key: str, shape: torch.Size, dtype: torch.dtype, device: int) -> Matmul | None:
         problem = self._problem(key, dtype, device, math.prod(shape[:-1]))
         if not problem.m:
             return None
-        return Matmul(problem, self._choose(problem), device, (*shape[:-1], problem.n))
+        return Matmul(problem, self._tiling(problem, device), device, (*shape[:-1], problem.n))
 
     def _prepare_fused(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: Any) -> Matmul | None:
-        """A dense problem with `more` of `Problem`'s fields, or None if the launch for these rows cannot do them."""
+        """A dense matmul with `more` of `Problem`'s fields, or None if the kernel for these rows cannot fuse them."""
         problem = self._problem(key, dtype, device, rows, **more)
-        tiling = self._choose(problem)
+        tiling = self._tiling(problem, device)
         return Matmul(problem, tiling, device, (rows, problem.n)) if plan.fuses(problem, tiling) else None
 
     def _prepare_grouped(
         self, key: str, experts: int, ids: torch.Size, x_axes: int, dtype: torch.dtype, device: int
     ) -> GroupedMatmul:
-        problem = self._problem(
-            key, dtype, device, ids.numel(), num_experts=experts, top_k=ids[1] if x_axes == 2 else 1
-        )
-        return GroupedMatmul(problem, self._choose(problem), device, (*ids, problem.n))
+        top_k = ids[1] if x_axes == 2 else 1
+        problem = self._problem(key, dtype, device, ids.numel(), num_experts=experts, top_k=top_k)
+        return GroupedMatmul(problem, self._tiling(problem, device), device, (*ids, problem.n))
 
     def _prepare_swiglu(
         self,
@@ -130,13 +138,11 @@ class Marlin(Kernel):
         residual: bool = False,
         shared_slots: int = 0,
     ) -> SwigluExperts | None:
-        """Only the GEMV does the last two. Where the GEMM runs, `residual` is ignored and `shared_slots` gives None."""
+        """An MoE block's matmuls. Where they are GEMMs, `residual` is ignored and `shared_slots` gives None."""
         slots, top_k = ids.numel(), ids[1]
-        common = {"num_experts": experts, "shared_slots": shared_slots}
+        common = {"num_experts": experts, "shared_slots": shared_slots, "fp32_topk_weights": fp32_topk_weights}
         first = self._problem(gate_up, dtype, device, slots, top_k=top_k, gated=True, **common)
-        second = self._problem(
-            down, dtype, device, slots, sum_top_k=top_k, fp32_topk_weights=fp32_topk_weights, **common
-        )
+        second = self._problem(down, dtype, device, slots, sum_top_k=top_k, **common)
         tilings = plan.choose_pair(first, second, self._choose)
         if isinstance(tilings[0], Gemv):
             second = replace(second, residual=residual)
@@ -154,6 +160,9 @@ def _why_not_compiled(index: int | None) -> str | None:
     try:
         device = torch.cuda.current_device() if index is None else index
         bind(auxiliary.probe(Gpu.of(device)), device)
+    except ImportError:  # torch depends on cuda-bindings only on Linux
+        major = (torch.version.cuda or "13").partition(".")[0]
+        return f'it needs the cuda-bindings package; run pip install "cuda-bindings=={major}.*"'
     except Exception as error:
         return f"its CUDA sources cannot be compiled or loaded here ({str(error).strip().splitlines()[0]})"
     return None

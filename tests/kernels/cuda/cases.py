@@ -50,6 +50,7 @@ GPUS = {
     "sm_80": Gpu((8, 0), 108, 164 * 1024, hopper=False),
     "sm_89": Gpu((8, 9), 128, 100 * 1024, hopper=False),
     "sm_90": Gpu((9, 0), 132, 228 * 1024, hopper=True),
+    "sm_120": Gpu((12, 0), 170, 100 * 1024, hopper=False),
 }
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aoquant.kernels.aten.scaled_mm import is_refused_shape
 from aoquant.kernels.base import Packed
 from aoquant.kernels.cuda.gemm import auxiliary, gemm, gemv
 from aoquant.kernels.cuda.gemm.gemm import Gemm
@@ -113,8 +114,7 @@ class Matmul:
             try:
                 return torch._scaled_mm(x, codes.T, *scales, bias, None, given.dtype, True).view(self.shape)
             except RuntimeError as error:
-                # cuBLAS has no algorithm for some shapes, and says so only when asked.
-                if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+                if not is_refused_shape(error):
                     raise
             self._fallback = self._fallback or Matmul(problem, best_gemm(problem, True), x.get_device(), self.shape)
             return self._fallback._in_steps(given, stride, packed, bias, fused)

@@ -11,6 +11,8 @@ from typing import Any
 
 from aoquant.kernels.cuda.runtime.source import Program
 
+_TEGRA = 87, 101  # code for these runs on no other architecture
+
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("AOQUANT_CACHE"):
@@ -61,8 +63,20 @@ def build(program: Program, *more_options: str) -> tuple[bytes, str]:
 
 
 def _options(program: Program) -> list[str]:
-    major, minor = program.capability
-    return [f"--gpu-architecture=sm_{major}{minor}{'a' * program.hopper}", "--std=c++17", *program.macros]
+    arch = f"sm_{_nearest_arch(*program.capability)}{'a' * program.hopper}"
+    return [f"--gpu-architecture={arch}", "--std=c++17", *program.macros]
+
+
+def _nearest_arch(major: int, minor: int) -> int:
+    """The GPU's own architecture or, if NVRTC is older, the nearest lower one of the same major, which also runs."""
+    from cuda.bindings import nvrtc
+
+    own, known = 10 * major + minor, _checked(nvrtc.nvrtcGetSupportedArchs())
+    usable = [arch for arch in known if arch == own or (10 * major <= arch < own and arch not in _TEGRA)]
+    if not usable:
+        version = ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+        raise RuntimeError(f"NVRTC {version} does not know sm_{own}; install a build of torch for a newer CUDA")
+    return max(usable)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
