@@ -5,22 +5,22 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from aoquant import imports
+from aoquant.utils import import_hooks
 
 if TYPE_CHECKING:
-    from aoquant.apply import apply_quant, dequantize
+    from aoquant.checkpoint.load.hf_quantizer import AoQuantConfig
+    from aoquant.checkpoint.load.loader import load
+    from aoquant.checkpoint.save.saver import save
     from aoquant.cli.script import add_arguments, from_args
-    from aoquant.compare import compare
-    from aoquant.config import config
-    from aoquant.decode.decoder import Decoder
-    from aoquant.evaluate import evaluate
-    from aoquant.hf.embed import embed
-    from aoquant.hf.load import load
-    from aoquant.hf.quantizer import AoQuantConfig
-    from aoquant.hf.save import save
+    from aoquant.embedding.embedder import embed
+    from aoquant.engine.decoder import Decoder
+    from aoquant.evaluation.compare import compare
+    from aoquant.evaluation.quality import evaluate
     from aoquant.parallel.linear import ColumnParallelLinear, RowParallelLinear
     from aoquant.parallel.shard import shard
-    from aoquant.report import report
+    from aoquant.quantize.apply import apply_quant, dequantize
+    from aoquant.quantize.report import report
+    from aoquant.quantize.torchao_config import config
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,21 +44,21 @@ __all__ = [
 
 # Each name is imported on first use: torch and transformers take seconds, which `aoquant --help` should not pay.
 _HOMES = {
-    "AoQuantConfig": "hf.quantizer",
+    "AoQuantConfig": "checkpoint.load.hf_quantizer",
     "ColumnParallelLinear": "parallel.linear",
-    "Decoder": "decode.decoder",
+    "Decoder": "engine.decoder",
     "RowParallelLinear": "parallel.linear",
     "add_arguments": "cli.script",
-    "apply_quant": "apply",
-    "compare": "compare",
-    "config": "config",
-    "dequantize": "apply",
-    "embed": "hf.embed",
-    "evaluate": "evaluate",
+    "apply_quant": "quantize.apply",
+    "compare": "evaluation.compare",
+    "config": "quantize.torchao_config",
+    "dequantize": "quantize.apply",
+    "embed": "embedding.embedder",
+    "evaluate": "evaluation.quality",
     "from_args": "cli.script",
-    "load": "hf.load",
-    "report": "report",
-    "save": "hf.save",
+    "load": "checkpoint.load.loader",
+    "report": "quantize.report",
+    "save": "checkpoint.save.saver",
     "shard": "parallel.shard",
 }
 
@@ -82,4 +82,4 @@ class _Package(ModuleType):
 
 sys.modules[__name__].__class__ = _Package
 # By default `torch.load` calls only functions that were registered beforehand, which `stored` does for its own.
-imports.after_import("torch", lambda: importlib.import_module(f"{__name__}.stored"))
+import_hooks.after_import("torch", lambda: importlib.import_module(f"{__name__}.stored"))

@@ -23,8 +23,8 @@ import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from aoquant.tensor import QuantTensor
-    from aoquant.weight import Weight
+    from aoquant.core.weight import Weight
+    from aoquant.nn.tensor import QuantTensor
 
 _VERSION = 1
 _SCHEME_FIELDS = ("element", "group_size", "symmetric", "activation", "per_tensor")
@@ -52,10 +52,10 @@ def record(tensor: QuantTensor) -> dict[str, Any]:
 def rebuild_tensor(record: dict[str, Any]) -> Tensor:
     # Imported late, so that making this function known to `torch.load` costs no more than importing torch.
     from aoquant import hf
+    from aoquant.core.scheme import Scheme
+    from aoquant.core.weight import Weight
     from aoquant.kernels.base import Spec
-    from aoquant.scheme import Scheme
-    from aoquant.tensor import QuantTensor
-    from aoquant.weight import Weight
+    from aoquant.nn.tensor import QuantTensor
 
     if record["version"] != _VERSION:
         raise ValueError(
@@ -83,7 +83,7 @@ def rebuild_tensor(record: dict[str, Any]) -> Tensor:
 
 
 def rebuild_layer(float_class: type[nn.Module]) -> nn.Module:
-    from aoquant.layer import quantized_class
+    from aoquant.nn.layer import quantized_class
 
     return object.__new__(quantized_class(float_class))
 

@@ -14,10 +14,10 @@ import time
 from collections import Counter
 
 import aoquant
-from aoquant import running
-from aoquant.calibration import allocation
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.scheme import parse
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import parse
+from aoquant.models import running
+from aoquant.quantize.calibration import allocation
 from benchmarks.quality import remembering, windows
 
 UNIFORM = "int4wo-32"

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from aoquant import apply_quant
-from aoquant.calibration import driver
+from aoquant.quantize.calibration import driver
 
 BLOCKS = 32
 ON_GPU = torch.cuda.is_available()

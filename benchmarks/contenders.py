@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from aoquant import kernels
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.scheme import parse
-from aoquant.tensor import QuantTensor
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import parse
+from aoquant.nn.tensor import QuantTensor
 
 BF16 = torch.bfloat16
 HUMMING = {"int4": {"dtype": "uint4", "group_size": 128, "has_zero_point": True}, "fp8": {"dtype": "float8e4m3"}}

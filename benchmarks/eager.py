@@ -11,11 +11,12 @@ import timeit
 import torch
 from torch import nn
 
-from aoquant import calls, kernels, layer
-from aoquant.calibration.rounding import round_to_nearest
+from aoquant import kernels
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import parse
 from aoquant.kernels.reference import Reference
-from aoquant.scheme import parse
-from aoquant.tensor import QuantTensor
+from aoquant.nn import functional, layer
+from aoquant.nn.tensor import QuantTensor
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDTH, CALLS, ROUNDS = 256, 200, 100
@@ -82,7 +83,7 @@ def main():
                 time = microseconds(module, x)
                 print(f"  {time:6.2f}  {string} on {module.weight.kernel}, {time / baseline:.2f}× bf16")
     routing = torch.tensor([[0, 1]], device=DEVICE), torch.ones(1, 2, device=DEVICE)
-    time = microseconds(calls.swiglu_experts, x[0], *routing, idle_experts(2 * WIDTH), idle_experts(WIDTH))
+    time = microseconds(functional.swiglu_experts, x[0], *routing, idle_experts(2 * WIDTH), idle_experts(WIDTH))
     print(f"experts\n  {time:6.2f}  checks of a fused block, idle kernel")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 
 import aoquant
-from aoquant.texts import read_texts
+from aoquant.utils.texts import read_texts
 
 
 def unit(vectors):

@@ -24,7 +24,7 @@ from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
 import aoquant
-from aoquant.hf.convert import convert
+from aoquant.checkpoint.convert import convert
 
 SCHEME = "int4wo-128"
 

@@ -18,9 +18,9 @@ import transformers
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import aoquant
-from aoquant import shapes
-from aoquant.decode import timing
-from aoquant.hf.dummy import random_model
+from aoquant.checkpoint.load.dummy import random_model
+from aoquant.engine import timing
+from aoquant.models import shapes
 
 TINY = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "vocab_size": 256}
 

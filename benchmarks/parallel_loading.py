@@ -19,8 +19,8 @@ import transformers
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import aoquant
-from aoquant.decode.timing import device_name
-from aoquant.hf.convert import convert
+from aoquant.checkpoint.convert import convert
+from aoquant.engine.timing import device_name
 from benchmarks.loading import SCHEME, measure, write_float_model
 
 

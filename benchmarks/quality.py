@@ -17,7 +17,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import aoquant
-from aoquant.texts import read_text
+from aoquant.utils.texts import read_text
 from benchmarks.quantizers import PEERS
 
 WINDOW = 512

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from aoquant.shapes import SHAPES
+from aoquant.models.shapes import SHAPES
 
 
 def block(hidden, inner, heads, kv_heads, head_size):

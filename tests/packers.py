@@ -19,7 +19,7 @@ from functools import partial
 import pytest
 import torch
 
-from aoquant.scheme import Scheme
+from aoquant.core.scheme import Scheme
 from tests.weights import exact, random_weight
 
 # Importing these packages runs whole quantization pipelines' imports. Their packers need none of that.

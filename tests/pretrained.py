@@ -6,7 +6,7 @@ import string
 import tokenizers
 import transformers
 
-from tests.models import tiny
+from tests.tiny_models import tiny
 
 CHAT_TEMPLATE = (
     "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}</s>{% endfor %}"

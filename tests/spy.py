@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from aoquant import kernels, layer
+from aoquant import kernels
+from aoquant.core.scheme import parse
 from aoquant.kernels.base import Packed
 from aoquant.kernels.reference import Reference
-from aoquant.scheme import parse
-from aoquant.tensor import QuantTensor
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
 from tests.weights import exact, random_weight
 
 INT4 = parse("int4wo-32")

@@ -10,10 +10,10 @@ from torch import nn
 
 import aoquant
 from aoquant import kernels, stored
-from aoquant.scheme import STRINGS, Scheme
-from aoquant.tensor import QuantTensor
-from tests.models import outputs, tiny, tokens
+from aoquant.core.scheme import STRINGS, Scheme
+from aoquant.nn.tensor import QuantTensor
 from tests.spy import quantized, quantized_linear, spy_fixture  # noqa: F401
+from tests.tiny_models import outputs, tiny, tokens
 from tests.weights import assert_product, exact
 
 # Written by the first release, with each weight's float64 values beside it. Never write these files again.

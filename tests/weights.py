@@ -2,7 +2,7 @@
 
 import torch
 
-from aoquant.weight import Weight
+from aoquant.core.weight import Weight
 
 
 def random_weight(scheme, out_features, in_features, *, experts=(), scale_dtype=None, reordered=False, device="cpu"):

@@ -12,16 +12,18 @@ from typing import Any
 from transformers.utils import logging
 
 from aoquant import formats
-from aoquant.budget import Budget, parse_budget
-from aoquant.calibration import blocks, data
-from aoquant.hf import calibrated, hub, load, save
-from aoquant.hf.destination import require_other_folder
-from aoquant.hf.folder import output_path
-from aoquant.hf.quantizer import Request
-from aoquant.hf.writing import Contents, Export, check_budget, parse_size
+from aoquant.checkpoint.load import calibrated, loader
+from aoquant.checkpoint.load.hf_quantizer import Request
+from aoquant.checkpoint.save import saver
+from aoquant.checkpoint.save.destination import require_other_folder
+from aoquant.checkpoint.save.export import Contents, Export, check_budget, parse_size
+from aoquant.core.budget import Budget, parse_budget
+from aoquant.core.scheme import parse
+from aoquant.hub import repo
+from aoquant.hub.atomic import output_path
 from aoquant.kernels.base import Spec
-from aoquant.report import report
-from aoquant.scheme import parse
+from aoquant.quantize.calibration import blocks, data
+from aoquant.quantize.report import report
 
 
 @contextmanager
@@ -45,13 +47,13 @@ def convert(
     exclude: list[str] | None = None,
     include: list[str] | None = None,
     device: str = "cpu",
-    max_shard_size: int | str = save.SHARD_SIZE,
+    max_shard_size: int | str = saver.SHARD_SIZE,
     **options: Any,
 ) -> tuple[dict[str, Spec], list[str]]:
     """Write what `load` and then `save` would. Returns what is quantized, and remarks. `options` are `load`'s."""
     destination = output_path(folder)
     require_other_folder(destination, name)
-    save.check_folder(destination, {}, 0)
+    saver.check_folder(destination, {}, 0)
     format, max_shard_size = formats.written_name(format), parse_size(max_shard_size)
     whole = calibrated.needs_float_model(torchao_config, method, calibration)
     items = data.read(calibration)
@@ -63,14 +65,14 @@ def convert(
         if budget:
             choices["check"] = partial(_check_budget, destination, budget, format, exclude, include)
         else:
-            save.check_folder(destination, save.companions(contents.source), Export(contents, format).nbytes)
+            saver.check_folder(destination, saver.companions(contents.source), Export(contents, format).nbytes)
         with blocks.using_gpu(device != "cpu"):
-            plain = partial(load.load, name, **options)
+            plain = partial(loader.load, name, **options)
             model = calibrated.load_and_apply(plain, torchao_config, items, device, move=False, **choices)
         found = report(model)
         gaps = [f"{w.name}: {note}" for w in found.weights for note in w.notes if "plain rounding" in note]
-        contents, notes = save.contents_of(model, source=hub.folder_of(model)), [*found.notes, *gaps]
-    notes += save.write(contents, destination, format, max_shard_size, save.companions(contents.source))
+        contents, notes = saver.contents_of(model, source=repo.folder_of(model)), [*found.notes, *gaps]
+    notes += saver.write(contents, destination, format, max_shard_size, saver.companions(contents.source))
     return contents.specs, notes
 
 
@@ -79,7 +81,7 @@ def _check_budget(
 ) -> None:
     check_budget(model, budget, format, exclude, include)
     size = min(budget.bytes_for(sum(each.numel() for each in model.parameters())), report(model).bytes_after)
-    save.check_folder(destination, save.companions(hub.folder_of(model)), size)
+    saver.check_folder(destination, saver.companions(repo.folder_of(model)), size)
 
 
 def _streamed(
@@ -93,7 +95,7 @@ def _streamed(
     request = Request(torchao_config, exclude=exclude, include=include)
     # On the meta device, loading checks every name and shape and reads no weight.
     with _without_progress_bars():
-        model = load.run(request, name, device_map="meta", **options)
+        model = loader.run(request, name, device_map="meta", **options)
     plan = request.plan
     if parse(torchao_config) is None and not plan.quantized:
         raise ValueError(f"{name} is a float model. Say how to quantize it, such as --torchao-config int4wo-128.")
@@ -105,6 +107,6 @@ def _streamed(
         specs,
         lambda name: plan.weights(name, device, specs[name]),
         lambda name: plan.sources[name].floats("cpu"),
-        hub.folder_of(model),
+        repo.folder_of(model),
     )
     return contents, plan.notes()

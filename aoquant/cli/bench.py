@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from aoquant import shapes
-from aoquant.budget import parse_budget
 from aoquant.cli import options, ranks
 from aoquant.cli.options import number
+from aoquant.core.budget import parse_budget
+from aoquant.models import shapes
 
 if TYPE_CHECKING:
-    from aoquant.decode.timing import Timing
+    from aoquant.engine.timing import Timing
 
 Row = dict[str, Any]
 _WARM_UP_TOKENS, _STEPS_SHOWN = 32, 5
@@ -95,9 +95,9 @@ def _builder(args: argparse.Namespace) -> Callable[[str | None], Any]:
 
     import torch
 
-    from aoquant.hf.causal import length_limit
-    from aoquant.hf.dummy import find_config, random_model
-    from aoquant.hf.load import load
+    from aoquant.checkpoint.load.dummy import find_config, random_model
+    from aoquant.checkpoint.load.loader import load
+    from aoquant.engine.causal import length_limit
 
     config = find_config(args.model, dummy=dummy, revision=args.revision, trust_remote_code=args.trust_remote_code)
     if _length(args) > (limit := length_limit(config) or _length(args)):
@@ -120,10 +120,10 @@ def _length(args: argparse.Namespace) -> int:
 
 
 def _measure(model: Any, string: str | None, args: argparse.Namespace) -> Iterator[Row]:
-    from aoquant.decode import timing
-    from aoquant.decode.engine import Engine
-    from aoquant.hf.causal import check_model
-    from aoquant.report import report
+    from aoquant.engine import timing
+    from aoquant.engine.causal import check_model
+    from aoquant.engine.engine import Engine
+    from aoquant.quantize.report import report
 
     check_model(model)
     options.show_model(model, args)

@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING
 
 from aoquant import __version__
-from aoquant.scheme import STRINGS, Scheme
+from aoquant.core.scheme import STRINGS, Scheme
 
 if TYPE_CHECKING:
     import torch
@@ -70,7 +70,7 @@ def _why_no_gpu() -> str:
 def _spec(scheme: Scheme) -> Spec:
     import torch
 
-    from aoquant.calibration.rounding import round_to_nearest
+    from aoquant.core.rounding import round_to_nearest
     from aoquant.kernels.base import Spec
 
     return Spec.of(round_to_nearest(torch.ones(_WIDTH, _WIDTH, dtype=torch.bfloat16), scheme))
@@ -114,7 +114,7 @@ def _trial(kernel: Kernel, scheme: Scheme, device: torch.device) -> str | None:
     """What goes wrong when the kernel multiplies a random matrix, or None."""
     import torch
 
-    from aoquant.calibration.rounding import round_to_nearest
+    from aoquant.core.rounding import round_to_nearest
     from aoquant.kernels.base import Spec
 
     values = torch.randn(_WIDTH + 1, _WIDTH, generator=torch.Generator().manual_seed(0)).bfloat16()

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aoquant import texts
 from aoquant.cli import options, ranks
+from aoquant.utils import texts
 
 if TYPE_CHECKING:
     import numpy as np
@@ -46,8 +46,8 @@ def run(args: argparse.Namespace) -> None:
 def _embed(args: argparse.Namespace, rows: list[str]) -> None:
     load_options = options.load_options(args)
 
-    from aoquant.hf.embed import Embedder
-    from aoquant.hf.tokenizer import check_texts
+    from aoquant.embedding.embedder import Embedder
+    from aoquant.hub.tokenizer import check_texts
 
     check_texts(rows)
     choices = {name: getattr(args, name) for name in ("prompt", "prompt_name", "pooling", "normalize", "max_length")}

@@ -13,12 +13,12 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aoquant import texts, windows
-from aoquant.budget import parse_budget
 from aoquant.cli import options
+from aoquant.core.budget import parse_budget
+from aoquant.utils import texts, windows
 
 if TYPE_CHECKING:
-    from aoquant.evaluate import Evaluation
+    from aoquant.evaluation.quality import Evaluation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,13 +72,13 @@ def _results(args: argparse.Namespace, text: windows.TextFile) -> Iterator[tuple
     settings = options.load_options(args)
     strings = list(dict.fromkeys(settings.pop("torchao_config") or [None]))
 
-    from aoquant import running
-    from aoquant.calibration import data
-    from aoquant.evaluate import evaluate
-    from aoquant.hf.hub import locate
-    from aoquant.hf.load import load
-    from aoquant.hf.tokenizer import load_tokenizer
-    from aoquant.report import report
+    from aoquant.checkpoint.load.loader import load
+    from aoquant.evaluation.quality import evaluate
+    from aoquant.hub.repo import locate
+    from aoquant.hub.tokenizer import load_tokenizer
+    from aoquant.models import running
+    from aoquant.quantize.calibration import data
+    from aoquant.quantize.report import report
 
     calibrated = [string for string in strings if string and (args.method != "rtn" or parse_budget(string))]
     if not calibrated and (args.method != "rtn" or args.calibration):
@@ -116,7 +116,7 @@ def _results(args: argparse.Namespace, text: windows.TextFile) -> Iterator[tuple
 
 
 def _table(rows: list[tuple[str, int, Evaluation]], layers: bool) -> str:
-    from aoquant.evaluate import LABELS, figure
+    from aoquant.evaluation.quality import LABELS, figure
 
     shown = [name for name in LABELS if any(name in result.samples for *_, result in rows)]
     if any(result.kl is None for *_, result in rows):  # the float model has a row of its own

@@ -8,9 +8,9 @@ import sys
 import time
 from typing import Any
 
-from aoquant import texts
 from aoquant.cli import options, ranks
 from aoquant.cli.options import number
+from aoquant.utils import texts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,10 +49,10 @@ def _answer(args: argparse.Namespace, prompt: str) -> None:
 
     import torch
 
-    from aoquant.hf.generate import encode_prompt, room_to_answer, stream_answer
-    from aoquant.hf.hub import locate
-    from aoquant.hf.load import load
-    from aoquant.hf.tokenizer import load_tokenizer
+    from aoquant.checkpoint.load.loader import load
+    from aoquant.engine.chat import encode_prompt, room_to_answer, stream_answer
+    from aoquant.hub.repo import locate
+    from aoquant.hub.tokenizer import load_tokenizer
 
     folder = locate(args.model, code=args.trust_remote_code, revision=args.revision)
     tokenizer = load_tokenizer(args.model, folder, args.trust_remote_code)

@@ -11,9 +11,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from aoquant import scheme, texts
-from aoquant.budget import parse_budget
-from aoquant.calibration import METHODS
+from aoquant.core import scheme
+from aoquant.core.budget import parse_budget
+from aoquant.quantize.calibration import METHODS
+from aoquant.utils import texts
 
 DTYPES = {
     "auto": "auto",
@@ -149,7 +150,7 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def show_model(model: Any, args: argparse.Namespace) -> None:
     """Say on stderr what was loaded: its size and kernels with every fallback, or with `--report` the whole table."""
-    from aoquant.report import report
+    from aoquant.quantize.report import report
 
     found = report(model)
     quantized = [weight for weight in found.weights if weight.scheme]

@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from aoquant.calibration import journal, parse_method
-    from aoquant.hf.convert import convert
-    from aoquant.hf.folder import output_path
+    from aoquant.checkpoint.convert import convert
+    from aoquant.hub.atomic import output_path
+    from aoquant.quantize.calibration import journal, parse_method
 
     load_options = options.load_options(argparse.Namespace(**vars(args), kernel=None))
     device, _ = load_options.pop("device_map"), load_options.pop("kernel")

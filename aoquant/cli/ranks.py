@@ -92,14 +92,14 @@ def _serve(folder: Path) -> int:
     rank = int(os.environ["RANK"])
     try:
         with cli.plain_warnings():
-            from aoquant.parallel import world
+            from aoquant.parallel import process_group
 
             work, args, inputs = pickle.loads((folder / "job").read_bytes())
             args.rank = rank
-            world.join(args.tp_size, options.load_options(args)["device_map"], (folder / "store").as_uri())
+            process_group.join(args.tp_size, options.load_options(args)["device_map"], (folder / "store").as_uri())
             work(args, *inputs)
             sys.stdout.flush()
-            world.leave()
+            process_group.leave()
     except BrokenPipeError:
         return _PIPE_CLOSED
     except Exception as error:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from aoquant.cli import options
 
 if TYPE_CHECKING:
-    from aoquant.apply import Model
+    from aoquant.quantize.apply import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -32,6 +32,6 @@ def from_args(model: Model, args: argparse.Namespace | Mapping[str, Any]) -> Mod
     if asked and "config" not in asked:
         raise ValueError(f"--torchao-{next(iter(asked))} does nothing without a --torchao-config, such as int4wo-128.")
 
-    from aoquant.apply import apply_quant
+    from aoquant.quantize.apply import apply_quant
 
     return apply_quant(model, asked.pop("config", None), **asked)

@@ -93,14 +93,15 @@ def _load(args: argparse.Namespace) -> tuple[Generation | Embedding, str]:
     """The model, tried once, and words for what it serves."""
     load_options = options.load_options(args)
 
-    from aoquant.hf import causal, hub
-    from aoquant.hf.embed import Embedder
-    from aoquant.hf.load import load, read_config
-    from aoquant.hf.tokenizer import load_tokenizer
+    from aoquant.checkpoint.load.loader import load, read_config
+    from aoquant.embedding.embedder import Embedder
+    from aoquant.engine import causal
+    from aoquant.hub import repo
+    from aoquant.hub.tokenizer import load_tokenizer
     from aoquant.serve.embedding import Embedding
     from aoquant.serve.generation import Generation
 
-    folder = hub.locate(args.model, code=args.trust_remote_code, revision=args.revision)
+    folder = repo.locate(args.model, code=args.trust_remote_code, revision=args.revision)
     tokenizer = load_tokenizer(args.model, folder, args.trust_remote_code)
     limit = causal.length_limit(read_config(folder, args.trust_remote_code, {})[0])
     if limit and limit < (args.max_length or 0):
@@ -108,7 +109,7 @@ def _load(args: argparse.Namespace) -> tuple[Generation | Embedding, str]:
     model = load(args.model, **load_options)
     options.show_model(model, args)
     limits = {"max_batch_size": args.max_batch_size, "max_requests": args.max_requests}
-    if hub.modules(folder) or not model.can_generate():
+    if repo.modules(folder) or not model.can_generate():
         embedding = Embedding(Embedder(model, tokenizer=tokenizer, max_length=args.max_length), **limits)
         return embedding, f"embeddings of up to {embedding.max_length} tokens"
     length = args.max_length or _LENGTH

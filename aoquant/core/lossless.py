@@ -14,9 +14,9 @@ from dataclasses import replace
 
 import torch
 
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
 from aoquant.kernels.base import Spec
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
 
 _RECORDED = ("group_size", "symmetric", "per_tensor")
 SOME_FLOAT = "the checkpoint has some of its experts' matrices in float"

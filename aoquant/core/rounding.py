@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight, encode_fp8
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight, encode_fp8
 
 _LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 _FP16_STEP = 2.0**-24  # the distance between the smallest float16 numbers

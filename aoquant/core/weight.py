@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from aoquant.scheme import Scheme
+from aoquant.core.scheme import Scheme
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 FINEST_GROUP = 32  # the smallest that every fast kernel takes

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from aoquant.hf import hub, versions
-from aoquant.hf.load import load
-from aoquant.hf.recipe import Recipe, read_recipe
-from aoquant.hf.tokenizer import check_texts, load_tokenizer
-from aoquant.progress import progress
-from aoquant.running import evaluating
-from aoquant.texts import numbered
+from aoquant.checkpoint.load.loader import load
+from aoquant.embedding.pooling import Recipe, read_recipe
+from aoquant.hub import file_stamps, repo
+from aoquant.hub.tokenizer import check_texts, load_tokenizer
+from aoquant.models.running import evaluating
+from aoquant.utils.progress import progress
+from aoquant.utils.texts import numbered
 
 
 def _weighted_mean(states: Tensor, first: int) -> Tensor:
@@ -85,7 +85,7 @@ class Embedder:
         if max_length is not None:
             _check_count("max_length", max_length)
         folder = _folder(model, load_options)
-        stamps = hub.stamps(folder) if folder else {}
+        stamps = repo.stamps(folder) if folder else {}
         self.recipe = _overridden(read_recipe(folder) if folder else Recipe(), pooling, normalize)
         self.prefix = _prefix(self.recipe, prompt, prompt_name)
         if tokenizer is None:
@@ -97,7 +97,7 @@ class Embedder:
 
         self.model = model if isinstance(model, PreTrainedModel) else load(os.fspath(model), **load_options)
         if folder and not load_options.get("force_download"):  # the tokenizer is to be of the weights' own version
-            versions.check_unchanged(folder, stamps)
+            file_stamps.check_unchanged(folder, stamps)
         self.body = _body(self.model)
         self.recipe.pooling = self.recipe.pooling or [_guess_pooling(self.body)]
         self.limit = _length_limit(self.body, tokenizer, self.recipe, max_length)
@@ -174,8 +174,8 @@ def _check_count(name: str, number: Any) -> None:
 def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
     """Where the model's small files are, or None for a model that was built in memory."""
     if isinstance(model, str | os.PathLike):
-        options = {name: load_options.get(name) for name in hub.OPTIONS}
-        return hub.locate(model, code=load_options.get("trust_remote_code", False), **options)
+        options = {name: load_options.get(name) for name in repo.OPTIONS}
+        return repo.locate(model, code=load_options.get("trust_remote_code", False), **options)
     if not isinstance(model, PreTrainedModel):
         advice = " A SentenceTransformer has its own `encode`, quantized or not." if hasattr(model, "encode") else ""
         raise TypeError(f"embed takes a transformers model or its name, not a {type(model).__name__}.{advice}")
@@ -184,11 +184,11 @@ def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
             f"embed got {', '.join(load_options)} with a model that is already loaded. "
             "Options of aoquant.load need the model's name; to quantize this one, call apply_quant."
         )
-    if (known := getattr(model, hub.SOURCE, None)) and Path(known).is_dir():
+    if (known := getattr(model, repo.SOURCE, None)) and Path(known).is_dir():
         return Path(known)
     if not model.name_or_path:
         return None
-    return hub.folder_of(model) or hub.locate(model.name_or_path, revision=hub.revision_of(model))  # for its error
+    return repo.folder_of(model) or repo.locate(model.name_or_path, revision=repo.revision_of(model))  # for its error
 
 
 def _overridden(recipe: Recipe, pooling: str | None, normalize: bool | None) -> Recipe:

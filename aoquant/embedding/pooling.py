@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from aoquant.formats import read_json
-from aoquant.hf import hub
+from aoquant.hub import repo
 
 # Pooling modes under their old config keys, in the order in which several are joined.
 _OLD_POOLING_KEYS = {
@@ -55,7 +55,7 @@ class Recipe:
 
 def read_recipe(folder: Path) -> Recipe:
     """The recipe in a model's folder. Whatever would change the vectors and is not followed is refused."""
-    if not (modules := hub.modules(folder)):
+    if not (modules := repo.modules(folder)):
         return Recipe()
     if not all({"type", "path"} <= module.keys() for module in modules):
         raise ValueError(f"{folder / 'modules.json'} is not a list of modules, each with a type and a path.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from aoquant import experts
+from aoquant.nn import moe
 
 # Their blocks differ only in what `read` looks at. A window holds for the layers that have one in the attention
 # module, or in the families marked True for every layer that the config gives one.
@@ -84,11 +84,11 @@ def why_not(model: Any) -> str | None:
         plain = cls.__name__ in _PLAIN and cls.__module__.startswith(_PLAIN_HOMES)
         if not plain and cls.__module__ != f"transformers.models.{family}.modeling_{family}":
             return f"{where} is a {cls.__name__}, which it does not know"
-        may_be_split = isinstance(module, nn.Linear) or hasattr(module, "experts") or experts.follows_convention(cls)
+        may_be_split = isinstance(module, nn.Linear) or hasattr(module, "experts") or moe.follows_convention(cls)
         known = (_IDLE_HOOKS, _SHARD_HOOKS) if may_be_split else _IDLE_HOOKS
         if "forward" in vars(module) or not all(home.startswith(known) for home in _hook_homes(module)):
             return f"{where} has a hook"
-        if experts.follows_convention(cls) and not experts.is_swiglu(module):
+        if moe.follows_convention(cls) and not moe.is_swiglu(module):
             return f"{where} is not gated by SiLU"
     return None if getattr(model.config, "is_causal", True) else "the model's attention is not causal"
 

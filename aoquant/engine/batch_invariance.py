@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from aoquant.hf import causal
+from aoquant.engine import causal
 
 _ROUNDING = 0.05  # of the logits' spread: above what bfloat16 does to them
 

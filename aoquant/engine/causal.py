@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin, PreTrainedModel, StaticLayer
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
-from aoquant import experts
-from aoquant.decode.settings import UnsupportedError
+from aoquant.engine.settings import UnsupportedError
+from aoquant.nn import moe
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version of transformers
 # Families whose own `prepare_inputs_for_generation` does nothing for text under a fixed rotary embedding.
@@ -143,7 +143,7 @@ class StaticCacheForward(_Forward):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         # Quantized experts have a forward of their own, and so are not among these.
-        self.float_experts = [module for module in model.modules() if experts.follows_convention(type(module))]
+        self.float_experts = [module for module in model.modules() if moe.follows_convention(type(module))]
 
     def prefill(self, ids: Tensor, starts: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The next logits, and each layer's keys and values in turn."""

@@ -9,11 +9,11 @@ import jinja2
 import torch
 from transformers import TextStreamer
 
-from aoquant.decode.decoder import Decoder
-from aoquant.decode.settings import UnsupportedError
-from aoquant.hf.causal import length_limit
-from aoquant.hf.load import read_config
-from aoquant.hf.tokenizer import check_texts
+from aoquant.checkpoint.load.loader import read_config
+from aoquant.engine.causal import length_limit
+from aoquant.engine.decoder import Decoder
+from aoquant.engine.settings import UnsupportedError
+from aoquant.hub.tokenizer import check_texts
 
 
 def encode_prompt(tokenizer: Any, prompt: str, *, system: str | None = None, raw: bool = False) -> list[int]:

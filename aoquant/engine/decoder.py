@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aoquant.decode import prompts, settings
-from aoquant.decode.engine import Engine, check_finite
-from aoquant.hf import causal
+from aoquant.engine import causal, prompts, settings
+from aoquant.engine.engine import Engine, check_finite
 
 _RUN_AHEAD = 8  # tokens between two looks at the device: more would waste steps past the end, and stream in bursts
 

@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from aoquant.decode import graphs
-from aoquant.decode.fused.model import why_not as why_not_fused
-from aoquant.decode.fused.step import FusedStep
-from aoquant.decode.prompts import Prompts
-from aoquant.decode.sampler import NOT_FINITE, Sampler
-from aoquant.decode.settings import Settings
-from aoquant.decode.steps import PlainStep, StaticStep, Step
-from aoquant.hf import causal
+from aoquant.engine import causal, graphs
+from aoquant.engine.fused.model import why_not as why_not_fused
+from aoquant.engine.fused.step import FusedStep
+from aoquant.engine.prompts import Prompts
+from aoquant.engine.sampler import NOT_FINITE, Sampler
+from aoquant.engine.settings import Settings
+from aoquant.engine.steps import PlainStep, StaticStep, Step
 
 Result = TypeVar("Result")
 

@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from aoquant.decode.prompts import Prompts
-from aoquant.decode.settings import Sampling, Settings
+from aoquant.engine.prompts import Prompts
+from aoquant.engine.settings import Sampling, Settings
 from aoquant.kernels.cuda.sampling.greedy import Sequences
 
 NOT_FINITE = -1  # recorded in place of a token whose logits were NaN or infinite

@@ -11,10 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from aoquant.decode import graphs
-from aoquant.decode.prompts import Prompts
-from aoquant.decode.sampler import Sampler
-from aoquant.hf import causal
+from aoquant.engine import causal, graphs
+from aoquant.engine.prompts import Prompts
+from aoquant.engine.sampler import Sampler
 
 SHORTEST_SPAN = 256
 _serial = itertools.count()

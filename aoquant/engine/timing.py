@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from aoquant.decode.engine import Engine, check_finite
-from aoquant.decode.prompts import Prompts
-from aoquant.decode.settings import Settings
-from aoquant.hf import causal
-from aoquant.stock import stored_bytes
-from aoquant.structure import sites
+from aoquant.engine import causal
+from aoquant.engine.engine import Engine, check_finite
+from aoquant.engine.prompts import Prompts
+from aoquant.engine.settings import Settings
+from aoquant.models.structure import sites
+from aoquant.quantize.torchao_native import stored_bytes
 
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 

@@ -12,18 +12,20 @@ import torch
 from torch import nn
 from torchao.core.config import AOBaseConfig
 
-from aoquant import checks, running, windows
-from aoquant.apply import apply_quant, check_method, parse_recipes
-from aoquant.budget import parse_budget
-from aoquant.calibration import data, parse_method
-from aoquant.comparison import Comparison, Trial, reference_quality
-from aoquant.evaluate import Evaluation, evaluate
-from aoquant.hf.load import load
-from aoquant.progress import progress
-from aoquant.report import report
-from aoquant.select import Patterns, listed
-from aoquant.speed import Speed, measure
-from aoquant.structure import require_whole, sites
+from aoquant.checkpoint.load.loader import load
+from aoquant.core.budget import parse_budget
+from aoquant.evaluation.comparison import Comparison, Trial, reference_quality
+from aoquant.evaluation.quality import Evaluation, evaluate
+from aoquant.evaluation.speed import Speed, measure
+from aoquant.models import running
+from aoquant.models.structure import require_whole, sites
+from aoquant.quantize import checks
+from aoquant.quantize.apply import apply_quant, check_method, parse_recipes
+from aoquant.quantize.calibration import data, parse_method
+from aoquant.quantize.report import report
+from aoquant.quantize.selection import Patterns, listed
+from aoquant.utils import windows
+from aoquant.utils.progress import progress
 
 
 def compare(

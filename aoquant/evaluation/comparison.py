@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from aoquant.display import comparison as shown
-from aoquant.display import optional
-from aoquant.evaluate import Evaluation
+from aoquant.evaluation import comparison_view as shown
+from aoquant.evaluation.quality import Evaluation
+from aoquant.utils.extras import optional
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

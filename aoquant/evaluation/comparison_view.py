@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from aoquant.display.table import Table, size
-from aoquant.evaluate import LABELS, figure
+from aoquant.evaluation.quality import LABELS, figure
+from aoquant.utils.table import Table, size
 
 if TYPE_CHECKING:
-    from aoquant.comparison import Comparison, Trial
-    from aoquant.display.chart import Chart
+    from aoquant.evaluation.comparison import Comparison, Trial
+    from aoquant.utils.chart import Chart
 
 _SPEEDS = {"input_tokens_per_second": "input token/s", "output_tokens_per_second": "output token/s"}
 
@@ -25,7 +25,7 @@ def table(comparison: Comparison) -> Table:
 
 
 def trade_off(comparison: Comparison) -> Chart:
-    from aoquant.display.chart import Chart, style
+    from aoquant.utils.chart import Chart, style
 
     reference, *trials = comparison.rows
     speed, speed_label = [*_speeds(comparison).items()][-1]
@@ -58,7 +58,7 @@ def trade_off(comparison: Comparison) -> Chart:
 
 
 def layers(comparison: Comparison) -> Chart:
-    from aoquant.display.chart import by_layer
+    from aoquant.utils.chart import by_layer
 
     found = {row.config: row.quality.layers.values() for row in comparison.rows if row.quality.layers}
     if not found:

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aoquant import running, windows
-from aoquant.progress import progress
-from aoquant.texts import read_texts
+from aoquant.models import running
+from aoquant.utils import windows
+from aoquant.utils.progress import progress
+from aoquant.utils.texts import read_texts
 
 _WINDOW = 2048
 _ROWS = 128  # of logits, taken to float32 at once
@@ -227,7 +228,7 @@ def _not_finite(reference: bool, where: str) -> ValueError:
 def _score_vectors(
     texts: Iterable[str], models: list[Any], tokenizer: Any, max_length: int | None, tally: _Tally
 ) -> None:
-    from aoquant.hf.embed import Embedder
+    from aoquant.embedding.embedder import Embedder
 
     if len(models) == 1:
         raise ValueError(

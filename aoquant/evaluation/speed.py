@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from aoquant import running
-from aoquant.decode import timing
-from aoquant.decode.engine import Engine
-from aoquant.hf import causal
-from aoquant.hf.embed import Embedder
+from aoquant.embedding.embedder import Embedder
+from aoquant.engine import causal, timing
+from aoquant.engine.engine import Engine
+from aoquant.models import running
 
 Result = TypeVar("Result")
 

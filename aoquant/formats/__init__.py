@@ -16,9 +16,9 @@ from aoquant.formats.compressed_tensors import CompressedTensors
 from aoquant.formats.compressed_tensors_writer import CompressedTensorsWriter
 from aoquant.formats.fp8 import Fp8
 from aoquant.formats.gptq import Gptq, GptqV2Writer, GptqWriter
+from aoquant.formats.module_tensors import FormatError
 from aoquant.formats.mxfp4 import Mxfp4
-from aoquant.formats.settings import Settings, read_json
-from aoquant.formats.stored import FormatError
+from aoquant.formats.quant_config import Settings, read_json
 
 __all__ = [
     "CONFIG_FILES",

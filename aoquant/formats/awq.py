@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aoquant.formats import bits, engines, groups, keys
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.formats import bits, fused_modules, groups, known_keys
 from aoquant.formats.base import Format, Spec
-from aoquant.formats.half import HalfScaleWriter
-from aoquant.formats.settings import Settings
-from aoquant.formats.stored import FLOATS, Stored
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.formats.fp16_scales import HalfScaleWriter
+from aoquant.formats.module_tensors import FLOATS, Stored
+from aoquant.formats.quant_config import Settings
 
 _FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)  # where gemm keeps each of a word's eight outputs
 _VERSIONS = ("gemm", "gemv", "gemv_fast", "marlin")
@@ -27,7 +27,7 @@ class Awq(Format):
     method = "awq"
     suffixes = frozenset({"qweight", "qzeros", "scales"})
     divisor_suffix = "scales"
-    harmless = keys.AWQ
+    harmless = known_keys.AWQ
     has_dynamic = True
 
     def __init__(self, settings: Settings) -> None:
@@ -168,7 +168,7 @@ class AwqWriter(HalfScaleWriter):
         quantized = "\n".join(self.specs)
         names = []
         # vLLM looks for the entries within the name of the whole MoE layer.
-        layers = engines.expert_layers(self.floats)
+        layers = fused_modules.expert_layers(self.floats)
         whole = {module: layer for layer, modules in layers.items() if layer not in quantized for module in modules}
         for module in dict.fromkeys(whole.get(module, module) for module in self.floats):
             parts = module.split(".")

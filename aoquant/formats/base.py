@@ -15,12 +15,12 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from aoquant.formats import engines, keys
-from aoquant.formats.patterns import Patterns
-from aoquant.formats.settings import Settings
-from aoquant.formats.stored import FormatError, Stored
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight, has_fp8
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight, has_fp8
+from aoquant.formats import fused_modules, known_keys
+from aoquant.formats.module_tensors import FormatError, Stored
+from aoquant.formats.quant_config import Settings
+from aoquant.formats.regexes import Patterns
 
 _ACTIVATIONS = "static activation scales are not used"
 _KV_CACHE = "KV-cache scales are not used: the cache stays in float"
@@ -57,7 +57,7 @@ class Format(ABC):
     suffixes: ClassVar[frozenset[str]]  # of every tensor that `read` may take
     # A module that holds this tensor alone is an activation, and its output must be DIVIDED by it.
     divisor_suffix: ClassVar[str | None] = None
-    harmless: ClassVar[keys.Harmless] = {}  # config keys that need no reading, besides `keys.COMMON`
+    harmless: ClassVar[known_keys.Harmless] = {}  # config keys that need no reading, besides `keys.COMMON`
     has_dynamic: ClassVar[bool] = False  # whether its config may have GPTQModel's `dynamic` rules
 
     def __init__(self, settings: Settings) -> None:
@@ -77,7 +77,7 @@ class Format(ABC):
     @classmethod
     def from_settings(cls, settings: Settings) -> Format:
         """The format with its `dynamic` rules, each of which overrides settings for the modules that it matches."""
-        format, harmless = cls(settings), {**keys.COMMON, **cls.harmless}
+        format, harmless = cls(settings), {**known_keys.COMMON, **cls.harmless}
         rules = settings.mapping("dynamic") if cls.has_dynamic else {}
         format._patterns = Patterns([re.sub("^[+-]:", "", key) for key in rules], settings)
         for key, values in rules.items():
@@ -186,7 +186,7 @@ class Writer(ABC):
 
     def _rejections(self) -> Iterator[str]:
         """Why other engines would reject the checkpoint, with the remedy."""
-        layers = engines.expert_layers([*self.specs, *self.floats])
+        layers = fused_modules.expert_layers([*self.specs, *self.floats])
         if mixed := [layer for layer, modules in layers.items() if len(set(map(self._stored_as, modules))) > 1]:
             yield (
                 f"vLLM refuses experts whose gate, up and down projections are not all quantized alike, as in "

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from aoquant.formats import bits, groups, keys
+from aoquant.core.scheme import Element, Scheme
+from aoquant.core.weight import Weight
+from aoquant.formats import bits, groups, known_keys
 from aoquant.formats.base import Format
+from aoquant.formats.module_tensors import FLOATS, FormatError, Stored
 from aoquant.formats.mxfp4 import MXFP4
-from aoquant.formats.patterns import Patterns
-from aoquant.formats.settings import Settings
-from aoquant.formats.stored import FLOATS, FormatError, Stored
-from aoquant.scheme import Element, Scheme
-from aoquant.weight import Weight
+from aoquant.formats.quant_config import Settings
+from aoquant.formats.regexes import Patterns
 
 _ELEMENTS: dict[tuple[str, int], Element] = {
     ("int", 4): "int4",
@@ -52,7 +52,7 @@ class CompressedTensors(Format):
     suffixes = frozenset(
         {"weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"}
     )
-    harmless = keys.COMPRESSED_TENSORS
+    harmless = known_keys.COMPRESSED_TENSORS
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -64,11 +64,11 @@ class CompressedTensors(Format):
         if settings.raw("moe_sparsity_config"):
             raise settings.error("a checkpoint with a moe_sparsity_config is not read: its experts are renumbered")
         if nested := settings.mapping("quantization_config"):  # the first releases
-            settings = settings.part("quantization_config", nested, {**keys.COMMON, **self.harmless})
+            settings = settings.part("quantization_config", nested, {**known_keys.COMMON, **self.harmless})
             settings.raw("kv_cache_scheme")  # the report names its scales, where the checkpoint has any
         self.groups = []
         for name, values in settings.mapping("config_groups").items():
-            own = settings.part(name, values, dict.fromkeys(("targets", "format"), keys.ANY))
+            own = settings.part(name, values, dict.fromkeys(("targets", "format"), known_keys.ANY))
             if own.mapping("output_activations"):
                 self._note("the checkpoint's output activation quantization is not used")
             if "weights" in own:
@@ -124,7 +124,7 @@ class CompressedTensors(Format):
 
 
 def _parse_group(name: str, settings: Settings, layout: str) -> _Group:
-    weights = settings.part("weights", settings.mapping("weights"), keys.WEIGHTS)
+    weights = settings.part("weights", settings.mapping("weights"), known_keys.WEIGHTS)
     kind, width = weights.word("type", default="int"), weights.integer("num_bits", default=8)
     if layout == "dense":
         raise settings.error("the format is 'dense': the weights were saved as floats. Save the model compressed.")
@@ -159,7 +159,7 @@ def _with_activations(scheme: Scheme, strategy: str, settings: Settings) -> tupl
     """Our dq scheme where the checkpoint means just that; or else the weight-only one, and what it leaves out."""
     if not (values := settings.mapping("input_activations")):
         return scheme, None
-    inputs = settings.part("input_activations", values, keys.ACTIVATIONS)
+    inputs = settings.part("input_activations", values, known_keys.ACTIVATIONS)
     element = _ELEMENTS.get((inputs.word("type", default="int"), inputs.integer("num_bits", default=8)))
     dynamic = str(inputs.raw("dynamic")).lower() in ("true", "1")
     symmetric = inputs.flag("symmetric", default=True)

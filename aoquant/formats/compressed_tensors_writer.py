@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aoquant.families import HEADS
-from aoquant.formats import bits, engines, groups, names
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.formats import bits, fused_modules, groups, module_names
 from aoquant.formats.base import Spec, Writer
+from aoquant.formats.module_tensors import FormatError
 from aoquant.formats.mxfp4 import MXFP4
-from aoquant.formats.stored import FormatError
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.models.families import HEADS
 
 _BLOCK = 128
 
@@ -73,7 +73,7 @@ class CompressedTensorsWriter(Writer):
         self._forms: dict[str, _Form] = {}
         for scheme, modules in alike.items():
             self._forms |= self._plan(scheme, modules)
-        for modules in engines.expert_layers(specs).values():
+        for modules in fused_modules.expert_layers(specs).values():
             self._share_group_size(modules)
 
     def _share_group_size(self, modules: list[str]) -> None:
@@ -92,7 +92,7 @@ class CompressedTensorsWriter(Writer):
 
     def _rejections(self) -> Iterator[str]:
         yield from super()._rejections()
-        for layer, modules in engines.expert_layers(self.specs).items():
+        for layer, modules in fused_modules.expert_layers(self.specs).items():
             if any(self._forms[module].layout == "naive-quantized" for module in modules):
                 yield (
                     f"vLLM refuses weight-only FP8 experts (fp8wo), as in {layer}. "
@@ -107,8 +107,8 @@ class CompressedTensorsWriter(Writer):
         if scheme.element == "fp8" and scheme.group_size == _BLOCK:
             return dict.fromkeys(modules, _Form(scheme, "block"))
         odd = [module for module in modules if self.specs[module].in_features % groups.SMALLEST_GROUP]
-        experts = [module for module in modules if names.is_expert(module)]
-        families = [[module] for module in odd if not names.is_expert(module)]
+        experts = [module for module in modules if module_names.is_expert(module)]
+        families = [[module] for module in odd if not module_names.is_expert(module)]
         if len(families) < len(odd):
             families.append(experts)
         apart = {module for family in families for module in family}
@@ -138,7 +138,7 @@ class CompressedTensorsWriter(Writer):
             if module not in self.tables:
                 members[self._forms[module]].append(module)
         # The form of most dense layers comes first and takes the class, which any name or pattern overrides.
-        forms = sorted(members, key=lambda form: -sum(not names.is_expert(module) for module in members[form]))
+        forms = sorted(members, key=lambda form: -sum(not module_names.is_expert(module) for module in members[form]))
         entries = {
             f"group_{index}": form.entry(
                 self._targets(members[form]) if index else self._default_targets(members[form])
@@ -162,7 +162,7 @@ class CompressedTensorsWriter(Writer):
         return ["Linear", *self._targets(heads)]
 
     def _targets(self, modules: list[str]) -> list[str]:
-        return [f"re:{pattern}" for pattern in names.patterns_for(modules, self.specs.keys() - set(modules))]
+        return [f"re:{pattern}" for pattern in module_names.patterns_for(modules, self.specs.keys() - set(modules))]
 
     def _write(self, module: str, weight: Weight) -> dict[str, Tensor]:
         form = self._settle(module, weight)

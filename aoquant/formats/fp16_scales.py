@@ -7,10 +7,10 @@ from typing import ClassVar
 
 import torch
 
+from aoquant.core.weight import Weight
 from aoquant.formats import groups
 from aoquant.formats.base import Spec, Writer
-from aoquant.formats.stored import FormatError
-from aoquant.weight import Weight
+from aoquant.formats.module_tensors import FormatError
 
 
 class HalfScaleWriter(Writer):

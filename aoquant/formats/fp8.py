@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from aoquant.formats import groups, keys, names
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.formats import groups, known_keys, module_names
 from aoquant.formats.base import Format
-from aoquant.formats.settings import Settings
-from aoquant.formats.stored import Stored
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.formats.module_tensors import Stored
+from aoquant.formats.quant_config import Settings
 
 _E4M3 = ("e4m3", "e4m3fn", "float8_e4m3", "float8_e4m3fn", "fp8")
 
@@ -20,7 +20,7 @@ _E4M3 = ("e4m3", "e4m3fn", "float8_e4m3", "float8_e4m3fn", "fp8")
 class Fp8(Format):
     method = "fp8"
     suffixes = frozenset({"weight", "weight_scale", "weight_scale_inv"})
-    harmless = keys.FP8
+    harmless = known_keys.FP8
     has_dynamic = True
 
     def __init__(self, settings: Settings) -> None:
@@ -48,7 +48,7 @@ class Fp8(Format):
             self._note_weight_only(f"{kind} fp8")
 
     def split(self, key: str) -> tuple[str, str]:
-        module, suffix = names.split_stacked(key) or super().split(key)
+        module, suffix = module_names.split_stacked(key) or super().split(key)
         return module, {"scale_inv": "weight_scale_inv"}.get(suffix, suffix)
 
     def _shape(self, stored: Stored) -> Sequence[int]:

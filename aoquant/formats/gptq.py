@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aoquant.formats import bits, engines, groups, keys
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.formats import bits, fused_modules, groups, known_keys
 from aoquant.formats.base import Format
-from aoquant.formats.half import HalfScaleWriter
-from aoquant.formats.settings import Settings
-from aoquant.formats.stored import FLOATS, Stored
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.formats.fp16_scales import HalfScaleWriter
+from aoquant.formats.module_tensors import FLOATS, Stored
+from aoquant.formats.quant_config import Settings
 
 _WORDS = (torch.int32,)
 # v1 subtracts this from each word of zero points. A 0 borrows from its neighbour, so it is added back by the word.
@@ -27,7 +27,7 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 class Gptq(Format):
     method = "gptq"
     suffixes = frozenset({"qweight", "qzeros", "scales", "g_idx"})
-    harmless = keys.GPTQ
+    harmless = known_keys.GPTQ
     has_dynamic = True
 
     def __init__(self, settings: Settings) -> None:
@@ -118,12 +118,12 @@ class GptqWriter(HalfScaleWriter):
         """A rule for each module that is float or of another width, and for the layers that vLLM fuses from them."""
         widths = {module: self._stored_as(module) for module in (*self.floats, *self.specs)}
         rules = {}
-        for layer, modules in engines.expert_layers(widths).items():
+        for layer, modules in fused_modules.expert_layers(widths).items():
             if len(alike := {widths[module] for module in modules}) == 1:
                 rules[rf"{re.escape(layer)}(\.|$)"] = alike.pop()
                 for module in modules:
                     del widths[module]
-        for layer, modules in engines.fused_layers(widths).items():
+        for layer, modules in fused_modules.fused_layers(widths).items():
             if len(alike := {widths[module] for module in modules}) == 1:
                 widths.setdefault(layer, alike.pop())
         rules |= {f"{re.escape(name)}$": width for name, width in widths.items() if width or name != "lm_head"}

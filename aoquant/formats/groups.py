@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from aoquant.formats.stored import FLOATS, Stored
-from aoquant.weight import Weight
+from aoquant.core.weight import Weight
+from aoquant.formats.module_tensors import FLOATS, Stored
 
 SMALLEST_GROUP = 32  # engines' kernels take multiples of this
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from aoquant.formats import bits, groups, names
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.formats import bits, groups, module_names
 from aoquant.formats.base import Format
-from aoquant.formats.stored import Stored
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.formats.module_tensors import Stored
 
 MXFP4 = Scheme("fp4", 32)
 
@@ -20,7 +20,7 @@ class Mxfp4(Format):
     suffixes = frozenset({"blocks", "scales"})
 
     def split(self, key: str) -> tuple[str, str]:
-        return names.split_stacked(key) or super().split(key)
+        return module_names.split_stacked(key) or super().split(key)
 
     def _shape(self, stored: Stored) -> Sequence[int]:
         *rows, count, _ = stored.peek("blocks", 3).shape

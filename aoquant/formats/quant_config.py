@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from aoquant import texts
-from aoquant.formats.keys import Harmless
-from aoquant.formats.stored import FormatError
+from aoquant.formats.known_keys import Harmless
+from aoquant.formats.module_tensors import FormatError
+from aoquant.utils import texts
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import regex
 
-from aoquant.formats.settings import Settings
-from aoquant.formats.stored import FormatError
+from aoquant.formats.module_tensors import FormatError
+from aoquant.formats.quant_config import Settings
 
 MAX_PATTERNS = 10_000  # not counting those that spell out one name
 MAX_LENGTH = 100_000  # characters of one pattern, times its counted repeats, which the compiler writes out

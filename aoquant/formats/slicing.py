@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aoquant.core.weight import Weight
 from aoquant.formats.awq import Awq
 from aoquant.formats.base import Format
 from aoquant.formats.compressed_tensors import CompressedTensors
 from aoquant.formats.fp8 import Fp8
 from aoquant.formats.gptq import Gptq
 from aoquant.formats.groups import count
-from aoquant.formats.stored import FormatError
-from aoquant.weight import Weight
+from aoquant.formats.module_tensors import FormatError
 
 _ROWS, _COLUMNS = 0, 1
 _ALIGNMENT = 128  # holds whole words and tiles of every layout

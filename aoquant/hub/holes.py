@@ -8,7 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from aoquant.hf.files import Entry, Files
+from aoquant.hub.tensor_files import Entry, Files
 
 _PROBE = 64  # bytes
 _STRIDE = 1 << 24  # bytes between probes, and in memory at once

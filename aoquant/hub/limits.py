@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from aoquant import formats, texts
+from aoquant import formats
+from aoquant.utils import texts
 
 MAX_NESTING = 64
 # transformers makes a module, a list entry or a name for each of these before it looks at any tensor.

@@ -10,15 +10,15 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from aoquant.hf import hub
-from aoquant.hf.files import CheckpointError
+from aoquant.hub import repo
+from aoquant.hub.tensor_files import CheckpointError
 
 _GENERATES = re.compile(r"ForCausalLM|ForConditionalGeneration|LMHead|ForGeneration|ForChat", re.IGNORECASE)
 
 
 def model_class(config: Any, folder: Path, trusted: bool) -> Any:
     architecture = str((config.architectures or [""])[0])
-    embeds = any(str(stage.get("type")).endswith("Pooling") for stage in hub.modules(folder))
+    embeds = any(str(stage.get("type")).endswith("Pooling") for stage in repo.modules(folder))
     remote = {auto: path for auto, path in getattr(config, "auto_map", {}).items() if auto.startswith("AutoModel")}
     if embeds and not architecture.endswith("EncoderModel"):
         return transformers.AutoModel

@@ -14,11 +14,11 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from huggingface_hub.utils import tqdm
 
-from aoquant import texts
 from aoquant.formats import CONFIG_FILES
-from aoquant.hf import files, limits, versions
-from aoquant.hf.files import CheckpointError
-from aoquant.hf.folder import check_save_finished
+from aoquant.hub import file_stamps, limits, tensor_files
+from aoquant.hub.atomic import check_save_finished
+from aoquant.hub.tensor_files import CheckpointError
+from aoquant.utils import texts
 
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
@@ -86,7 +86,7 @@ def folder_of(model: Any, offline: bool = False) -> Path | None:
     if known and (known.parent.name != "snapshots" or Path(model.name_or_path).is_dir()):
         return known
     if not (revision := revision_of(model)) and not path and model.name_or_path:
-        from aoquant.hf.origin import cached_folder
+        from aoquant.models.origin import cached_folder
 
         if folder := cached_folder(model, offline):
             return folder
@@ -105,18 +105,18 @@ def revision_of(model: Any) -> str | None:
 def weights(name: str | os.PathLike[str], folder: Path, **options: Any) -> Path:
     """The weights file or index in the `folder` that `locate` gave, with all its shards fetched."""
     if Path(name).expanduser().is_dir():
-        return folder / files.main_file(os.listdir(folder), str(folder))
+        return folder / tensor_files.main_file(os.listdir(folder), str(folder))
     name, options = os.fspath(name), options | {"revision": folder.name}
     offline = options.get("local_files_only") or huggingface_hub.is_offline_mode()
     try:
-        _fetch(name, [files.SINGLE, files.INDEX], options)
+        _fetch(name, [tensor_files.SINGLE, tensor_files.INDEX], options)
         listing = os.listdir(folder)
         if not offline and not any(".safetensors" in file for file in listing):
             listing = huggingface_hub.list_repo_files(name, revision=folder.name, token=options.get("token"))
-        main = folder / files.main_file(listing, f"the cached copy of {name}" if offline else name)
+        main = folder / tensor_files.main_file(listing, f"the cached copy of {name}" if offline else name)
         if not main.exists():
             _fetch(name, [main.name], options)
-        if absent := [shard for shard in files.shards(main) if not (folder / shard).exists()]:
+        if absent := [shard for shard in tensor_files.shards(main) if not (folder / shard).exists()]:
             _fetch(name, absent, options, required=True)
     except GatedRepoError as error:  # some models keep only their weights behind the gate
         raise _gated(name, error) from error
@@ -145,11 +145,11 @@ def _gated(name: str, error: GatedRepoError) -> OSError:
     return PermissionError(f"{name} is a gated model. Ask for access on its page, and run `hf auth login`. {advice}")
 
 
-def stamps(folder: Path) -> dict[str, versions.Stamp]:
+def stamps(folder: Path) -> dict[str, file_stamps.Stamp]:
     """Of the checkpoint's files. Those that it could have are included, unless the hub's cache may yet fetch them."""
-    names = [*_CONFIG_FILES, files.SINGLE, files.INDEX, *companions(folder, stages=False)]
+    names = [*_CONFIG_FILES, tensor_files.SINGLE, tensor_files.INDEX, *companions(folder, stages=False)]
     names += [path.name for path in folder.glob("*.safetensors.index*.json")]
-    found = versions.stamps(folder, names)
+    found = file_stamps.stamps(folder, names)
     return {name: stamp for name, stamp in found.items() if stamp or folder.parent.name != "snapshots"}
 
 

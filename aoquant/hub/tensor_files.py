@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from aoquant.hf import limits, versions
+from aoquant.hub import file_stamps, limits
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -73,13 +73,13 @@ class Files:
         self.entries: dict[str, Entry] = {}
         self.unlisted: dict[str, list[Entry]] = {}  # what the shards hold, but the index does not take from them
         self.metadata: dict[str, str] = {}
-        self.stamps: dict[Path, versions.Stamp] = {}
+        self.stamps: dict[Path, file_stamps.Stamp] = {}
         index = index or {}
         indexed = set(index.values())
         for path in map(Path, paths):
             if path.suffix != ".safetensors":
                 raise _pickled(path.name)
-            self.stamps[path] = versions.stamp(path)
+            self.stamps[path] = file_stamps.stamp(path)
             for key, entry in self._header(path).items():
                 if path in indexed and index.get(key) != path:
                     self.unlisted.setdefault(key, []).append(entry)
@@ -180,9 +180,9 @@ class Files:
             with path.open("rb", buffering=0) as file:
                 yield file
         except FileNotFoundError:
-            raise versions.changed_error(path) from None
-        if versions.stamp(path) != self.stamps[path]:
-            raise versions.changed_error(path)
+            raise file_stamps.changed_error(path) from None
+        if file_stamps.stamp(path) != self.stamps[path]:
+            raise file_stamps.changed_error(path)
 
 
 def _fill(file: FileIO, offset: int, stride: int, raw: Tensor) -> bool:

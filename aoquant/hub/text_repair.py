@@ -12,8 +12,8 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from aoquant import texts
-from aoquant.hf import hub
+from aoquant.hub import repo
+from aoquant.utils import texts
 
 _LISTS = (".txt", ".codes")  # a token or a merge on each line
 
@@ -23,7 +23,7 @@ def repaired(path: Path) -> bytes | None:
     if path.suffix not in (".json", ".jinja", *_LISTS) or not path.is_file():
         return None
     # A tokenizer that was saved in a code page has lost characters.
-    text = texts.read_config(path, legacy=path.suffix == ".json" and not hub.is_tokenizer_file(path.name))
+    text = texts.read_config(path, legacy=path.suffix == ".json" and not repo.is_tokenizer_file(path.name))
     if path.suffix == ".jinja" and "\0" in text:
         raise ValueError(f"{path} has a NUL byte, so it is in an encoding that cannot be told. Save it as UTF-8.")
     if path.suffix in _LISTS:

@@ -8,23 +8,23 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from aoquant import texts as text_files
-from aoquant import windows
-from aoquant.hf import hub, limits, plain
-from aoquant.hf.load import read_config
+from aoquant.checkpoint.load.loader import read_config
+from aoquant.hub import limits, repo, text_repair
+from aoquant.utils import texts as text_files
+from aoquant.utils import windows
 
 
 def load_tokenizer(name: str, folder: Path, trust_remote_code: bool = False) -> Any:
     """The tokenizer of the model `name`, whose files `hub.locate` found in `folder`."""
-    hub.require_config(name, folder)
+    repo.require_config(name, folder)
     config, _ = read_config(folder, trust_remote_code, {})
     config.name_or_path = name  # transformers corrects some models' tokenizers by their hub name
     advice = "Copy its files there from the model that this one was made from."
-    own = [file for file in hub.companions(folder, stages=False) if hub.is_tokenizer_file(file)]
+    own = [file for file in repo.companions(folder, stages=False) if repo.is_tokenizer_file(file)]
     for file in own:
         if file.endswith(("_config.json", "_map.json", "added_tokens.json")):  # the rest are large
             limits.check_nesting(folder / file, text_files.read_config(folder / file, legacy=False))
-    readable = plain.view(folder, ["config.json", *own])
+    readable = text_repair.view(folder, ["config.json", *own])
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(readable, config=config, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises nothing narrower

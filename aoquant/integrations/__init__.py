@@ -12,6 +12,6 @@ def extend_save_pretrained() -> None:
     It is unchanged for any model that holds nothing of ours.
     """
     if "transformers.modeling_utils" in sys.modules:
-        from aoquant.hf.save import wrap_save_pretrained
+        from aoquant.checkpoint.save.saver import wrap_save_pretrained
 
         wrap_save_pretrained()

@@ -17,11 +17,11 @@ from peft.tuners.lora import dora, layer, model, variants
 from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
 from torch import Tensor, nn
 
-from aoquant import experts
-from aoquant.calibration import merging
-from aoquant.report import drop_note, method_of, record_notes
-from aoquant.structure import float_class
-from aoquant.tensor import QuantTensor
+from aoquant.models.structure import float_class
+from aoquant.nn import moe
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize import merging
+from aoquant.quantize.report import drop_note, method_of, record_notes
 
 _BEFORE = "_aoquant_unmerged"  # on a merged LoRA layer: the weight as it was, in a tuple so that it is no parameter
 _MERGED = "an adapter was merged into {} weights, which were quantized again: that adds rounding noise"
@@ -90,14 +90,14 @@ def _activate(original: Any, self: Any, active: list[str]) -> Any:
     names = [each for each in active if each in self.lora_A]
     if weight is None or not names:
         return original(self, active)
-    if not experts.follows_convention(float_class(base)):
+    if not moe.follows_convention(float_class(base)):
         raise NotImplementedError(
             f"target_parameters cannot adapt the quantized {type(base).__name__}.{name}. Name a linear layer in "
             "target_modules instead, or leave this one in float with exclude=."
         )
     if not hasattr(self, "get_delta_factors"):
         raise NotImplementedError("adapters on quantized experts need peft 0.21 or later: upgrade it")
-    return experts.adapted(base, name, [self.get_delta_factors(each) for each in names])
+    return moe.adapted(base, name, [self.get_delta_factors(each) for each in names])
 
 
 # Merging

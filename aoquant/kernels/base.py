@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight, decode_fp8, encode_fp8, has_fp8
 from aoquant.kernels.base import Kernel, Packed, Spec
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight, decode_fp8, encode_fp8, has_fp8
 
 
 def quantize_activations(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

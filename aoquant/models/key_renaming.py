@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from aoquant.structure import Site
+from aoquant.models.structure import Site
 
 _DRAFTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _EXPERT_KEY = re.compile(r"(?P<stack>.+)\.(?P<expert>\d+)\.(?:(?P<leaf>[^.]+)\.)?weight")

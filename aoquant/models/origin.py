@@ -19,12 +19,13 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from aoquant import formats
-from aoquant.hf import files, hub, specs, versions
-from aoquant.hf.names import Incoming, Match
-from aoquant.report import method_of
-from aoquant.structure import sites
-from aoquant.tensor import QuantTensor
-from aoquant.weight import Weight
+from aoquant.core import lossless
+from aoquant.core.weight import Weight
+from aoquant.hub import file_stamps, repo, tensor_files
+from aoquant.models.key_renaming import Incoming, Match
+from aoquant.models.structure import sites
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize.report import method_of
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _SAMPLE = 4096  # elements of each tensor that are compared, to tell one checkpoint from another
@@ -35,7 +36,7 @@ class Origin:
 
     def __init__(self, model: Any, folder: Path) -> None:
         self.model, self.folder = model, folder
-        self.files = files.open_folder(folder / files.main_file(os.listdir(folder), str(folder)))
+        self.files = tensor_files.open_folder(folder / tensor_files.main_file(os.listdir(folder), str(folder)))
         self.format = formats.detect(folder, None, self.files.entries.keys())
         self._config = formats.read_json(folder / "config.json")
         transforms = getattr(model, "_weight_conversions", None)
@@ -47,7 +48,7 @@ class Origin:
     @classmethod
     def open(cls, model: Any, folder: Path | None) -> Origin | None:
         """None if the folder's weights are gone, cannot be read, or have been replaced by another model's."""
-        if recorded := getattr(model, hub.SOURCE, None):  # with cache_dir=, the tokenizer's folder has no weights
+        if recorded := getattr(model, repo.SOURCE, None):  # with cache_dir=, the tokenizer's folder has no weights
             folder = Path(recorded)
         with suppress(OSError, ValueError):
             if folder:
@@ -140,18 +141,18 @@ class Origin:
         """A quantized module of `unused`."""
         assert self.format is not None
         weight = self.format.read(module, {suffix: self.files.read(key) for suffix, key in keys.items()})
-        return specs.recall(weight, self.files.metadata.get(module))
+        return lossless.recall(weight, self.files.metadata.get(module))
 
 
 def source_folder(model: Any, offline: bool = False) -> Path | None:
     """The folder of the very revision that a model was loaded from, or None if that cannot be told."""
     name = model.name_or_path
-    if hasattr(model, hub.STAMPS) and not _is_unchanged(model):
+    if hasattr(model, repo.STAMPS) and not _is_unchanged(model):
         with suppress(OSError, ValueError):
-            if not Origin(model, Path(getattr(model, hub.SOURCE))).fits():  # another model has taken its place
+            if not Origin(model, Path(getattr(model, repo.SOURCE))).fits():  # another model has taken its place
                 return None
-    if not name or hub.revision_of(model) or hasattr(model, hub.SOURCE) or os.path.isdir(os.path.expanduser(name)):
-        return hub.folder_of(model, offline)
+    if not name or repo.revision_of(model) or hasattr(model, repo.SOURCE) or os.path.isdir(os.path.expanduser(name)):
+        return repo.folder_of(model, offline)
     return cached_folder(model, offline)
 
 
@@ -160,17 +161,17 @@ def cached_folder(model: Any, offline: bool) -> Path | None:
     name, folders = model.name_or_path, []
     for snapshot in _snapshots_of(model):
         try:
-            folders.append(hub.locate(name, revision=snapshot.name, local_files_only=offline))
+            folders.append(repo.locate(name, revision=snapshot.name, local_files_only=offline))
         except (OSError, ValueError):
             folders.append(snapshot)
-    companions = [{file: (folder / file).read_bytes() for file in hub.companions(folder)} for folder in folders]
+    companions = [{file: (folder / file).read_bytes() for file in repo.companions(folder)} for folder in folders]
     return folders[0] if folders and all(each == companions[0] for each in companions) else None
 
 
 def _is_unchanged(model: Any) -> bool:
     """Whether the weights that `load` read are known to be as they were. Nothing is known of other models."""
-    stamps = {name: stamp for name, stamp in getattr(model, hub.STAMPS, {}).items() if ".safetensors" in name}
-    return bool(stamps) and not versions.changed(Path(getattr(model, hub.SOURCE)), stamps)
+    stamps = {name: stamp for name, stamp in getattr(model, repo.STAMPS, {}).items() if ".safetensors" in name}
+    return bool(stamps) and not file_stamps.changed(Path(getattr(model, repo.SOURCE)), stamps)
 
 
 def _snapshots_of(model: Any) -> Iterator[Path]:

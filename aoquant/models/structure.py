@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aoquant import families
-from aoquant.readers import weights_read
-from aoquant.tensor import QuantTensor
+from aoquant.models import families
+from aoquant.models.weight_uses import weights_read
+from aoquant.nn.tensor import QuantTensor
 
 HEAD = "the output head"
 ROUTER = "a router or expert gate"

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aoquant.tensor import QuantTensor
+from aoquant.nn.tensor import QuantTensor
 
 
 @cache

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from aoquant import calls
 from aoquant.kernels.base import Packed
+from aoquant.nn import functional
 
 if TYPE_CHECKING:
-    from aoquant.tensor import QuantTensor
+    from aoquant.nn.tensor import QuantTensor
 
     Class = type[QuantTensor]
 
@@ -73,7 +73,7 @@ def _linear(cls: Class, input: Tensor, weight: Any, bias: Tensor | None = None) 
         raise _wrong_axis()
     if weight.experts is not None:
         raise unsupported("linear on a whole stack of experts (pick one with weight[index])")
-    return calls.linear(input, weight, bias)
+    return functional.linear(input, weight, bias)
 
 
 @_handles(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.linalg.matmul)
@@ -91,12 +91,12 @@ def _matmul(cls: Class, input: Any, other: Any, *, out: Tensor | None = None) ->
 
 def _along_inputs(x: Tensor, weight: QuantTensor) -> Tensor:
     if weight.experts is None:
-        return calls.linear(x, weight)
+        return functional.linear(x, weight)
     if x.ndim == 1:
         return _along_inputs(x.unsqueeze(0), weight).squeeze(-2)
     x = x.expand(*x.shape[:-3], weight.experts, *x.shape[-2:])
     ids = torch.arange(weight.experts, device=x.device).unsqueeze(1).expand(x.shape[:-1])
-    return calls.experts(x.flatten(0, -2), ids.reshape(-1, 1), weight).view(*x.shape[:-1], weight.out_features)
+    return functional.experts(x.flatten(0, -2), ids.reshape(-1, 1), weight).view(*x.shape[:-1], weight.out_features)
 
 
 @_handles(torch.mm, Tensor.mm)
@@ -110,7 +110,7 @@ def _mm(cls: Class, input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -
 def _mm_below_autograd(cls: Class, input: Tensor, mat2: Any) -> Tensor:
     # Autograd saw this one, as in `nn.MultiheadAttention`, and so its backward pass asks for the other axis.
     if type(mat2) is cls and not mat2.transposed and torch._C._current_graph_task_id() != -1:
-        return calls.linear_backward(input, mat2)
+        return functional.linear_backward(input, mat2)
     return _matmul(cls, input, mat2)
 
 
@@ -128,9 +128,9 @@ def _addmm(
     if type(mat2) is not cls or type(mat1) is cls or not mat2.transposed or mat2.experts is not None or mat1.ndim != 2:
         raise unsupported("addmm, other than with a float matrix times a quantized one of shape [K, N]")
     if beta == 1 and alpha == 1:
-        result = calls.linear(mat1, mat2, input)
+        result = functional.linear(mat1, mat2, input)
     else:
-        result = alpha * calls.linear(mat1, mat2)
+        result = alpha * functional.linear(mat1, mat2)
         result = result if beta == 0 else result + beta * input
     return result if out is None else out.copy_(result)
 
@@ -144,7 +144,7 @@ def _grouped_mm(
     if offs is None or offs.shape != (mat2.experts,) or input.ndim != 2 or bias is not None:
         raise unsupported("grouped_mm, other than with sorted rows, an offset for each expert and no bias")
     ids = torch.searchsorted(offs, torch.arange(input.shape[0], dtype=offs.dtype, device=offs.device), right=True)
-    return calls.experts(input, ids.unsqueeze(1), mat2).squeeze(1).to(out_dtype or input.dtype)
+    return functional.experts(input, ids.unsqueeze(1), mat2).squeeze(1).to(out_dtype or input.dtype)
 
 
 # Lookup
@@ -159,7 +159,7 @@ def _embedding(
         raise unsupported("max_norm, which rewrites the rows that it looks up")
     if type(weight) is not cls or weight.transposed or weight.experts is not None:
         raise unsupported("a lookup, other than of the rows of one matrix")
-    return calls.embedding(input, weight)
+    return functional.embedding(input, weight)
 
 
 @_handles(aten.embedding.default)

@@ -13,11 +13,12 @@ from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_di
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from aoquant import kernels, ops
+from aoquant import kernels
 from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.nn import ops
 
 if TYPE_CHECKING:
-    from aoquant.tensor import QuantTensor
+    from aoquant.nn.tensor import QuantTensor
 
 _is_grad_enabled = torch.is_grad_enabled
 _is_transformed = torch._C._are_functorch_transforms_active

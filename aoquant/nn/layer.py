@@ -16,9 +16,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from aoquant import calls, ddp, experts, hf, stored
-from aoquant.imports import after_import
-from aoquant.tensor import QuantTensor
+from aoquant import hf, stored
+from aoquant.nn import ddp, functional, moe
+from aoquant.nn.tensor import QuantTensor
+from aoquant.utils.import_hooks import after_import
 
 
 def install(module: nn.Module, parameter_name: str, weight: QuantTensor) -> None:
@@ -47,7 +48,7 @@ def quantized_class(cls: type) -> type[nn.Module]:
 
 @cache
 def _extend_peft() -> None:
-    after_import("peft", lambda: importlib.import_module("aoquant.hf.adapters"))
+    after_import("peft", lambda: importlib.import_module("aoquant.integrations.peft"))
 
 
 @cache
@@ -56,7 +57,7 @@ def _subclass(cls: type[nn.Module]) -> type[nn.Module]:
     mixin: type = _Quantized
     if cls.forward is nn.Linear.forward:
         mixin = _Linear
-    elif experts.follows_convention(cls):
+    elif moe.follows_convention(cls):
         mixin = _Experts
         body["argument_names"] = tuple(inspect.signature(cls.forward).parameters)[1:]
     return type(cls.__name__, (mixin, cls), body)
@@ -117,7 +118,7 @@ class _Linear(_Quantized):
         parameters = self._parameters
         weight = parameters.get("weight")
         if type(weight) is QuantTensor and "bias" in parameters and not weight.transposed and weight.experts is None:
-            return calls.linear(input, weight, parameters["bias"])
+            return functional.linear(input, weight, parameters["bias"])
         return super().forward(input)  # type: ignore[misc]
 
 
@@ -126,6 +127,6 @@ class _Experts(_Quantized):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         rest = self.argument_names[len(args) : 3]
-        if len(args) + len(kwargs) == 3 and all(name in kwargs for name in rest) and experts.is_quantized(self):
-            return experts.forward(self, *args, *(kwargs[name] for name in rest))
+        if len(args) + len(kwargs) == 3 and all(name in kwargs for name in rest) and moe.is_quantized(self):
+            return moe.forward(self, *args, *(kwargs[name] for name in rest))
         return super().forward(*args, **kwargs)  # type: ignore[misc]

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aoquant import calls
-from aoquant.tensor import QuantTensor
+from aoquant.nn import functional
+from aoquant.nn.tensor import QuantTensor
 
 _FACTORS = "_aoquant_factors"
 
@@ -51,9 +51,14 @@ def adapted(module: nn.Module, name: str, factors: list[tuple[Tensor, Tensor, fl
 def forward(module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
     name = first_name(module)
     first, down = _weight(module, name), _weight(module, "down_proj")
-    if type(first) is QuantTensor and type(down) is QuantTensor and is_swiglu(module) and calls.can_fuse(first, down):
-        return _as(calls.swiglu_experts(_for_weight(x, first), ids, shares, first, down), x.dtype)
-    calls.check_shares(x, ids, shares)
+    if (
+        type(first) is QuantTensor
+        and type(down) is QuantTensor
+        and is_swiglu(module)
+        and functional.can_fuse(first, down)
+    ):
+        return _as(functional.swiglu_experts(_for_weight(x, first), ids, shares, first, down), x.dtype)
+    functional.check_shares(x, ids, shares)
     choices = tuple(ids.shape)
     hidden = _project(x, ids, first, module, name).flatten(0, 1)
     hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
@@ -102,7 +107,7 @@ def _project(x: Tensor, ids: Tensor, weight: Any, module: Any, name: str) -> Ten
     bias = _for_weight(getattr(module, f"{name}_bias"), weight) if module.has_bias else None
     if type(weight) is not QuantTensor:
         return _float_experts(x, ids, weight if module.is_transposed else weight.mT, bias)
-    out = calls.experts(x, ids, weight, bias)
+    out = functional.experts(x, ids, weight, bias)
     for left, right, scale in module.__dict__.get(_FACTORS, {}).get(name, ()):
         narrow, widen = (left, right) if module.is_transposed else (right.mT, left.mT)
         out = out + scale * _float_experts(_float_experts(x, ids, narrow, None), ids, widen, None)

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torchao.utils import TorchAOBaseTensor
 
-from aoquant import __version__, calls, dispatch, kernels, stored
+from aoquant import __version__, kernels, stored
+from aoquant.core.weight import Weight
 from aoquant.kernels.base import Kernel, Packed, Spec
-from aoquant.weight import Weight
+from aoquant.nn import dispatch, functional
 
 
 class QuantTensor(TorchAOBaseTensor):
@@ -39,7 +40,7 @@ class QuantTensor(TorchAOBaseTensor):
     remarks: tuple[str, ...]
     in_features: int
     out_features: int
-    plan: calls.Plan
+    plan: functional.Plan
 
     def __new__(cls, codes: Tensor, *fields: Any, requires_grad: bool = False, **rest: Tensor | None) -> Any:
         if not fields:
@@ -51,7 +52,7 @@ class QuantTensor(TorchAOBaseTensor):
         matrix = (spec.in_features, spec.out_features) if transposed else (spec.out_features, spec.in_features)
         self = Tensor._make_wrapper_subclass(cls, (*stack, *matrix), dtype=dtype, device=codes.device)
         device = None if codes.is_meta else codes.device
-        plan = calls.Plan(
+        plan = functional.Plan(
             kernels.KERNELS[kernel], packed, spec, dtype, device, spec.in_features, (*stack, spec.out_features)
         )
         self.__dict__.update(packed._asdict(), in_features=spec.in_features, out_features=spec.out_features, plan=plan)

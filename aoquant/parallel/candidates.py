@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from aoquant import experts
+from aoquant.models.structure import float_class, foreign_type
+from aoquant.nn import moe
 from aoquant.parallel import splits
 from aoquant.parallel.cuts import Cut, HeadsCut
-from aoquant.structure import float_class, foreign_type
 
 # For layers on which a `tp_plan` is silent, as it is on gpt-oss's attention and on most shared experts.
 _USUAL_PLAN = {
@@ -142,7 +142,7 @@ class Experts(Block):
     """A module with transformers' experts interface, whose flags say how to read its stacks."""
 
     def __init__(self, path: str, module: Any) -> None:
-        super().__init__(path, module, [experts.first_name(module)], "down_proj")
+        super().__init__(path, module, [moe.first_name(module)], "down_proj")
         known = {name + suffix for name in (*self.inputs, self.output) for suffix in ("", "_bias")}
         own = {name for name, _ in module.named_parameters()}
         if own - known or not own >= {*self.inputs, self.output} or getattr(module, "has_post_expert_norm", False):
@@ -194,7 +194,7 @@ def find(model: nn.Module) -> tuple[list[Block], dict[str, str]]:
     whole: dict[str, str] = {}
     for path, module in modules.items():
         try:
-            if experts.follows_convention(float_class(module)):
+            if moe.follows_convention(float_class(module)):
                 _check_tensors(path, module, None)
                 blocks.append(Experts(path, module))
             elif (outputs := list(planned(path, module, "rowwise"))) and (

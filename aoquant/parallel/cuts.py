@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from aoquant.core.weight import Weight
 from aoquant.parallel import splits
-from aoquant.weight import Weight
 
 Orders = Sequence[Tensor | None]  # a weight's column order, or each expert's; empty if it has none
 _MOST_PADDING = 0.06  # of a rank's share; beyond it, memory counts for more than a third exchange in each layer

@@ -19,10 +19,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aoquant import experts
-from aoquant.parallel.blocks import Block, Experts, Place, is_plain_linear
+from aoquant.models.structure import float_class, own_sites
+from aoquant.nn import moe
+from aoquant.parallel.candidates import Block, Experts, Place, is_plain_linear
 from aoquant.parallel.cuts import Cut
-from aoquant.structure import float_class, own_sites
 
 _TOKENS = 5
 _PARTIAL = -2.0  # a rank's term is this times the sum, which only linear code lets through unchanged
@@ -165,8 +165,8 @@ class Rehearsal:
             stand_in = partial(self._linear, path, module.out_features)
         elif isinstance(module, nn.Embedding):
             stand_in = partial(self._table, path, module.embedding_dim)
-        elif experts.follows_convention(float_class(module)):
-            first = getattr(module, experts.first_name(module))
+        elif moe.follows_convention(float_class(module)):
+            first = getattr(module, moe.first_name(module))
             stand_in = partial(self._experts, path, twin, first.shape[1 + module.is_transposed])
         if stand_in:
             twin.forward = stand_in
@@ -182,7 +182,7 @@ class Rehearsal:
             twin._buffers[name] = tensor.to("cpu", copy=True) if known else self._small(prefix + name, tensor)
         for name, child in module._modules.items():
             twin._modules[name] = None if child is None else self._copy(child, prefix + name, configs)
-        if any(experts.follows_convention(float_class(child)) for child in module.children()):
+        if any(moe.follows_convention(float_class(child)) for child in module.children()):
             twin.register_forward_hook(partial(self._mixed, path))  # or the next block would take the blame
         return twin
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aoquant import layer
+from aoquant.core.weight import Weight
 from aoquant.kernels.base import Spec
+from aoquant.models.structure import foreign_type
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
 from aoquant.parallel import collectives, splits
-from aoquant.structure import foreign_type
-from aoquant.tensor import QuantTensor
-from aoquant.weight import Weight
 
 Matrix = Weight | Tensor
 

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from aoquant import experts
-from aoquant.parallel import blocks, collectives
-from aoquant.parallel.blocks import Block, Experts, Mlp, Place
+from aoquant.models.structure import SHARDED, require_whole
+from aoquant.nn import moe
+from aoquant.nn.tensor import QuantTensor
+from aoquant.parallel import candidates, collectives
+from aoquant.parallel.candidates import Block, Experts, Mlp, Place
 from aoquant.parallel.cuts import Cut, HeadsCut
-from aoquant.parallel.rehearsal import Fault, Rehearsal
-from aoquant.report import record_notes
-from aoquant.structure import SHARDED, require_whole
-from aoquant.tensor import QuantTensor
+from aoquant.parallel.dry_run import Fault, Rehearsal
+from aoquant.quantize.report import record_notes
 
 
 class Share:
@@ -29,7 +29,7 @@ class Share:
             raise TypeError(f"only a transformers model can be split, not a {type(model).__name__}")
         require_whole(model, "split again")
         self.model, self.group, self.place = model, group, Place(group.rank(), group.size(), ep_size)
-        self.blocks, self.whole = blocks.find(model)
+        self.blocks, self.whole = candidates.find(model)
         self._apart: set[str] = set()  # modules whose experts and shared MLPs need a sum each
         if self.blocks:
             self._rehearse()
@@ -192,7 +192,7 @@ class _OwnExperts:
         x, ids, shares = args
         own = (ids >= self.start) & (ids < self.stop)
         # Our kernels skip an id that names no expert. Not all of transformers' float backends do.
-        other = self.stop - self.start if experts.is_quantized(module) else 0
+        other = self.stop - self.start if moe.is_quantized(module) else 0
         return x, torch.where(own, ids - self.start, other), shares * own
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from aoquant import layer
 from aoquant.kernels.base import Spec
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
 from aoquant.parallel import collectives
 from aoquant.parallel.cuts import Cut, HeadsCut, Orders
-from aoquant.parallel.share import Share
-from aoquant.tensor import QuantTensor
+from aoquant.parallel.rank_plan import Share
 
 
 def shard(model: Any, device_mesh: Any, *, ep_size: int = 1) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from aoquant.weight import FINEST_GROUP
+from aoquant.core.weight import FINEST_GROUP
 
 _UNITS = (256, 128, 64, FINEST_GROUP)
 _SLACK = 1.06  # about what halving the groups costs in bytes, so a coarser cut may be this much less even

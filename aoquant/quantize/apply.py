@@ -10,18 +10,21 @@ from torch import Tensor, nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig
 
-from aoquant import checks, kernels, layer, running, stock
-from aoquant.budget import parse_budget
-from aoquant.calibration import allocation, parse_method
-from aoquant.calibration.data import Samples
-from aoquant.calibration.driver import Calibration
-from aoquant.config import SchemeConfig, quantize
-from aoquant.progress import progress
-from aoquant.report import forget, method_of, record_method, record_skip, record_stock, stock_config
-from aoquant.scheme import Scheme, parse
-from aoquant.select import Choice, Patterns, listed, require_some, select
-from aoquant.structure import CONVOLUTION, TABLE, Site, sites
-from aoquant.tensor import QuantTensor
+from aoquant import kernels
+from aoquant.core.budget import parse_budget
+from aoquant.core.scheme import Scheme, parse
+from aoquant.models import running
+from aoquant.models.structure import CONVOLUTION, TABLE, Site, sites
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize import checks, torchao_native
+from aoquant.quantize.calibration import allocation, parse_method
+from aoquant.quantize.calibration.data import Samples
+from aoquant.quantize.calibration.driver import Calibration
+from aoquant.quantize.report import forget, method_of, record_method, record_skip, record_stock, stock_config
+from aoquant.quantize.selection import Choice, Patterns, listed, require_some, select
+from aoquant.quantize.torchao_config import SchemeConfig, quantize
+from aoquant.utils.progress import progress
 
 Model = TypeVar("Model", bound=nn.Module)
 Config: TypeAlias = str | AOBaseConfig | None
@@ -174,7 +177,7 @@ def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list
         if isinstance(choice.scheme, AOBaseConfig):
             if kernel:
                 raise ValueError("kernel= is for config strings: torchao's own configs run torchao's kernels")
-            if reason := next(filter(None, map(stock.obstacle, (choice.site, *choice.site.shared))), None):
+            if reason := next(filter(None, map(torchao_native.obstacle, (choice.site, *choice.site.shared))), None):
                 choice.give_up(reason)
     pending = [(c.site, c.scheme) for c in choices if c.scheme and not _is_done(c.site, c.scheme, kernel)]
     checks.check_values([site for site, _ in pending if not _is_quantized(site)])
@@ -185,7 +188,7 @@ def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list
     for site, recipe in pending:
         kind = (id(recipe), site.tensor.shape, site.tensor.dtype, site.tensor.device)
         if isinstance(recipe, AOBaseConfig) and kind not in taken:
-            taken[kind] = stock.rehearse(site, recipe)
+            taken[kind] = torchao_native.rehearse(site, recipe)
         if isinstance(recipe, Scheme) and kernel:
             checks.check_kernel(site, recipe, kernel)
         if taken.get(kind, True):
@@ -197,13 +200,13 @@ def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list
 
 
 def _is_done(site: Site, recipe: Recipe, kernel: str | None) -> bool:
-    if stock.is_stock(site.tensor) and stock_config(site.module, site.parameter) == repr(recipe):
+    if torchao_native.is_stock(site.tensor) and stock_config(site.module, site.parameter) == repr(recipe):
         return True
     return checks.is_done(site, recipe) and kernel in (None, getattr(site.tensor, "kernel", None))
 
 
 def _is_quantized(site: Site) -> bool:
-    return isinstance(site.tensor, QuantTensor) or stock.is_stock(site.tensor)
+    return isinstance(site.tensor, QuantTensor) or torchao_native.is_stock(site.tensor)
 
 
 def _record(site: Site, reason: str | None) -> None:
@@ -216,7 +219,7 @@ def _replace(places: list[Site], recipe: Recipe, kernel: str | None) -> None:
         for site in places:
             layer.install(site.module, site.parameter, shared)
     else:
-        shared = stock.quantize(places[0], recipe)
+        shared = torchao_native.quantize(places[0], recipe)
         for site in places:
             record_stock(site.module, site.parameter, repr(recipe))
             setattr(site.module, site.parameter, shared)

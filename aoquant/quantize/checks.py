@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from aoquant import kernels
-from aoquant.calibration.rounding import round_to_nearest
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import Scheme
 from aoquant.kernels.base import Spec
-from aoquant.scheme import Scheme
-from aoquant.structure import Site, foreign_type
-from aoquant.tensor import QuantTensor
+from aoquant.models.structure import Site, foreign_type
+from aoquant.nn.tensor import QuantTensor
 
 
 def is_done(site: Site, scheme: object) -> bool:

@@ -12,9 +12,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from aoquant.calibration.rounding import round_scales_up
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.core.rounding import round_scales_up
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
 
 _CHUNK = 1 << 20  # elements rounded at once, which bounds the temporaries
 _SLACK = 0.5  # of a step: a value is clipped by this much before its group's scale has to grow

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from aoquant.display import report as shown
-from aoquant.noise import rounding_error
-from aoquant.stock import is_stock, stored_bytes
-from aoquant.structure import HEAD, Site, foreign_type, lineage, sites
-from aoquant.tensor import QuantTensor
+from aoquant.models.structure import HEAD, Site, foreign_type, lineage, sites
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize import report_view as shown
+from aoquant.quantize.rounding_error import rounding_error
+from aoquant.quantize.torchao_native import is_stock, stored_bytes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

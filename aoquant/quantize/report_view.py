@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from aoquant.display.table import Table, paragraph, size
+from aoquant.utils.table import Table, paragraph, size
 
 if TYPE_CHECKING:
-    from aoquant.display.chart import Chart
-    from aoquant.report import Report, WeightReport
+    from aoquant.quantize.report import Report, WeightReport
+    from aoquant.utils.chart import Chart
 
 _INDEX = re.compile(r"\b\d+\b")
 _MOST_LINES = 12
@@ -52,7 +52,7 @@ def html(report: Report) -> str:
 
 
 def plot(report: Report) -> Chart:
-    from aoquant.display.chart import by_layer
+    from aoquant.utils.chart import by_layer
 
     # The first number in a name is the layer's. Any others, such as an expert's, are averaged over.
     found: dict[str, dict[int | None, list[float]]] = defaultdict(lambda: defaultdict(list))

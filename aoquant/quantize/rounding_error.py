@@ -12,8 +12,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from aoquant.tensor import QuantTensor
-from aoquant.weight import Weight
+from aoquant.core.weight import Weight
+from aoquant.nn.tensor import QuantTensor
 
 _ROWS = 64  # that are read of a weight
 _EXPERTS = 4  # among which they are shared out

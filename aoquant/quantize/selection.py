@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 
 from torch import nn
 
-from aoquant.patterns import Names
-from aoquant.structure import HEAD, TABLE, Site, require_whole, sites
+from aoquant.models.structure import HEAD, TABLE, Site, require_whole, sites
+from aoquant.quantize.patterns import Names
 
 Recipe = TypeVar("Recipe")  # a `Scheme`, or whatever else the caller quantizes with
 Patterns = str | Iterable[str] | None

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization.transform_module import register_quantize_module_handler
 
-from aoquant import checks, layer
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.report import record_skip
-from aoquant.scheme import Scheme, parse
-from aoquant.structure import own_sites
-from aoquant.tensor import QuantTensor
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import Scheme, parse
+from aoquant.models.structure import own_sites
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize import checks
+from aoquant.quantize.report import record_skip
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torchao.core.config import AOBaseConfig
 from torchao.quantization import quantize_
 from torchao.utils import TorchAOBaseTensor
 
-from aoquant.structure import Site, float_class, foreign_type
+from aoquant.models.structure import Site, float_class, foreign_type
 
 
 def is_stock(tensor: Tensor) -> bool:

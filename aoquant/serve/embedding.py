@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from aoquant.hf import causal
-from aoquant.hf.embed import Embedder
+from aoquant.embedding.embedder import Embedder
+from aoquant.engine import causal
 from aoquant.serve import bodies
 from aoquant.serve.errors import ApiError, not_finite, too_long
 from aoquant.serve.worker import Job, Row, Worker, check_ids

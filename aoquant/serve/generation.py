@@ -13,13 +13,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from aoquant.decode import settings
-from aoquant.decode.decoder import RowDecoder
-from aoquant.decode.sampler import NOT_FINITE
-from aoquant.decode.settings import Sampling, Settings
-from aoquant.hf import causal
-from aoquant.hf.batching import why_not_batched
-from aoquant.hf.generate import chat_text, end_tokens
+from aoquant.engine import causal, settings
+from aoquant.engine.batch_invariance import why_not_batched
+from aoquant.engine.chat import chat_text, end_tokens
+from aoquant.engine.decoder import RowDecoder
+from aoquant.engine.sampler import NOT_FINITE
+from aoquant.engine.settings import Sampling, Settings
 from aoquant.serve import bodies
 from aoquant.serve.errors import ApiError, not_finite, too_long
 from aoquant.serve.text import TextStream

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from aoquant.hf.heap import Heap
 from aoquant.serve.errors import ApiError
+from aoquant.utils.heap import Heap
 
 _BATCH_TOKENS = 32768  # with padding; no row joins a batch that would then hold more
 _TOKEN_ELEMENTS = 4096  # about what one token leaves in temporaries

@@ -7,8 +7,8 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
-from aoquant.display import optional
-from aoquant.display.table import escaped, printable
+from aoquant.utils.extras import optional
+from aoquant.utils.table import escaped, printable
 
 optional("matplotlib", "A plot")
 

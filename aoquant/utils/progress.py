@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from aoquant.display.table import escaped
+from aoquant.utils.table import escaped
 
 _QUIET_SECONDS = 2
 

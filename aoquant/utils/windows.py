@@ -10,7 +10,7 @@ from itertools import chain, islice
 from numbers import Integral
 from typing import Any
 
-from aoquant import texts as files
+from aoquant.utils import texts as files
 
 _PIECE = 1 << 15  # characters that are tokenized at once
 _FILE_NAME = re.compile(r"\S+\.(txt|text|raw|md|json|jsonl|ndjson|csv|tsv)", re.IGNORECASE)

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import nn
 
-from aoquant.hf.dummy import random_model
+from aoquant.checkpoint.load.dummy import random_model
 
 
 def alike(config):

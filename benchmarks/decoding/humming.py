@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from aoquant.select import select
+from aoquant.quantize.selection import select
 from benchmarks import contenders
 
 # Humming builds a kernel for every range of rows that it tunes apart. These ranges hold the cases, and take the kernels

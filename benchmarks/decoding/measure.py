@@ -9,13 +9,13 @@ from dataclasses import replace
 import torch
 from torch._dynamo.utils import counters
 
-from aoquant import layer
-from aoquant.decode import graphs, timing
-from aoquant.decode.engine import Engine, check_finite
-from aoquant.decode.settings import Settings
-from aoquant.decode.steps import StaticStep
-from aoquant.hf.dummy import find_config, random_model
-from aoquant.tensor import QuantTensor
+from aoquant.checkpoint.load.dummy import find_config, random_model
+from aoquant.engine import graphs, timing
+from aoquant.engine.engine import Engine, check_finite
+from aoquant.engine.settings import Settings
+from aoquant.engine.steps import StaticStep
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
 from benchmarks.decoding import blocks, humming, peers
 from benchmarks.decoding.plan import CASES, CHECKPOINTS, OURS
 from benchmarks.decoding.replay import Replay, choose_experts, has_experts

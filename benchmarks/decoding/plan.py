@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from aoquant import shapes
+from aoquant.models import shapes
 
 DENSE, MOE = "llama-3-8b", "qwen1.5-moe"
 # name: batch size, prompt length, new tokens. One new token times the prefill.

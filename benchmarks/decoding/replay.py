@@ -7,7 +7,7 @@ shape is static, and the token is a plain argmax. This fits the families whose b
 
 import torch
 
-from aoquant.decode import graphs
+from aoquant.engine import graphs
 
 _MASKED = -30000.0  # finite, since some attention kernels make NaN of a tile that is all minus infinity
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from safetensors.torch import load_file, save_file
 
-from aoquant.tensor import QuantTensor
+from aoquant.nn.tensor import QuantTensor
 from tests import packers
-from tests.models import outputs, tiny
+from tests.tiny_models import outputs, tiny
 from tests.weights import exact
 
 PROJECTION = re.compile(

@@ -32,7 +32,7 @@ def refusal(command, monkeypatch):
 
     def refusal(*arguments):
         with monkeypatch.context() as patch:
-            for home in ("aoquant.hf.embed", "aoquant.hf.load"):
+            for home in ("aoquant.embedding.embedder", "aoquant.checkpoint.load.loader"):
                 patch.setattr(f"{home}.load", lambda *_, **__: pytest.fail("the model was loaded"))
             status, out, err = command(*arguments)
         assert status in (1, 2) and not out

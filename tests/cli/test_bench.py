@@ -4,7 +4,7 @@ import re
 import pytest
 
 import aoquant
-from aoquant import shapes
+from aoquant.models import shapes
 from tests.pretrained import language_model
 
 SPEED = r"latency: \d+\.\d{5} s, (median )?throughput: [ \d]{6,}\.\d\d token/s\n"
@@ -24,7 +24,7 @@ def test_sglangs_command_line_gives_its_lines(command, monkeypatch, device):
     small = {"num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
     small |= {"vocab_size": 256, "num_experts": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 256}
     monkeypatch.setitem(shapes.SHAPES, "qwen1.5-moe", shapes.SHAPES["qwen1.5-moe"] | small)
-    monkeypatch.setattr("aoquant.hf.dummy.locate", lambda *_, **__: pytest.fail("the hub was asked"))
+    monkeypatch.setattr("aoquant.checkpoint.load.dummy.locate", lambda *_, **__: pytest.fail("the hub was asked"))
     line = "--model Qwen/Qwen1.5-MoE-A2.7B --batch-size 1 --input 16 --output 8 --torchao-config int4wo-128 --tp-size 1"
     status, out, err = command("bench", *line.split(), "--load-format", "dummy", "--device", device)
     assert status == 0 and "int4wo-128 (kernel" in err, err

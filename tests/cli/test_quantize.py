@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import aoquant
-from aoquant.hf import files, writing
-from tests.hf.checkpoints import (
+from aoquant.checkpoint.save import export
+from aoquant.hub import tensor_files
+from tests.checkpoint.checkpoints import (
     TOOL_FREE,
     assert_same_model,
     config_of,
@@ -57,14 +58,14 @@ def test_it_converts_a_quantized_checkpoint(command, tmp_path):
 
 
 def test_shards_are_written_while_the_model_is_still_being_read(command, tmp_path, monkeypatch):
-    events, read, write = [], files.Files.read, writing._write_shard
+    events, read, write = [], tensor_files.Files.read, export._write_shard
 
     def reading(self, key, device="cpu", *rest):
         events.extend([key] * (torch.device(device).type != "meta"))
         return read(self, key, device, *rest)
 
-    monkeypatch.setattr(files.Files, "read", reading)
-    monkeypatch.setattr(writing, "_write_shard", lambda *arguments: (events.append("shard"), write(*arguments)))
+    monkeypatch.setattr(tensor_files.Files, "read", reading)
+    monkeypatch.setattr(export, "_write_shard", lambda *arguments: (events.append("shard"), write(*arguments)))
     flags = ["--torchao-config", "int8wo", "--output", tmp_path / "out", "--max-shard-size", "60KB"]
     assert command("quantize", "--model", language_model(tmp_path / "float", num_hidden_layers=4), *flags).status == 0
     runs = " ".join(events).split("shard")
@@ -82,7 +83,7 @@ def test_refusals_leave_everything_as_it_was(refusal, tmp_path, monkeypatch):
     flags += ["--torchao-config", "fp8wo"]
     assert "compressed-tensors" in refusal(*flags, "--format", "awq")
     assert "donw_proj" in refusal(*flags, "--exclude", "donw_proj")
-    monkeypatch.setattr("aoquant.hf.load.run", lambda *_, **__: pytest.fail("the model was opened"))
+    monkeypatch.setattr("aoquant.checkpoint.load.loader.run", lambda *_, **__: pytest.fail("the model was opened"))
     assert "The formats are" in refusal(*flags, "--format", "gguf")
     assert "shard size" in refusal(*flags, "--max-shard-size", "0")
     assert "own folder" in refusal(*flags, "--output", "link")

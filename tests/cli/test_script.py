@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import aoquant
-from tests.models import outputs, tiny, tokens
+from tests.tiny_models import outputs, tiny, tokens
 
 
 def parse(*flags):

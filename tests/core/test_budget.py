@@ -1,6 +1,6 @@
 import pytest
 
-from aoquant.budget import parse_budget
+from aoquant.core.budget import parse_budget
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aoquant.hf import specs
+from aoquant.core import lossless
+from aoquant.core.scheme import Scheme
 from aoquant.kernels.base import Spec
-from aoquant.scheme import Scheme
 from tests.weights import exact, random_weight
 
 
@@ -23,11 +23,11 @@ def test_a_common_form_holds_each_weight_exactly_and_the_record_undoes_it(seed):
         )
         for _ in range(3)
     ]
-    spec = specs.common(map(Spec.of, weights))
+    spec = lossless.common(map(Spec.of, weights))
     for weight in weights:
-        wide = specs.widen(weight, spec)
+        wide = lossless.widen(weight, spec)
         assert Spec.of(wide) == spec and torch.equal(exact(wide), exact(weight))
-        back = specs.recall(wide, specs.record(Spec.of(weight)))
+        back = lossless.recall(wide, lossless.record(Spec.of(weight)))
         assert Spec.of(back) == Spec.of(weight) and back.same_as(weight)
 
 
@@ -36,6 +36,6 @@ def test_a_record_that_the_values_contradict_is_passed_over():
     spec = Spec.of(weight)
     claims = [replace(spec.scheme, group_size=size) for size in (64, 48, None, -1, "x")]
     claims += [replace(spec.scheme, symmetric=True), replace(spec.scheme, per_tensor=True)]
-    records = [specs.record(replace(spec, scheme=scheme)) for scheme in claims]
-    for record in (*records, specs.record(replace(spec, scale_dtype=torch.bfloat16)), None, "pt", "[]", "{}"):
-        assert specs.recall(weight, record) is weight
+    records = [lossless.record(replace(spec, scheme=scheme)) for scheme in claims]
+    for record in (*records, lossless.record(replace(spec, scale_dtype=torch.bfloat16)), None, "pt", "[]", "{}"):
+        assert lossless.recall(weight, record) is weight

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from aoquant.calibration import rounding
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.scheme import parse
+from aoquant.core import rounding
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import parse
 from tests.weights import exact, minifloat
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from aoquant.scheme import STRINGS, Scheme, parse
+from aoquant.core.scheme import STRINGS, Scheme, parse
 
 
 @pytest.mark.parametrize(

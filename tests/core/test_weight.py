@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
 from tests.weights import exact, random_weight
 
 INT4 = Scheme("int4", 128, symmetric=False)

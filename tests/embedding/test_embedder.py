@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import aoquant
-from aoquant.hf import embed as embed_module
-from tests.models import VOCABULARY, tiny
+from aoquant.embedding import embedder as embed_module
 from tests.pretrained import embedding_model, letter_tokenizer, write_json
+from tests.tiny_models import VOCABULARY, tiny
 
 MINILM = os.environ.get("AOQUANT_TEST_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
 TEXTS = ["A cat.", "The Sky is blue because air scatters short waves.", "Hi", "Rain fell all day.", "A cat."]

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.models import tiny, tokens
+from tests.tiny_models import tiny, tokens
 
 
 def lively(family, dtype=torch.float32, **config):

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from aoquant.decode import graphs, steps
+from aoquant.engine import graphs, steps
 
 WAITS = ("_local_scalar_dense", "nonzero", "_unique2", "bincount", "equal", "masked_select")
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from aoquant.hf import anatomy
-from tests.models import outputs, tiny
+from aoquant.engine import anatomy
+from tests.tiny_models import outputs, tiny
 
 
 @pytest.mark.parametrize(("dense", "depth"), [([], 2), ([0, 1, 2], 4)])

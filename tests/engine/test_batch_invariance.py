@@ -2,8 +2,8 @@ import pytest
 import torch
 import transformers
 
-from aoquant.hf.batching import why_not_batched
-from tests.models import tiny
+from aoquant.engine.batch_invariance import why_not_batched
+from tests.tiny_models import tiny
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "mamba"])

@@ -6,8 +6,8 @@ import transformers
 
 import aoquant
 from aoquant import Decoder
-from tests.decode.batches import assert_as_transformers, lively, padded
-from tests.models import outputs, tiny, tokens
+from tests.engine.batches import assert_as_transformers, lively, padded
+from tests.tiny_models import outputs, tiny, tokens
 
 
 @pytest.fixture

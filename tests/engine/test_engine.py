@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant, dequantize
-from aoquant.decode import graphs
-from aoquant.hf.causal import StaticCacheForward
-from tests.decode.batches import assert_as_transformers, lively, padded
+from aoquant.engine import graphs
+from aoquant.engine.causal import StaticCacheForward
+from tests.engine.batches import assert_as_transformers, lively, padded
 
 
 def fail(*args, **kwargs):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant
-from aoquant.decode import engine, graphs, timing
-from tests.decode.batches import assert_as_transformers, lively, padded
+from aoquant.engine import engine, graphs, timing
+from tests.engine.batches import assert_as_transformers, lively, padded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:the .* step failed")]
 

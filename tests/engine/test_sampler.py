@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from aoquant import Decoder
-from aoquant.decode.decoder import RowDecoder
-from aoquant.decode.prompts import Prompts
-from aoquant.decode.sampler import Sampler
-from aoquant.decode.settings import Sampling, Settings
-from tests.decode.batches import lively
-from tests.models import tokens
+from aoquant.engine.decoder import RowDecoder
+from aoquant.engine.prompts import Prompts
+from aoquant.engine.sampler import Sampler
+from aoquant.engine.settings import Sampling, Settings
+from tests.engine.batches import lively
+from tests.tiny_models import tokens
 
 ROWS = 20000
 SHARES = [0.1, 0.4, 0.05, 0.3, 0.15]

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant
-from aoquant.hf import causal
-from aoquant.hf.causal import StaticCacheForward
-from tests.decode.batches import assert_as_transformers, lively, padded
-from tests.models import FAMILIES, tokens
+from aoquant.engine import causal
+from aoquant.engine.causal import StaticCacheForward
+from tests.engine.batches import assert_as_transformers, lively, padded
+from tests.tiny_models import FAMILIES, tokens
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
 STATIC = [*(family for family in FAMILIES if family not in ("bert", "t5")), "mistral", "granitemoe", "falcon", "llava"]

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant, report
-from aoquant.decode.timing import Timing, bytes_per_step
-from aoquant.hf.dummy import random_model
-from tests.models import tiny, tokens
+from aoquant.checkpoint.load.dummy import random_model
+from aoquant.engine.timing import Timing, bytes_per_step
+from tests.tiny_models import tiny, tokens
 
 
 def test_the_figures_are_sglangs():

@@ -9,9 +9,9 @@ from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig
 
 from aoquant import apply_quant, compare, load, report
-from tests.models import outputs, tiny, tokens
 from tests.pretrained import embedding_model, language_model
 from tests.spy import DEVICES
+from tests.tiny_models import outputs, tiny, tokens
 
 IDS = tokens(2, 24)
 LINES = [f"{word} number {number}" for word in ("Line", "A longer text") for number in range(4)]
@@ -20,7 +20,7 @@ LINES = [f"{word} number {number}" for word in ("Line", "A longer text") for num
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     for name, value in {"_SECONDS": 0, "_PROMPT": 8, "_ANSWER": 3, "_TEXT": 8}.items():
-        monkeypatch.setattr(f"aoquant.speed.{name}", value)
+        monkeypatch.setattr(f"aoquant.evaluation.speed.{name}", value)
 
 
 def state(model):

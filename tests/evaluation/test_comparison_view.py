@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from aoquant.comparison import Comparison, Trial, reference_quality
-from aoquant.evaluate import Evaluation
-from tests.display.pages import AWKWARD, Page, legend
+from aoquant.evaluation.comparison import Comparison, Trial, reference_quality
+from aoquant.evaluation.quality import Evaluation
+from tests.utils.pages import AWKWARD, Page, legend
 
 
 def comparison(kl=0.25, layers=None):

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import aoquant
-from tests.models import VOCABULARY, tiny, tokens
 from tests.pretrained import embedding_model, language_model, letter_tokenizer
+from tests.tiny_models import VOCABULARY, tiny, tokens
 
 TEXT = "The quick brown fox jumps over the lazy dog, and 12 more follow. " * 3
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from aoquant import formats
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
 from aoquant.formats import FormatError
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
 from tests import packers
 from tests.formats.writing import assert_values, rounded, write
 from tests.weights import random_weight

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aoquant import formats
+from aoquant.core.scheme import STRINGS, Scheme
 from aoquant.formats import FormatError
 from aoquant.kernels.base import Spec
-from aoquant.scheme import STRINGS, Scheme
 from tests.packers import LAYOUTS
 from tests.weights import exact, random_weight
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from aoquant import formats
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
 from aoquant.formats import FormatError
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
 from tests.formats.writing import assert_values
 from tests.packers import LAYOUTS, compressed, compressed_arguments, compressed_config, compressed_group, tool
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from aoquant import formats
+from aoquant.core.scheme import STRINGS, Scheme
+from aoquant.core.weight import Weight
 from aoquant.formats import FormatError
 from aoquant.kernels.base import Spec
-from aoquant.scheme import STRINGS, Scheme
-from aoquant.weight import Weight
 from tests.formats.writing import assert_values, rounded, write
 from tests.packers import LAYOUTS, tool, unpack_compressed
 from tests.weights import exact, random_weight

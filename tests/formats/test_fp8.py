@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from aoquant import formats
+from aoquant.core.weight import Weight
 from aoquant.formats import FormatError
-from aoquant.weight import Weight
 from tests.formats.writing import assert_values
 from tests.packers import LAYOUTS, tool
 from tests.weights import exact

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aoquant
-from tests.models import tiny
+from tests.tiny_models import tiny
 
 EXPERTS = "model.layers.0.mlp.experts"
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from aoquant import formats
+from aoquant.core.scheme import Scheme
 from aoquant.formats import FormatError
-from aoquant.scheme import Scheme
 from tests import packers
 from tests.formats.writing import assert_values, rounded, write
 from tests.weights import exact, random_weight

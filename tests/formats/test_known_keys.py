@@ -9,8 +9,8 @@ import transformers
 import aoquant
 from aoquant import formats
 from aoquant.formats import FormatError
-from tests.models import tiny
 from tests.packers import LAYOUTS, tool
+from tests.tiny_models import tiny
 from tests.weights import exact
 
 GPTQMODEL = {"bits": 8, "group_size": -1, "desc_act": False, "lm_head": False, "pack_dtype": "int32", "meta": {"a": 1}}

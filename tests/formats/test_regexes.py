@@ -3,8 +3,8 @@ import re
 import pytest
 
 from aoquant import formats
-from aoquant.formats import FormatError, patterns
-from aoquant.formats.settings import Settings
+from aoquant.formats import FormatError, regexes
+from aoquant.formats.quant_config import Settings
 from tests import packers
 
 MODULE = "model.language_model.layers.10.self_attn.q_proj"
@@ -13,12 +13,12 @@ BACKTRACKING = r"(.|.|\w)*\1\d{5}"
 
 @pytest.fixture
 def short_limit(monkeypatch):
-    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(regexes, "MAX_SECONDS", 0.1)
 
 
 def test_matches_are_those_of_re():
     texts = [r"a\.b$", r"a\.b", r".*b$", r"a.b$", r"a\.b$", "$", r"(\w+\.)*c", r"a\.\d{1,3}$", r"(?!a).*", r"b$"]
-    found = patterns.Patterns(texts, Settings({}))
+    found = regexes.Patterns(texts, Settings({}))
     for name in ("a.b", "a.bc", "axb", "a.b.c", "a.12", "b"):
         assert found.matching(name) == [index for index, text in enumerate(texts) if re.match(text, name)]
 
@@ -39,7 +39,7 @@ def test_a_backtracking_target_is_refused(short_limit):
 
 
 def test_many_matches_just_under_the_limit_share_it(short_limit):
-    found = patterns.Patterns([BACKTRACKING], Settings({}))
+    found = regexes.Patterns([BACKTRACKING], Settings({}))
     with pytest.raises(FormatError, match="limit"):
         for _ in range(10_000):
             found.matching("abcdefghi")
@@ -50,9 +50,9 @@ def test_many_matches_just_under_the_limit_share_it(short_limit):
 )
 def test_patterns_that_cannot_be_compiled_quickly_are_refused(texts):
     with pytest.raises(FormatError, match=r"limit|not a regular expression"):
-        patterns.Patterns(texts, Settings({}))
+        regexes.Patterns(texts, Settings({}))
 
 
 def test_a_rule_for_each_expert_of_a_large_model_is_taken():
     texts = [rf"layers\.{layer}\.mlp\.experts\.{expert}\.up_proj$" for layer in range(60) for expert in range(384)]
-    assert patterns.Patterns(texts, Settings({})).matching("layers.1.mlp.experts.2.up_proj") == [386]
+    assert regexes.Patterns(texts, Settings({})).matching("layers.1.mlp.experts.2.up_proj") == [386]

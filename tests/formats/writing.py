@@ -3,9 +3,9 @@
 import torch
 
 from aoquant import formats
-from aoquant.calibration.rounding import round_to_nearest
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import STRINGS
 from aoquant.kernels.base import Spec
-from aoquant.scheme import STRINGS
 from tests.weights import exact
 
 

@@ -18,8 +18,8 @@ from torchao.quantization import Int8WeightOnlyConfig
 import aoquant
 from tests.frozen import interface, observed
 from tests.frozen.modules import MixtureOfExperts
-from tests.models import tiny
 from tests.pretrained import CHAT_TEMPLATE, letter_tokenizer
+from tests.tiny_models import tiny
 
 FOLDER = Path(__file__).absolute().parent / f"v{aoquant.__version__}"
 SIZES = {"vocab_size": 98, "hidden_size": 64, "num_hidden_layers": 1, "tie_word_embeddings": True}

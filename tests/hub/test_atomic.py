@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from aoquant.hf.folder import check_save_finished, replacing
-from tests.hf.checkpoints import contents
+from aoquant.hub.atomic import check_save_finished, replacing
+from tests.checkpoint.checkpoints import contents
 
 OLD = {"config.json": b"old", "both": b"old", "obsolete": b"old", "mine": b"mine"}
 NEW = {"config.json": b"new", "both": b"new", "added": b"new"}
@@ -77,7 +77,7 @@ def test_a_users_folder_in_the_way_is_kept(tmp_path):
 KILLED_SAVE = """
 import itertools, os, signal, sys
 from pathlib import Path
-from aoquant.hf.folder import replacing
+from aoquant.hub.atomic import replacing
 
 steps = itertools.count()
 

@@ -10,9 +10,10 @@ import torch
 import transformers
 
 import aoquant
-from aoquant.hf import files, hub, load, quantizer
-from aoquant.hf.convert import convert
-from tests.models import outputs, tiny
+from aoquant.checkpoint.convert import convert
+from aoquant.checkpoint.load import hf_quantizer, loader
+from aoquant.hub import repo, tensor_files
+from tests.tiny_models import outputs, tiny
 
 CHANGED = "changed while the checkpoint was being read"
 READERS = {
@@ -33,14 +34,14 @@ def models():
 @pytest.mark.parametrize(
     ("reader", "owner", "function", "call"),
     [
-        ("load", load, "read_config", 1),
-        ("load", hub, "weights", 1),
-        ("load", files.Files, "_header", 2),
-        ("load", files.Files, "read", 5),
-        ("from_pretrained", quantizer.Quantizer, "update_device_map", 1),
-        ("from_pretrained", files.Files, "read", 5),
-        ("quantize", files.Files, "read", 1),
-        ("quantize", files.Files, "read", 5),
+        ("load", loader, "read_config", 1),
+        ("load", repo, "weights", 1),
+        ("load", tensor_files.Files, "_header", 2),
+        ("load", tensor_files.Files, "read", 5),
+        ("from_pretrained", hf_quantizer.Quantizer, "update_device_map", 1),
+        ("from_pretrained", tensor_files.Files, "read", 5),
+        ("quantize", tensor_files.Files, "read", 1),
+        ("quantize", tensor_files.Files, "read", 5),
     ],
 )
 @pytest.mark.parametrize("save", [aoquant.save, transformers.PreTrainedModel.save_pretrained])
@@ -88,14 +89,14 @@ def test_loads_beside_a_thread_that_keeps_saving(tmp_path, models):
 
 def test_other_files_may_change(tmp_path, monkeypatch, models):
     models[0].save_pretrained(tmp_path)
-    read = files.Files.read
+    read = tensor_files.Files.read
 
     def busy(*args):
         (tmp_path / "results.json").write_text("{}")
         shutil.copyfile(tmp_path / "model.safetensors", tmp_path / "adapter_model.safetensors")
         return read(*args)
 
-    monkeypatch.setattr(files.Files, "read", busy)
+    monkeypatch.setattr(tensor_files.Files, "read", busy)
     assert torch.equal(outputs(aoquant.load(tmp_path)), outputs(models[0]))
 
 

@@ -6,11 +6,11 @@ import pytest
 import transformers
 
 import aoquant
-from aoquant.hf import limits
-from aoquant.hf.convert import convert
-from aoquant.hf.tokenizer import load_tokenizer
-from tests.hf.checkpoints import config_of, edit_config, float_checkpoint
-from tests.models import tiny
+from aoquant.checkpoint.convert import convert
+from aoquant.hub import limits
+from aoquant.hub.tokenizer import load_tokenizer
+from tests.checkpoint.checkpoints import config_of, edit_config, float_checkpoint
+from tests.tiny_models import tiny
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import pytest
 import transformers
 
 import aoquant
-from aoquant.hf.classes import model_class
-from tests.hf.checkpoints import assert_same_model, edit_config, float_checkpoint
+from aoquant.hub.model_classes import model_class
+from tests.checkpoint.checkpoints import assert_same_model, edit_config, float_checkpoint
 
 
 def chosen(model_type, architecture, folder):

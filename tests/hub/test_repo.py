@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import constants
 
 import aoquant
-from tests.models import outputs, tiny
+from tests.tiny_models import outputs, tiny
 
 NAME, COMMIT = "org/model", "a" * 40
 ADVICE = "Your request to access model org/model is awaiting a review from the repo authors."

@@ -7,17 +7,17 @@ import transformers
 from safetensors.torch import save_file
 
 import aoquant
-from aoquant.hf import files
-from tests.models import tiny
+from aoquant.hub import tensor_files
+from tests.tiny_models import tiny
 
 
 def test_reads_what_safetensors_wrote(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_CHUNK", 7)
+    monkeypatch.setattr(tensor_files, "_CHUNK", 7)
     dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int32, torch.uint8, torch.bool]
     shapes = [(), (0, 3), (5,), (3, 4, 5)]
     tensors = {f"{dtype}{shape}": (torch.rand(shape) * 9).to(dtype) for dtype in dtypes for shape in shapes}
     save_file(tensors, tmp_path / "a.safetensors", {"note": "kept"})
-    opened = files.Files([tmp_path / "a.safetensors"])
+    opened = tensor_files.Files([tmp_path / "a.safetensors"])
     assert opened.metadata == {"note": "kept"}
     for key, tensor in tensors.items():
         assert opened.read(key).dtype == tensor.dtype and torch.equal(opened.read(key).double(), tensor.double())
@@ -29,10 +29,10 @@ def test_reads_what_safetensors_wrote(tmp_path, monkeypatch):
 @pytest.mark.parametrize("gap", [0, 512])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_boxes(tmp_path, monkeypatch, gap, dtype):
-    monkeypatch.setattr(files, "_CHUNK", 1000)
-    monkeypatch.setattr(files, "_GAP", gap)
+    monkeypatch.setattr(tensor_files, "_CHUNK", 1000)
+    monkeypatch.setattr(tensor_files, "_GAP", gap)
     save_file({"a": (tensor := torch.randn(9, 7, 3))}, tmp_path / "a.safetensors")
-    opened, everything = files.Files([tmp_path / "a.safetensors"]), slice(None)
+    opened, everything = tensor_files.Files([tmp_path / "a.safetensors"]), slice(None)
     for box in ([slice(2, 5)], [slice(1, 9), slice(2, 3)], [everything, slice(1, 9)], [slice(3, 4), everything]):
         assert torch.equal(opened.read("a", dtype=dtype, box=box), tensor[*box].to(dtype))
         assert torch.equal(opened.read("a", dtype=dtype, index=8, box=box), tensor[8, *box].to(dtype))
@@ -44,18 +44,18 @@ def test_boxes(tmp_path, monkeypatch, gap, dtype):
 def test_a_file_cut_anywhere_is_refused(tmp_path):
     path = tmp_path / "a.safetensors"
     save_file({"first": torch.ones(4), "second": torch.ones(4)}, path)
-    size, opened = path.stat().st_size, files.Files([path])
+    size, opened = path.stat().st_size, tensor_files.Files([path])
     for length in reversed(range(size)):
         os.truncate(path, length)
         lost = "end of second" if length >= size - 16 else "end of first" if length >= size - 32 else "its header"
         with pytest.raises(ValueError, match=rf"a\.safetensors is truncated.*{lost}"):
-            files.Files([path])
+            tensor_files.Files([path])
     with pytest.raises(ValueError, match="truncated while second"):
         opened.read("second")
 
 
 def write_index(folder, weight_map):
-    (folder / files.INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    (folder / tensor_files.INDEX).write_text(json.dumps({"weight_map": weight_map}))
 
 
 @pytest.mark.parametrize(
@@ -65,8 +65,8 @@ def write_index(folder, weight_map):
         (lambda folder, shard: shard.write_text("version https://git-lfs"), "Git LFS pointer"),
         (lambda folder, shard: shard.write_bytes(b"\2\0\0\0\0\0\0\0[]"), "damaged header"),
         (lambda folder, shard: shard.write_bytes(min(folder.glob("*.safetensors")).read_bytes()), "is in both"),
-        (lambda folder, shard: (folder / files.INDEX).unlink(), "has shards such as"),
-        (lambda folder, shard: (folder / files.INDEX).write_text("{"), "not valid JSON"),
+        (lambda folder, shard: (folder / tensor_files.INDEX).unlink(), "has shards such as"),
+        (lambda folder, shard: (folder / tensor_files.INDEX).write_text("{"), "not valid JSON"),
         (lambda folder, shard: write_index(folder, {"a": "../model.safetensors"}), "no file in its folder"),
         (lambda folder, shard: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder, shard: (folder / "generation_config.json").write_text("{"), "generation_config.json is not"),

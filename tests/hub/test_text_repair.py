@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import aoquant
-from aoquant.hf import plain
-from aoquant.hf.tokenizer import load_tokenizer
-from tests.models import outputs, tiny
+from aoquant.hub import text_repair
+from aoquant.hub.tokenizer import load_tokenizer
 from tests.pretrained import CHAT_TEMPLATE, embedding_model, language_model, letter_tokenizer, write_json
+from tests.tiny_models import outputs, tiny
 
 FORMS = {
     "Notepad": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -98,12 +98,12 @@ def test_what_is_saved_from_it_is_plain_enough_for_transformers(clean, tmp_path,
 
 
 def test_a_clean_folder_needs_no_stand_in(clean):
-    assert plain.view(clean[0], [path.name for path in clean[0].iterdir()]) == clean[0]
+    assert text_repair.view(clean[0], [path.name for path in clean[0].iterdir()]) == clean[0]
 
 
 def test_a_carriage_return_that_is_a_token_stays(tmp_path):
     (tmp_path / "vocab.txt").write_bytes(b"\xef\xbb\xbfa\n\r\nb\n")
-    assert plain.repaired(tmp_path / "vocab.txt") == b"a\n\r\nb\n"
+    assert text_repair.repaired(tmp_path / "vocab.txt") == b"a\n\r\nb\n"
 
 
 @pytest.mark.parametrize(

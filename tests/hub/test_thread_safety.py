@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import aoquant
-from tests.hf.checkpoints import assert_same_model, float_checkpoint
-from tests.models import tiny
+from tests.checkpoint.checkpoints import assert_same_model, float_checkpoint
+from tests.tiny_models import tiny
 
 AUTO = transformers.AutoModelForCausalLM
 TIED = {"tie_word_embeddings": True, "num_hidden_layers": 1}

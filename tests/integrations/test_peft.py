@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import aoquant
-from aoquant.tensor import QuantTensor
-from tests.models import outputs, tiny, tokens
+from aoquant.nn.tensor import QuantTensor
 from tests.pretrained import language_model
 from tests.spy import DEVICES, spy_fixture  # noqa: F401
+from tests.tiny_models import outputs, tiny, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from aoquant import kernels
+from aoquant.core.scheme import Scheme, parse
 from aoquant.kernels.aten import tinygemm
 from aoquant.kernels.base import Spec
-from aoquant.scheme import Scheme, parse
 from tests.kernels import fake_cuda
 from tests.weights import assert_product, exact, random_weight
 

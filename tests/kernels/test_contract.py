@@ -6,11 +6,11 @@ import re
 import pytest
 import torch
 
-from aoquant.calibration.rounding import round_to_nearest
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import STRINGS, Scheme
 from aoquant.kernels import KERNELS
 from aoquant.kernels.base import Packed, Spec
 from aoquant.kernels.reference import quantize_activations
-from aoquant.scheme import STRINGS, Scheme
 from tests.kernels import fake_cuda
 from tests.weights import assert_product, exact, random_weight
 

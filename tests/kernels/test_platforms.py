@@ -7,17 +7,17 @@ import torch
 from torch.torch_version import TorchVersion
 
 from aoquant import kernels
-from aoquant import weight as weight_module
+from aoquant.core import weight as weight_module
+from aoquant.core.scheme import parse
 from aoquant.kernels import reference
 from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda import marlin
 from aoquant.kernels.cuda.gemm import auxiliary, plan
 from aoquant.kernels.cuda.runtime import Gpu, compiler
 from aoquant.kernels.reference import quantize_activations
-from aoquant.scheme import parse
 from tests.kernels import fake_cuda
 from tests.kernels.cuda.cases import GPUS
-from tests.test_no_float64 import NoFloat64
+from tests.nn.test_no_float64 import NoFloat64
 from tests.weights import assert_product, exact, random_weight
 
 CUDA, FP8 = torch.device("cuda", 0), parse("fp8dq")

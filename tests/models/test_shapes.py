@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from aoquant import shapes
+from aoquant.models import shapes
 
 # The hub name, and its published billions of parameters.
 PUBLISHED = {

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from aoquant.structure import HEAD, ROUTER, TABLE, sites
-from tests.models import MOE_FAMILIES, tiny
+from aoquant.models.structure import HEAD, ROUTER, TABLE, sites
+from tests.tiny_models import MOE_FAMILIES, tiny
 
 
 def meta(family, **config):

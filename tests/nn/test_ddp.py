@@ -49,7 +49,7 @@ def train(rank, store):
 
 
 def test_ddp_and_fsdp_give_the_gradients_of_the_whole_batch(tmp_path, pytestconfig):
-    lines = [[sys.executable, "-m", "tests.test_ddp", str(rank), tmp_path / "store"] for rank in range(2)]
+    lines = [[sys.executable, "-m", "tests.nn.test_ddp", str(rank), tmp_path / "store"] for rank in range(2)]
     ranks = [subprocess.Popen(line, cwd=pytestconfig.rootpath) for line in lines]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]

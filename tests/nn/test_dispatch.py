@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from aoquant import layer
-from aoquant.tensor import QuantTensor
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
 from tests.spy import quantized, quantized_linear, spy_fixture  # noqa: F401
 from tests.weights import assert_product
 

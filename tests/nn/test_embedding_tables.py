@@ -11,14 +11,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import aoquant
+from aoquant.core.scheme import STRINGS
 from aoquant.kernels import KERNELS
 from aoquant.kernels.base import Packed, Spec
-from aoquant.scheme import STRINGS
-from aoquant.tensor import QuantTensor
+from aoquant.nn.tensor import QuantTensor
 from tests.kernels import fake_cuda
 from tests.kernels.test_contract import FROM_CHECKPOINTS, OWN, REFUSES
-from tests.models import outputs, tiny, tokens
 from tests.spy import DEVICES
+from tests.tiny_models import outputs, tiny, tokens
 from tests.weights import exact, random_weight
 
 

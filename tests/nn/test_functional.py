@@ -5,8 +5,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from aoquant import calls, ops
-from aoquant.tensor import QuantTensor
+from aoquant.nn import functional, ops
+from aoquant.nn.tensor import QuantTensor
 from tests.spy import DEVICES, quantized, quantized_linear, spy_fixture  # noqa: F401
 from tests.weights import assert_product
 
@@ -23,9 +23,9 @@ def test_an_eager_call_meets_neither_the_dispatcher_nor_the_subclass(spy, monkey
             patch.delattr(ops, name)
         patch.setattr(QuantTensor, "__torch_function__", classmethod(lambda *call: pytest.fail(str(call[1]))))
         out = module(x)
-        calls.experts(X, IDS, gate_up)
-        assert calls.can_fuse(gate_up, down)
-        calls.swiglu_experts(X, IDS, SHARES, gate_up, down)
+        functional.experts(X, IDS, gate_up)
+        assert functional.can_fuse(gate_up, down)
+        functional.swiglu_experts(X, IDS, SHARES, gate_up, down)
     assert_product(out, x, matrix, module.bias)
     assert spy.calls == ["linear", "experts", "swiglu_experts"]
 
@@ -73,7 +73,7 @@ def test_a_bias_of_the_wrong_length():
 def test_wrong_routing_never_reaches_the_kernel(spy, x, ids, shares, message):
     gate_up, down = quantized(64, 64, experts=(3,), kernel="spy")[0], quantized(64, 32, experts=(3,), kernel="spy")[0]
     with pytest.raises(RuntimeError, match=message):
-        calls.swiglu_experts(x, ids, shares, gate_up, down)
+        functional.swiglu_experts(x, ids, shares, gate_up, down)
     assert spy.calls == ["written"] * 2
 
 
@@ -81,8 +81,8 @@ def test_experts_check_their_bias_and_convert_their_ids(spy):
     weight, matrices = quantized(experts=(3,), kernel="spy")
     x, bias = torch.randn(5, 64), torch.randn(3, 24)
     with pytest.raises(RuntimeError, match="a row for each expert"):
-        calls.experts(x, IDS, weight, bias[0])
-    out = calls.experts(x, torch.tensor([2, 1], dtype=torch.int32).expand(5, 2), weight, bias)
+        functional.experts(x, IDS, weight, bias[0])
+    out = functional.experts(x, torch.tensor([2, 1], dtype=torch.int32).expand(5, 2), weight, bias)
     assert_product(out[:, 1], x, matrices[1], bias[1])
 
 

@@ -9,11 +9,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import aoquant
-from aoquant import layer
-from aoquant.tensor import QuantTensor
-from tests.models import outputs, tiny, tokens
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
+from tests.nn.test_moe import build
 from tests.spy import DEVICES, captured, quantized, quantized_linear
-from tests.test_experts import build
+from tests.tiny_models import outputs, tiny, tokens
 from tests.weights import assert_product
 
 

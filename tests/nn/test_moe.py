@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.moe import use_experts_implementation
 
 import aoquant
-from aoquant import experts, layer
-from tests.models import outputs, tiny, tokens
+from aoquant.nn import layer, moe
 from tests.spy import DEVICES, captured, quantized, spy_fixture  # noqa: F401
+from tests.tiny_models import outputs, tiny, tokens
 
 COUNT, WIDTH, HIDDEN = 5, 64, 32
 KINDS = {
@@ -140,7 +140,7 @@ def test_low_rank_factors_act_as_if_added_to_the_weight(device, kind):
     x, ids, shares = routed(3, torch.bfloat16, device)
     shapes = module.down_proj.shape[1], 4, module.down_proj.shape[2]
     left, right = (torch.randn(COUNT, *shape).to(x).requires_grad_() for shape in (shapes[:2], shapes[1:]))
-    with experts.adapted(module, "down_proj", [(left, right, 0.1)]):
+    with moe.adapted(module, "down_proj", [(left, right, 0.1)]):
         out = module(x, ids, shares)
     first, down = (weight.dequantize().double() for weight in (module.gate_up_proj, module.down_proj))
     down = down + 0.1 * left.double() @ right.double()

@@ -8,8 +8,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import aoquant
-from tests.models import tiny, tokens
 from tests.pretrained import embedding_model
+from tests.tiny_models import tiny, tokens
 
 
 class NoFloat64(TorchFunctionMode):

@@ -10,11 +10,11 @@ from torch._functorch.aot_autograd import make_boxed_func
 from transformers.pytorch_utils import Conv1D
 
 import aoquant
-from aoquant import calls, layer, ops
-from aoquant.scheme import parse
-from tests.models import outputs, tiny, tokens
+from aoquant.core.scheme import parse
+from aoquant.nn import functional, layer, ops
+from tests.nn.test_moe import assert_right, build, routed
 from tests.spy import DEVICES, quantized, quantized_linear, spy_fixture  # noqa: F401
-from tests.test_experts import assert_right, build, routed
+from tests.tiny_models import outputs, tiny, tokens
 from tests.weights import assert_product
 
 ROWS = (1, 2, 3, 17, 300)
@@ -81,7 +81,7 @@ def test_each_kernel_gives_gradients_and_a_result_that_can_be_added_to(device, k
     out = module(x)
     out += 1
     assert_product(torch.autograd.grad(out, x, push)[0], push, matrix.T)
-    out = calls.experts(x, ids, stack)
+    out = functional.experts(x, ids, stack)
     out += 1
     (found,) = torch.autograd.grad(out, x, push)
     for choice, expert in enumerate((2, 0)):

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from aoquant import kernels
-from aoquant.scheme import STRINGS, parse
-from aoquant.tensor import QuantTensor
+from aoquant.core.scheme import STRINGS, parse
+from aoquant.nn.tensor import QuantTensor
 from tests.spy import INT4, quantized, quantized_linear, spy_fixture  # noqa: F401
 from tests.weights import assert_product, exact, random_weight
 

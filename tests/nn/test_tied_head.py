@@ -6,8 +6,8 @@ import pytest
 
 import aoquant
 from aoquant.cli import main
-from tests.models import tiny
 from tests.pretrained import language_model
+from tests.tiny_models import tiny
 
 WAYS = [("int8wo", ["lm_head"]), ({"*": "int8wo", "lm_head": "int4wo-32"}, None)]
 WARNING = r"lm_head.weight is tied to model.embed_tokens.weight, .* adds memory .* 'model.embed_tokens' in include="

@@ -13,11 +13,11 @@ from torch.nn.functional import rms_norm
 
 import aoquant
 from aoquant import ColumnParallelLinear, RowParallelLinear, shard
-from aoquant.scheme import parse
-from aoquant.tensor import QuantTensor
-from tests.hf.checkpoints import assert_close, quantized
-from tests.models import outputs, tiny, tokens
+from aoquant.core.scheme import parse
+from aoquant.nn.tensor import QuantTensor
+from tests.checkpoint.checkpoints import assert_close, quantized
 from tests.parallel.world import ROOT
+from tests.tiny_models import outputs, tiny, tokens
 from tests.weights import exact, random_weight
 
 

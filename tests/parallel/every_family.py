@@ -8,8 +8,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from aoquant import shard
-from tests.hf.checkpoints import assert_close
-from tests.models import outputs
+from tests.checkpoint.checkpoints import assert_close
+from tests.tiny_models import outputs
 
 _SIZES = {
     **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank"), 128),

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.hf.checkpoints import TOOL_FREE, quantized_checkpoint
+from tests.checkpoint.checkpoints import TOOL_FREE, quantized_checkpoint
 from tests.parallel import cases
 from tests.parallel.world import Worlds
 

@@ -3,10 +3,10 @@ import torch
 
 import aoquant
 from tests import packers
-from tests.hf.checkpoints import PROJECTION, TOOL_FREE, float_checkpoint, mxfp4_checkpoint, quantized_checkpoint
-from tests.models import outputs
+from tests.checkpoint.checkpoints import PROJECTION, TOOL_FREE, float_checkpoint, mxfp4_checkpoint, quantized_checkpoint
 from tests.parallel import cases
 from tests.parallel.world import FAMILIES
+from tests.tiny_models import outputs
 
 
 @pytest.mark.parametrize("family", FAMILIES)

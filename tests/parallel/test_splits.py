@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from aoquant.core.scheme import Scheme, parse
 from aoquant.parallel import splits
-from aoquant.scheme import Scheme, parse
 from tests.weights import exact, random_weight
 
 SCHEMES = [*map(parse, ["int4wo-128", "int4wo-per_row", "int8wo", "fp8dq-per_tensor"])]

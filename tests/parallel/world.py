@@ -13,7 +13,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 FAMILIES = ["llama", "qwen2", "phi3", "mixtral", "qwen2_moe"]
 MORE_FAMILIES = ["qwen3_moe", "gpt_oss", "granitemoe", "deepseek_v3"]
 _PATIENCE = 300
-_IMPORTS = ["tests.parallel.cases", "aoquant.hf.load", "aoquant.decode.decoder"]
+_IMPORTS = ["tests.parallel.cases", "aoquant.checkpoint.load.loader", "aoquant.engine.decoder"]
 _IMPORTS += [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES + MORE_FAMILIES]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aoquant import apply_quant, report
-from aoquant.tensor import QuantTensor
+from aoquant.nn.tensor import QuantTensor
 from tests.weights import exact
 
 

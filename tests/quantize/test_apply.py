@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from aoquant import apply, apply_quant, dequantize, report
-from aoquant.scheme import STRINGS
-from tests.applying import distance, quantized, reasons, with_rounded_weights
-from tests.models import FAMILIES, outputs, tiny
+from aoquant import apply_quant, dequantize, report
+from aoquant.core.scheme import STRINGS
+from aoquant.quantize import apply
+from tests.quantize.applying import distance, quantized, reasons, with_rounded_weights
 from tests.spy import DEVICES
+from tests.tiny_models import FAMILIES, outputs, tiny
 from tests.weights import exact
 
 gaps_expected = pytest.mark.filterwarnings("ignore:.*cannot be quantized")
@@ -291,7 +292,7 @@ def test_only_long_work_on_a_terminal_shows_a_bar(long, terminal, monkeypatch):
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    monkeypatch.setattr("aoquant.progress._QUIET_SECONDS", 0 if long else 1000)
+    monkeypatch.setattr("aoquant.utils.progress._QUIET_SECONDS", 0 if long else 1000)
     apply_quant(nn.Linear(8, 8), "int8wo")
     assert ("Quantizing" in screen.getvalue()) == (long and terminal)
 

@@ -8,9 +8,9 @@ from torch import nn
 
 from aoquant import apply_quant, dequantize, kernels, report
 from aoquant.kernels.reference import Reference
-from tests.applying import assert_refused, distance, with_rounded_weights
-from tests.models import outputs, tiny
+from tests.quantize.applying import assert_refused, distance, with_rounded_weights
 from tests.spy import DEVICES
+from tests.tiny_models import outputs, tiny
 
 
 @pytest.mark.parametrize("device", DEVICES)

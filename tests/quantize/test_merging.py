@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aoquant.calibration.merging import merge
-from aoquant.calibration.rounding import round_to_nearest
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import Scheme, parse
 from aoquant.kernels.base import Spec
-from aoquant.scheme import Scheme, parse
+from aoquant.quantize.merging import merge
 from tests.weights import exact, random_weight
 
 KINDS = {

@@ -8,8 +8,8 @@ from torch import nn
 
 from aoquant import apply_quant, dequantize, kernels, report
 from aoquant.kernels.reference import Reference
-from aoquant.report import record_notes
-from tests.models import tiny
+from aoquant.quantize.report import record_notes
+from tests.tiny_models import tiny
 
 
 def by_name(model):

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from aoquant import apply_quant, report
-from tests.display.pages import AWKWARD, Page, legend
-from tests.models import tiny
+from tests.tiny_models import tiny
+from tests.utils.pages import AWKWARD, Page, legend
 
 
 def test_the_page_has_the_printed_table_and_a_picture():
@@ -55,7 +55,7 @@ def test_a_float_model_has_no_plot():
 
 def test_without_matplotlib_the_page_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "aoquant.display.chart", raising=False)
+    monkeypatch.delitem(sys.modules, "aoquant.utils.chart", raising=False)
     found = report(apply_quant(nn.Linear(8, 8), "int8wo"))
     page = Page(found._repr_html_())
     assert page.rows[1][2] == "int8wo" and "img" not in page.tags and "pip install matplotlib" in page.text

@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from aoquant import kernels
-from aoquant.config import quantize
+from aoquant.core.scheme import STRINGS, Scheme, parse
+from aoquant.core.weight import Weight
 from aoquant.kernels.cuda.marlin import Marlin
-from aoquant.noise import rounding_error
-from aoquant.scheme import STRINGS, Scheme, parse
-from aoquant.tensor import QuantTensor
-from aoquant.weight import Weight
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize.rounding_error import rounding_error
+from aoquant.quantize.torchao_config import quantize
 from tests.spy import DEVICES
 
 

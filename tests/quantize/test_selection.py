@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from aoquant.select import select
-from tests.models import tiny
+from aoquant.quantize.selection import select
+from tests.tiny_models import tiny
 
 ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 MLP = {"gate_proj", "up_proj", "down_proj"}

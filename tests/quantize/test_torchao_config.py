@@ -7,7 +7,7 @@ from torch import nn
 from torchao.quantization import FqnToConfig, quantize_
 
 import aoquant
-from tests.models import outputs, tiny
+from tests.tiny_models import outputs, tiny
 
 
 def by_name(model):

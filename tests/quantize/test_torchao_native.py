@@ -11,8 +11,8 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 
 import aoquant
 from aoquant import apply_quant, dequantize, report
-from tests.applying import assert_refused, distance, reasons
-from tests.models import outputs, tiny
+from tests.quantize.applying import assert_refused, distance, reasons
+from tests.tiny_models import outputs, tiny
 
 
 @dataclass

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.decode.batches import lively
+from tests.engine.batches import lively
 from tests.serve.servers import byte_tokenizer, generating
 
 

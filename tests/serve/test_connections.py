@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from aoquant.hf.embed import Embedder
+from aoquant.embedding.embedder import Embedder
 from aoquant.serve import connections
 from aoquant.serve.embedding import Embedding
 from tests.pretrained import embedding_model

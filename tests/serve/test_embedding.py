@@ -4,7 +4,7 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 
-from aoquant.hf.embed import Embedder
+from aoquant.embedding.embedder import Embedder
 from aoquant.serve.embedding import Embedding
 from tests.pretrained import embedding_model, letter_tokenizer
 from tests.serve.servers import Gate, serving

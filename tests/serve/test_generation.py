@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from aoquant import apply_quant
-from tests.decode.batches import lively
-from tests.decode.conftest import recordings  # noqa: F401
+from tests.engine.batches import lively
+from tests.engine.conftest import recordings  # noqa: F401
 from tests.serve.servers import END, Gate, byte_tokenizer, encode, generating, greedy, greedy_tokens, queued, until
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -1,11 +1,11 @@
 import nbformat
 from nbclient import NotebookClient
 
-from tests.display.pages import AWKWARD, Page
+from tests.utils.pages import AWKWARD, Page
 
 CELL = f"""
 import time
-from aoquant import progress
+from aoquant.utils import progress
 with progress.progress("quick", 1) as bar:
     bar.update()
 progress._QUIET_SECONDS = 0.01

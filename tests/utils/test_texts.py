@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aoquant.texts import read_config, read_text, read_texts
+from aoquant.utils.texts import read_config, read_text, read_texts
 
 TEXTS = ["Why is the sky blue?", "naïve café", "天空 🌍", "tab\there, form\x0cfeed, next\x85line, sep\u2028arator"]
 JSON_LINES = "".join(json.dumps({"id": n, "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS))

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 import transformers
 
-from aoquant import texts, windows
+from aoquant.utils import texts, windows
 from tests.pretrained import letter_tokenizer
 
 random.seed(0)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from aoquant import kernels
-from aoquant.apply import apply_quant, check_method, parse_recipes
-from aoquant.budget import parse_budget
-from aoquant.calibration import data, parse_method
-from aoquant.report import report
+from aoquant.core.budget import parse_budget
+from aoquant.quantize.apply import apply_quant, check_method, parse_recipes
+from aoquant.quantize.calibration import data, parse_method
+from aoquant.quantize.report import report
 
 
 def needs_float_model(config: Any, method: str, calibration: Any) -> bool:

@@ -10,14 +10,16 @@ import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from aoquant import formats, layer, shapes
-from aoquant.apply import warn_of_gaps
-from aoquant.config import quantize
-from aoquant.hf.hub import locate, require_config
-from aoquant.hf.load import read_config
-from aoquant.parallel.share import Share
-from aoquant.scheme import parse
-from aoquant.select import require_some, select
+from aoquant import formats
+from aoquant.checkpoint.load.loader import read_config
+from aoquant.core.scheme import parse
+from aoquant.hub.repo import locate, require_config
+from aoquant.models import shapes
+from aoquant.nn import layer
+from aoquant.parallel.rank_plan import Share
+from aoquant.quantize.apply import warn_of_gaps
+from aoquant.quantize.selection import require_some, select
+from aoquant.quantize.torchao_config import quantize
 
 
 def find_config(name: str, *, dummy: bool, revision: str | None = None, trust_remote_code: bool = False) -> Any:

@@ -23,15 +23,16 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from aoquant import formats, kernels
-from aoquant.apply import apply_quant, parse_recipes
+from aoquant.checkpoint.load.key_map import Survey, some
+from aoquant.checkpoint.load.plan import Plan
+from aoquant.core.scheme import Scheme
 from aoquant.formats import Format
-from aoquant.hf import extend_save_pretrained, hub, limits, threads, versions
-from aoquant.hf.files import CheckpointError, Files, open_paths
-from aoquant.hf.plan import Plan
-from aoquant.hf.survey import Survey, some
-from aoquant.parallel.share import Share
-from aoquant.scheme import Scheme
-from aoquant.select import Patterns
+from aoquant.hf import extend_save_pretrained
+from aoquant.hub import file_stamps, limits, repo, thread_safety
+from aoquant.hub.tensor_files import CheckpointError, Files, open_paths
+from aoquant.parallel.rank_plan import Share
+from aoquant.quantize.apply import apply_quant, parse_recipes
+from aoquant.quantize.selection import Patterns
 
 _METHOD = "aoquant"  # in memory only: no checkpoint ever names it
 
@@ -72,7 +73,7 @@ class Request(AoQuantConfig):
 
     opened: tuple[Files, Format | None]
     folder: Path
-    stamps: dict[str, versions.Stamp]  # from before any of the folder's files was read
+    stamps: dict[str, file_stamps.Stamp]  # from before any of the folder's files was read
     sets_layers = False  # whether the caller has said how many layers to load
     built = False  # whether transformers has got as far as an empty model
     plan: Plan
@@ -93,14 +94,14 @@ class Quantizer(HfQuantizer):
     def update_attn_implementation(self, config: Any) -> Any:
         """The last hook before the model is built."""
         limits.check_counts("config.json", config.to_dict())
-        threads.expect_own_load()
+        thread_safety.expect_own_load()
         return config
 
     update_tp_plan = update_attn_implementation  # its name in older versions of transformers
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         request = self.quantization_config
-        threads.cast_legacy_parameters(model)
+        thread_safety.cast_legacy_parameters(model)
         if getattr(model.config, "distributed_config", None):
             raise ValueError("transformers' tensor parallelism cannot slice packed weights. Use device_map instead.")
         if isinstance(request, Request):
@@ -108,10 +109,10 @@ class Quantizer(HfQuantizer):
             (self.files, self.format), self.folder, self.stamps = request.opened, request.folder, request.stamps
         elif paths := [Path(path).absolute() for path in kwargs["checkpoint_files"] or ()]:
             self.folder = paths[0].parent
-            self.stamps = versions.stamps(self.folder, [os.path.relpath(path, self.folder) for path in paths])
-            self.stamps |= hub.stamps(self.folder)
-            if threads.config_is_stale(self.folder / "config.json", model.config):
-                raise versions.changed_error(self.folder / "config.json")
+            self.stamps = file_stamps.stamps(self.folder, [os.path.relpath(path, self.folder) for path in paths])
+            self.stamps |= repo.stamps(self.folder)
+            if thread_safety.config_is_stale(self.folder / "config.json", model.config):
+                raise file_stamps.changed_error(self.folder / "config.json")
             self.files = open_paths(paths)
             self.format = formats.detect(self.folder, None, self.files.entries.keys())
         else:
@@ -173,15 +174,15 @@ class Quantizer(HfQuantizer):
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         """Leave a model like one that `apply_quant` made, with nothing of the loader on it."""
         request = self.quantization_config
-        versions.check_unchanged(self.folder, self.stamps)
+        file_stamps.check_unchanged(self.folder, self.stamps)
         self.plan.finish()
         self.remove_quantization_config(model)
         for part in model.modules():  # an encoder or a decoder may have its own copy of the config
             if isinstance(part, PreTrainedModel):
                 vars(part.config).pop("quantization_config", None)
         model._weight_conversions = self.conversions
-        setattr(model, hub.SOURCE, str(self.folder))
-        setattr(model, hub.STAMPS, self.stamps)
+        setattr(model, repo.SOURCE, str(self.folder))
+        setattr(model, repo.STAMPS, self.stamps)
         extend_save_pretrained()
         if self.share:
             self.share.connect()

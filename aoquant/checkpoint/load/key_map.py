@@ -12,13 +12,13 @@ from typing import Any
 from torch import nn
 from transformers.core_model_loading import dot_natural_key
 
+from aoquant.checkpoint.load.sources import Converted, Experts, Plain, Quantized, Source, Target
 from aoquant.formats import Format
-from aoquant.hf import holes, limits
-from aoquant.hf.activation import ScaledActivation
-from aoquant.hf.files import CheckpointError, Files
-from aoquant.hf.names import Incoming, Match, Slot
-from aoquant.hf.sources import Converted, Experts, Plain, Quantized, Source, Target
-from aoquant.structure import own_sites, sites
+from aoquant.hub import holes, limits
+from aoquant.hub.tensor_files import CheckpointError, Files
+from aoquant.models.key_renaming import Incoming, Match, Slot
+from aoquant.models.structure import own_sites, sites
+from aoquant.nn.scaled_activation import ScaledActivation
 
 _MAY_BE_ZERO = ("bias", "g_idx", "zeros", "zero_point")
 

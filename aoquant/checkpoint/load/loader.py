@@ -18,14 +18,15 @@ import transformers
 from torchao.core.config import AOBaseConfig
 
 from aoquant import formats
-from aoquant.apply import parse_recipes
-from aoquant.hf import calibrated, classes, files, hub, limits, plain, threads, versions
-from aoquant.hf.files import Files
-from aoquant.hf.quantizer import Request
-from aoquant.parallel import world
-from aoquant.parallel.share import Share
-from aoquant.scheme import Scheme
-from aoquant.select import Patterns
+from aoquant.checkpoint.load import calibrated
+from aoquant.checkpoint.load.hf_quantizer import Request
+from aoquant.core.scheme import Scheme
+from aoquant.hub import file_stamps, limits, model_classes, repo, tensor_files, text_repair, thread_safety
+from aoquant.hub.tensor_files import Files
+from aoquant.parallel import process_group
+from aoquant.parallel.rank_plan import Share
+from aoquant.quantize.apply import parse_recipes
+from aoquant.quantize.selection import Patterns
 
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -93,7 +94,7 @@ def load(
                 "with tp_size, weights are rounded as they are read, to a string such as int4wo-128. For a method or "
                 "a budget, write a checkpoint with `aoquant quantize` first, and load that."
             )
-        device_map = world.join(tp_size, device_map)
+        device_map = process_group.join(tp_size, device_map)
     if whole:
         unquantized = partial(run, Request(), name, quantization, revision=revision, **settings, **options)
         choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include, "kernel": kernel}
@@ -130,27 +131,27 @@ def run(
     trusted = bool(trust_remote_code)  # None would have transformers ask on the terminal
     older_spelling = options.pop("torch_dtype", None)
     asked_dtype = _parse_dtype(dtype or older_spelling)
-    fetching = {option: options.pop(option, None) for option in hub.OPTIONS}
+    fetching = {option: options.pop(option, None) for option in repo.OPTIONS}
 
-    folder = hub.locate(name, code=trusted, **fetching)
-    request.stamps = hub.stamps(folder)
+    folder = repo.locate(name, code=trusted, **fetching)
+    request.stamps = repo.stamps(folder)
     request.sets_layers = bool(limits.layer_counts(options))
     with _explained(request, folder):
-        hub.require_config(name, folder)
+        repo.require_config(name, folder)
         for file in (*formats.CONFIG_FILES, "generation_config.json"):
             if (folder / file).is_file():
                 limits.read_json(folder / file)  # transformers would go without a broken generation config
         formats.detect(folder, quantization)  # a layout that is not read is refused before its weights are fetched
         config, options = read_config(folder, trusted, options)
-        with threads.BUILDING:  # transformers imports a model's code on first use
-            model_class = model_class or classes.model_class(config, folder, trusted)
+        with thread_safety.BUILDING:  # transformers imports a model's code on first use
+            model_class = model_class or model_classes.model_class(config, folder, trusted)
         if request.ep_size is not None and not os.path.isdir(os.path.expanduser(name)):
             _check_split(model_class, config, trusted, request.ep_size)
-        main = hub.weights(name, folder, **fetching)
+        main = repo.weights(name, folder, **fetching)
         if fetching["force_download"]:
-            request.stamps = hub.stamps(folder)
-        request.stamps.setdefault(main.name, versions.stamp(main))
-        tensors = files.open_folder(main)
+            request.stamps = repo.stamps(folder)
+        request.stamps.setdefault(main.name, file_stamps.stamp(main))
+        tensors = tensor_files.open_folder(main)
         request.stamps = {
             os.path.relpath(path, folder): tensors.stamps[path] for path in tensors.stamps
         } | request.stamps
@@ -160,7 +161,7 @@ def run(
         options.setdefault("use_kernels", False)  # they are code from the hub, and some read weights as plain floats
         try:
             model = model_class.from_pretrained(
-                plain.view(folder, ["config.json", "generation_config.json", main.name]),
+                text_repair.view(folder, ["config.json", "generation_config.json", main.name]),
                 config=config,
                 dtype=asked_dtype or _own_dtype(config, tensors),
                 quantization_config=request,
@@ -183,8 +184,8 @@ def _explained(request: Request, folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if names := versions.changed(folder, request.stamps):
-            raise versions.changed_error(folder / names[0]) from error
+        if names := file_stamps.changed(folder, request.stamps):
+            raise file_stamps.changed_error(folder / names[0]) from error
         raise
 
 
@@ -202,9 +203,9 @@ def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[A
     settings = limits.read_json(path := folder / "config.json")
     limits.check_counts(path, settings)
     limits.check_counts("the call", options)
-    with limits.naming_fields(path, settings), threads.BUILDING:
+    with limits.naming_fields(path, settings), thread_safety.BUILDING:
         config, options = transformers.AutoConfig.from_pretrained(
-            plain.view(folder, ["config.json"]), trust_remote_code=trusted, return_unused_kwargs=True, **options
+            text_repair.view(folder, ["config.json"]), trust_remote_code=trusted, return_unused_kwargs=True, **options
         )
     for part in (config, config.get_text_config(decoder=True)):
         for key in ("quantization_config", "compression_config"):

@@ -11,25 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aoquant import layer
-from aoquant.apply import warn_of_gaps
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.checks import scale_dtype
-from aoquant.hf import specs
-from aoquant.hf.files import CheckpointError
-from aoquant.hf.heap import Heap
-from aoquant.hf.slices import Slices
-from aoquant.hf.sources import Block, Device, check_finite
-from aoquant.hf.survey import Survey, some
+from aoquant.checkpoint.load.key_map import Survey, some
+from aoquant.checkpoint.load.rank_slices import Slices
+from aoquant.checkpoint.load.sources import Block, Device, check_finite
+from aoquant.core import lossless
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.hub.tensor_files import CheckpointError
 from aoquant.kernels.base import Spec
+from aoquant.models.structure import sites
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
 from aoquant.parallel.cuts import Cut, HeadsCut, Orders
-from aoquant.progress import progress
-from aoquant.report import record_notes, record_skip
-from aoquant.scheme import Scheme
-from aoquant.select import Choice, Patterns, require_some, select
-from aoquant.structure import sites
-from aoquant.tensor import QuantTensor
-from aoquant.weight import Weight
+from aoquant.quantize.apply import warn_of_gaps
+from aoquant.quantize.checks import scale_dtype
+from aoquant.quantize.report import record_notes, record_skip
+from aoquant.quantize.selection import Choice, Patterns, require_some, select
+from aoquant.utils.heap import Heap
+from aoquant.utils.progress import progress
 
 
 class Plan:
@@ -118,7 +118,7 @@ class Plan:
         for weight in found:
             if weight.codes.is_cpu:
                 self._heap.worked_on(weight.codes.numel())
-            yield weight if spec is None else specs.widen(weight, spec)
+            yield weight if spec is None else lossless.widen(weight, spec)
             del weight
 
     def _whole_weights(self, name: str, device: Device) -> Iterator[Weight]:
@@ -137,8 +137,8 @@ class Plan:
             return round_to_nearest(matrix, scheme)
         packed = [block for block in blocks if isinstance(block, Weight)]
         if len(packed) < len(blocks):
-            raise specs.Unfit(specs.SOME_FLOAT)
-        return specs.as_asked(specs.join(packed), scheme, name)
+            raise lossless.Unfit(lossless.SOME_FLOAT)
+        return lossless.as_asked(lossless.join(packed), scheme, name)
 
     def spec(self, name: str, device: Device) -> Spec | None:
         """The one form of a parameter's matrices, or None if it is float. Packed tensors are read to find it."""
@@ -149,8 +149,8 @@ class Plan:
             *_, out_features, in_features = source.target.matrix_shape
             return Spec(self.schemes[name], out_features, in_features, scale_dtype(self.schemes[name]))
         try:
-            return specs.common(map(Spec.of, self.weights(name, device)))
-        except specs.Unfit as reason:
+            return lossless.common(map(Spec.of, self.weights(name, device)))
+        except lossless.Unfit as reason:
             warnings.warn(f"{name} is dequantized, and takes the memory of a float layer: {reason}.", stacklevel=2)
             self._leave_float(name, str(reason))
             return None
@@ -178,7 +178,7 @@ class Plan:
         if name in self.quantized:
             try:
                 return self._install(name, _alike(self.weights(name, device)), device, kernel)
-            except specs.Unfit:
+            except lossless.Unfit:
                 pass  # leaving the block frees what was packed so far
             if spec := self.spec(name, device):
                 return self._install(name, self.weights(name, device, spec), device, kernel)
@@ -285,5 +285,5 @@ def _alike(weights: Iterator[Weight]) -> Iterator[Weight]:
     for weight in weights:
         first = first or Spec.of(weight)
         if Spec.of(weight) != first:
-            raise specs.Unfit
+            raise lossless.Unfit
         yield weight

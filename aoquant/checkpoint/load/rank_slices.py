@@ -9,12 +9,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.hf import specs
-from aoquant.hf.sources import Block, Device, Source, check_finite, check_stored
+from aoquant.checkpoint.load.sources import Block, Device, Source, check_finite, check_stored
+from aoquant.core import lossless
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
 from aoquant.parallel.cuts import Cut, Orders
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
 
 Part = TypeVar("Part", Tensor, Weight)
 _TINY = 2.0**-14  # below about this, int4's rounding asks whether the whole matrix is as small
@@ -48,7 +48,7 @@ class Slices:
 
     def _weight(self, expert: int, convert: Callable[[Block], Weight], group_size: int) -> Weight:
         places, parts = zip(*self._parts(expert, convert, group_size), strict=True)
-        weight, rows = specs.join(parts), torch.cat(places)
+        weight, rows = lossless.join(parts), torch.cat(places)
         del parts
         return weight if (rows.diff() > 0).all() else weight.rows(rows.argsort().to(self.device))
 
@@ -76,9 +76,9 @@ class Slices:
 
     def _rounded(self, scheme: Scheme | None, largest: Callable[[], Tensor], block: Block) -> Weight:
         if isinstance(block, Weight):
-            return specs.as_asked(block, scheme, self.target.name)
+            return lossless.as_asked(block, scheme, self.target.name)
         if scheme is None or self.packed:
-            raise specs.Unfit(specs.SOME_FLOAT)
+            raise lossless.Unfit(lossless.SOME_FLOAT)
         if check_finite(block, self.target.name) >= _TINY and not scheme.per_tensor:
             return round_to_nearest(block, scheme)
         # All that rounding takes from other rows is their largest value, so one row stands for them.

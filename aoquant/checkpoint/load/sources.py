@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aoquant.core import lossless
+from aoquant.core.weight import Weight
 from aoquant.formats import Format, slicing
+from aoquant.formats.module_tensors import FormatError
 from aoquant.formats.slicing import as_slice
-from aoquant.formats.stored import FormatError
-from aoquant.hf import names, specs
-from aoquant.hf.files import CheckpointError, Files
-from aoquant.weight import Weight
+from aoquant.hub.tensor_files import CheckpointError, Files
+from aoquant.models import key_renaming
 
 Device = torch.device | str
 Block = Tensor | Weight  # [N, K]: some or all of a matrix's rows
@@ -108,7 +109,7 @@ class Plain(Source):
 class Converted(Source):
     """What one of transformers' converters makes of some float tensors, such as a third of a fused projection."""
 
-    def __init__(self, files: Files, target: Target, model: Any, matches: dict[str, names.Match]) -> None:
+    def __init__(self, files: Files, target: Target, model: Any, matches: dict[str, key_renaming.Match]) -> None:
         super().__init__(files, target, list(matches))
         self.model, self.matches = model, matches
         for key in matches:
@@ -117,12 +118,16 @@ class Converted(Source):
 
     @staticmethod
     def run(
-        files: Files, model: Any, matches: dict[str, names.Match], device: Device, dtype: torch.dtype | None = None
+        files: Files,
+        model: Any,
+        matches: dict[str, key_renaming.Match],
+        device: Device,
+        dtype: torch.dtype | None = None,
     ) -> dict[str, Tensor]:
         first = next(iter(matches.values()))
         tensors = ((key, str(match.pattern), files.read(key, device, dtype)) for key, match in matches.items())
         try:
-            return names.convert(model, first.name, first.converter, tensors)
+            return key_renaming.convert(model, first.name, first.converter, tensors)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, KeyError, IndexError) as error:
@@ -151,7 +156,7 @@ class Quantized(Source):
         place = "cpu" if torch.device(device).type == "mps" else device  # MPS has no float8 dtypes
         tensors = {suffix: self.files.read(key, place) for suffix, key in self.suffixes.items()}
         weight = self.format.read(self.module, tensors, self.target.matrix_shape)
-        weight = specs.recall(weight, self.files.metadata.get(self.module))
+        weight = lossless.recall(weight, self.files.metadata.get(self.module))
         return weight if place == device else weight.map(lambda tensor: tensor.to(device))
 
     def matrices(self, device: Device) -> Iterator[list[Block]]:
@@ -174,7 +179,7 @@ class Quantized(Source):
             try:
                 module = slicing.Module(self.format, self.module, shape, shapes, read)
                 for row, column, weight in module.strips(expert, rows, columns, _at_once(device)):
-                    yield row, column, specs.recall(weight, self.files.metadata.get(self.module))
+                    yield row, column, lossless.recall(weight, self.files.metadata.get(self.module))
                     done = row + weight.out_features
             except FormatError:  # an unusual form, or damage, which only the whole tensors can describe truly
                 for _, _, block in whole(expert, rows, columns):
@@ -187,14 +192,16 @@ class Quantized(Source):
 class Experts(Source):
     """A stack that the checkpoint holds as one or two modules for each expert."""
 
-    def __init__(self, files: Files, target: Target, parts: dict[names.Slot, Source]) -> None:
+    def __init__(self, files: Files, target: Target, parts: dict[key_renaming.Slot, Source]) -> None:
         super().__init__(files, target, [key for part in parts.values() for key in part.keys])
         self.quantized = any(part.quantized for part in parts.values())
         count, blocks = target.shape[0], next(iter(parts)).blocks
         for slot, part in parts.items():
             if slot.expert >= count or slot.blocks != blocks:
                 raise CheckpointError(f"{part.keys[0]} has no place among the {count} experts of {target.name}.")
-        grid = [[names.Slot(target.name, e, position, blocks) for position in range(blocks)] for e in range(count)]
+        grid = [
+            [key_renaming.Slot(target.name, e, position, blocks) for position in range(blocks)] for e in range(count)
+        ]
         for slot in (slot for row in grid for slot in row if slot not in parts):
             like = next((other for other in parts if other.position == slot.position), None)
             if like is None:
@@ -205,7 +212,7 @@ class Experts(Source):
         self.grid = [[parts[slot] for slot in row] for row in grid]
 
     @staticmethod
-    def part(target: Target, slot: names.Slot) -> Target:
+    def part(target: Target, slot: key_renaming.Slot) -> Target:
         _, out_features, in_features = target.matrix_shape
         return replace(target, shape=(out_features // slot.blocks, in_features), transposed=False)
 

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from aoquant import formats
-from aoquant.hf.origin import Origin
-from aoquant.hf.survey import some
+from aoquant.checkpoint.load.key_map import some
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
 from aoquant.kernels.base import Spec
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.models.origin import Origin
 
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
 

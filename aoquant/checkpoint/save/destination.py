@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from aoquant import formats
-from aoquant.hf import files, hub
+from aoquant.hub import repo, tensor_files
 
 # Every loader takes these for part of a checkpoint.
-_CORE = (files.SINGLE, files.INDEX, *formats.CONFIG_FILES)
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", files.INDEX)
+_CORE = (tensor_files.SINGLE, tensor_files.INDEX, *formats.CONFIG_FILES)
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", tensor_files.INDEX)
 _WORD_LISTS = ("vocab.txt", "vocab.json", "merges.txt", "bpe.codes")  # names that any project may use
 
 
@@ -42,7 +42,7 @@ class Destination:
         return {
             name: path
             for name, path in extras.items()
-            if not (tokenizer if hub.is_tokenizer_file(name) else (self.folder / name).exists())
+            if not (tokenizer if repo.is_tokenizer_file(name) else (self.folder / name).exists())
         }
 
     def check(self, arriving: Mapping[str, Path]) -> None:
@@ -58,19 +58,23 @@ class Destination:
         if not self.has_checkpoint:
             return []
         names = [*_CORE, "generation_config.json", *self._shards()]
-        if not keep_companions and any(map(hub.is_tokenizer_file, hub.companions(new, stages=False))):
-            names += filter(self._is_replaceable, hub.companions(self.folder, stages=False))
+        if not keep_companions and any(map(repo.is_tokenizer_file, repo.companions(new, stages=False))):
+            names += filter(self._is_replaceable, repo.companions(self.folder, stages=False))
         return names
 
     def _shards(self) -> Iterable[str]:
         try:
-            return [name for name in files.shards(self.folder / files.INDEX) if name.endswith(".safetensors")]
+            return [
+                name for name in tensor_files.shards(self.folder / tensor_files.INDEX) if name.endswith(".safetensors")
+            ]
         except (OSError, ValueError):
-            if not (self.folder / files.INDEX).exists():
+            if not (self.folder / tensor_files.INDEX).exists():
                 return []
         # The index is damaged.
         return [
-            name for name in os.listdir(self.folder) if (shard := files.SHARD.fullmatch(name)) and shard[1] == "model"
+            name
+            for name in os.listdir(self.folder)
+            if (shard := tensor_files.SHARD.fullmatch(name)) and shard[1] == "model"
         ]
 
     def _is_replaceable(self, name: str) -> bool:
@@ -80,7 +84,7 @@ class Destination:
             return True
         if name == "generation_config.json":
             return "transformers_version" in _json(self.folder / name)
-        return has_tokenizer(self.folder) and (hub.is_tokenizer_file(name) or name in hub.PROCESSOR_FILES)
+        return has_tokenizer(self.folder) and (repo.is_tokenizer_file(name) or name in repo.PROCESSOR_FILES)
 
     def _is_tokenizers_own(self, name: str) -> bool:
         """Whether a word list repeats tokenizer.json's, but for special tokens, or is all that the tokenizer has."""

@@ -16,22 +16,24 @@ import torch
 from torch import Tensor, nn
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from aoquant import families, formats
-from aoquant.budget import Budget
-from aoquant.calibration import allocation
-from aoquant.hf import files, specs
-from aoquant.hf.activation import ScaledActivation
-from aoquant.hf.carried import Carried
-from aoquant.hf.names import Outgoing
-from aoquant.hf.origin import Origin
-from aoquant.hf.survey import consumers, some
+from aoquant import formats
+from aoquant.checkpoint.load.key_map import consumers, some
+from aoquant.checkpoint.save.carried import Carried
+from aoquant.core import lossless
+from aoquant.core.budget import Budget
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.hub import tensor_files
 from aoquant.kernels.base import Spec
-from aoquant.progress import progress
-from aoquant.report import report
-from aoquant.scheme import Scheme
-from aoquant.select import Patterns
-from aoquant.structure import CONVOLUTION, Site, is_table, sites
-from aoquant.weight import Weight
+from aoquant.models import families
+from aoquant.models.key_renaming import Outgoing
+from aoquant.models.origin import Origin
+from aoquant.models.structure import CONVOLUTION, Site, is_table, sites
+from aoquant.nn.scaled_activation import ScaledActivation
+from aoquant.quantize.calibration import allocation
+from aoquant.quantize.report import report
+from aoquant.quantize.selection import Patterns
+from aoquant.utils.progress import progress
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _SMALL = 4096  # bytes, under which a format's fixed costs outweigh a matrix
@@ -157,7 +159,7 @@ class Export:
                 tensors = self.names.floats({member: self._floats(member) for member in groups[name]})
                 yield from (({key: self._as_stored(name, key, tensors.pop(key))}, {}) for key in list(tensors))
             elif name in contents.specs and self.writer:
-                record = specs.record(contents.specs[name])
+                record = lossless.record(contents.specs[name])
                 for row, weight in zip(self.modules[name], contents.weights(name), strict=True):
                     size = weight.out_features // len(row)
                     for position, module in enumerate(row):
@@ -170,7 +172,7 @@ class Export:
             if isinstance(value, Tensor):
                 yield {key: value}, {}
             elif self.writer:
-                packed, record = self.writer.write(key, value), specs.record(self.carried.specs[key])
+                packed, record = self.writer.write(key, value), lossless.record(self.carried.specs[key])
                 yield {f"{key}.{suffix}": tensor for suffix, tensor in packed.items()}, {key: record}
 
     def _as_stored(self, name: str, key: str, tensor: Tensor) -> Tensor:
@@ -306,9 +308,9 @@ def _name_shards(folder: Path, shards: list[dict[str, int]]) -> None:
     """Their names hold their number, which is known only at the end."""
     count = len(shards)
     names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
-    for number, name in enumerate(names if count > 1 else [files.SINGLE]):
+    for number, name in enumerate(names if count > 1 else [tensor_files.SINGLE]):
         (folder / str(number)).rename(folder / name)
     if count > 1:
         weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
         index = {"metadata": {"total_size": sum(sum(shard.values()) for shard in shards)}, "weight_map": weight_map}
-        (folder / files.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        (folder / tensor_files.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

@@ -18,16 +18,16 @@ from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 
-from aoquant.hf import hub, plain
-from aoquant.hf.activation import ScaledActivation
-from aoquant.hf.destination import Destination, has_other_vocabulary, has_tokenizer
-from aoquant.hf.folder import output_path, replacing, require_room, restore
-from aoquant.hf.origin import source_folder
-from aoquant.hf.plan import clear_tie_flag
-from aoquant.hf.writing import Contents, Export, parse_size
-from aoquant.structure import foreign_type, require_whole
-from aoquant.tensor import QuantTensor
-from aoquant.weight import Weight
+from aoquant.checkpoint.load.plan import clear_tie_flag
+from aoquant.checkpoint.save.destination import Destination, has_other_vocabulary, has_tokenizer
+from aoquant.checkpoint.save.export import Contents, Export, parse_size
+from aoquant.core.weight import Weight
+from aoquant.hub import repo, text_repair
+from aoquant.hub.atomic import output_path, replacing, require_room, restore
+from aoquant.models.origin import source_folder
+from aoquant.models.structure import foreign_type, require_whole
+from aoquant.nn.scaled_activation import ScaledActivation
+from aoquant.nn.tensor import QuantTensor
 
 SHARD_SIZE = "2GB"
 
@@ -65,7 +65,7 @@ def save(
         raise TypeError(f"tokenizer= takes a loaded tokenizer or processor, not a {type(tokenizer).__name__}")
     source = source_folder(model)
     extras = {
-        name: path for name, path in companions(source).items() if tokenizer is None or not hub.is_tokenizer_file(name)
+        name: path for name, path in companions(source).items() if tokenizer is None or not repo.is_tokenizer_file(name)
     }
     write(contents_of(model, source=source), folder, format, max_shard_size, extras, tokenizer)
     if tokenizer is None and source is None and model.name_or_path:
@@ -78,7 +78,7 @@ def save(
 
 def companions(source: Path | None) -> dict[str, Path]:
     """The files to copy from a model's old folder to its new one."""
-    return {name: source / name for name in (*hub.companions(source), *hub.tokenizer_code(source))} if source else {}
+    return {name: source / name for name in (*repo.companions(source), *repo.tokenizer_code(source))} if source else {}
 
 
 def check_folder(folder: Path, extras: Mapping[str, Path], nbytes: int) -> None:
@@ -106,8 +106,8 @@ def write(
     check_folder(path, extras, export.nbytes)
     destination = Destination(path)
     wanted = destination.wanted(extras, keep_companions)
-    repairs = {name: plain.repaired(file) for name, file in wanted.items()}  # other engines read only plain UTF-8
-    embeds = any(name in extras or (path / name).exists() for name in hub.EMBEDDING_FILES)
+    repairs = {name: text_repair.repaired(file) for name, file in wanted.items()}  # other engines read only plain UTF-8
+    embeds = any(name in extras or (path / name).exists() for name in repo.EMBEDDING_FILES)
     with replacing(path, lambda new: Destination(path).obsolete(new, keep_companions)) as new:
         export.write(new, shard_size)
         for name, file in wanted.items():
@@ -244,11 +244,11 @@ def _save_pretrained(
     # model's tokenizer is written by transformers, in the very files that a later call replaces.
     folder, source, tokenizer = output_path(save_directory), source_folder(model, offline=True), None
     restore(folder)
-    if source and any(map(hub.is_tokenizer_file, hub.companions(source))) and not has_tokenizer(folder):
+    if source and any(map(repo.is_tokenizer_file, repo.companions(source))) and not has_tokenizer(folder):
         with suppress(ValueError, OSError, ImportError):
-            readable = plain.view(source, ["config.json", *hub.companions(source, stages=False)])
+            readable = text_repair.view(source, ["config.json", *repo.companions(source, stages=False)])
             tokenizer = transformers.AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
-    extras = {name: path for name, path in companions(source).items() if not hub.is_tokenizer_file(name)}
+    extras = {name: path for name, path in companions(source).items() if not repo.is_tokenizer_file(name)}
     contents = contents_of(model, state_dict, source)
     # They cannot name a format, so what only one format holds goes back to that one.
     if format is None and any(spec.reordered for spec in contents.specs.values()):

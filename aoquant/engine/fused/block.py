@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aoquant.decode.fused.projection import Projection, on_marlin
-from aoquant.hf import anatomy
+from aoquant.engine import anatomy
+from aoquant.engine.fused.projection import Projection, on_marlin
 from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.attention.attention import Heads
 from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N, Layout

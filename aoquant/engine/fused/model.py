@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from aoquant import kernels
-from aoquant.decode.fused.block import Block
-from aoquant.decode.fused.projection import Projection
-from aoquant.hf import anatomy
+from aoquant.core.scheme import Scheme
+from aoquant.engine import anatomy
+from aoquant.engine.fused.block import Block
+from aoquant.engine.fused.projection import Projection
 from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.attention import attention
 from aoquant.kernels.cuda.attention.attention import AttentionKernels, Layer
@@ -22,8 +23,7 @@ from aoquant.kernels.cuda.gemm.packing import TILE_N
 from aoquant.kernels.cuda.marlin import Marlin
 from aoquant.kernels.cuda.moe.route import MoeRoute
 from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
-from aoquant.scheme import Scheme
-from aoquant.tensor import QuantTensor
+from aoquant.nn.tensor import QuantTensor
 
 _ANY_WEIGHT = Spec(Scheme("int8"), TILE_N, 128, torch.float32)
 

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from aoquant.decode import graphs
-from aoquant.decode.fused.model import FusedModel
-from aoquant.decode.prompts import Prompts
+from aoquant.engine import graphs
+from aoquant.engine.fused.model import FusedModel
+from aoquant.engine.prompts import Prompts
 
 SHORT_TOKENS = 256  # in all rows
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from aoquant.hf import anatomy
+from aoquant.engine import anatomy
 from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.gemm.matmul import FusedInputs, pack_matrices
 from aoquant.kernels.cuda.gemm.packing import TILE_N
 from aoquant.kernels.cuda.marlin import Marlin
 from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
 from aoquant.kernels.cuda.norm.silu_and_mul import silu_and_mul
-from aoquant.tensor import QuantTensor
+from aoquant.nn.tensor import QuantTensor
 
 
 class Projection:

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aoquant.decode import graphs
-from aoquant.decode.fused.model import FusedModel
-from aoquant.decode.fused.prefill import Prefill
-from aoquant.decode.prompts import Prompts
-from aoquant.decode.sampler import Sampler
-from aoquant.hf import anatomy, causal
+from aoquant.engine import anatomy, causal, graphs
+from aoquant.engine.fused.model import FusedModel
+from aoquant.engine.fused.prefill import Prefill
+from aoquant.engine.prompts import Prompts
+from aoquant.engine.sampler import Sampler
 from aoquant.kernels.cuda.gemm.plan import WEIGHT_ONLY_MAX_M
 from aoquant.kernels.cuda.sampling.greedy import Greedy
 

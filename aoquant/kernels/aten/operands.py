@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from aoquant.core.weight import Weight
 from aoquant.kernels.base import Packed, Spec
-from aoquant.weight import Weight
 
 SMALL = 1 << 16  # weights in a matrix
 INT32_COLUMNS = (1 << 31) // (127 * 128)  # the longest sum of int8 products that cannot overflow

@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from aoquant.core.weight import Weight
 from aoquant.kernels.aten.operands import (
     INT32_COLUMNS,
     finish,
@@ -20,7 +21,6 @@ from aoquant.kernels.aten.operands import (
 )
 from aoquant.kernels.base import Kernel, Packed, Spec
 from aoquant.kernels.reference import quantize_activations
-from aoquant.weight import Weight
 
 _FIRST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
 _ALIGNMENT = 16  # of N and K

@@ -9,6 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from aoquant.core.weight import Weight
 from aoquant.kernels.aten import int4_table
 from aoquant.kernels.aten.operands import (
     INT32_COLUMNS,
@@ -23,7 +24,6 @@ from aoquant.kernels.aten.operands import (
 from aoquant.kernels.base import Kernel, Packed, Spec
 from aoquant.kernels.cpu.layouts import GAINS, Layout, decode, int4_blocks, layout_of
 from aoquant.kernels.reference import quantize_activations
-from aoquant.weight import Weight
 
 _TILE_BYTES = 1 << 21  # decoded at once by each thread, so that the matmul finds them in the cache
 

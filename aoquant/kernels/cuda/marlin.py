@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aoquant.core.weight import Weight
 from aoquant.kernels.aten.scaled_mm import why_no_rowwise
 from aoquant.kernels.base import Kernel, Packed, Spec
 from aoquant.kernels.cuda.gemm import auxiliary, packing, plan
@@ -20,7 +21,6 @@ from aoquant.kernels.cuda.gemm.packing import Layout
 from aoquant.kernels.cuda.gemm.problem import Problem
 from aoquant.kernels.cuda.moe.experts import GroupedMatmul, SwigluExperts
 from aoquant.kernels.cuda.runtime import Gpu, bind
-from aoquant.weight import Weight
 
 
 class Marlin(Kernel):

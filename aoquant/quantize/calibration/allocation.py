@@ -12,16 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aoquant import checks, families, kernels, running
-from aoquant.budget import Budget
-from aoquant.calibration import journal, sensitivity
-from aoquant.calibration.rounding import round_to_nearest
+from aoquant import kernels
+from aoquant.core.budget import Budget
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import STRINGS, Scheme
 from aoquant.kernels.base import Spec
-from aoquant.progress import progress
-from aoquant.report import report
-from aoquant.scheme import STRINGS, Scheme
-from aoquant.select import Patterns, listed, require_some, select
-from aoquant.structure import HEAD, TABLE, Site, sites
+from aoquant.models import families, running
+from aoquant.models.structure import HEAD, TABLE, Site, sites
+from aoquant.quantize import checks
+from aoquant.quantize.calibration import journal, sensitivity
+from aoquant.quantize.report import report
+from aoquant.quantize.selection import Patterns, listed, require_some, select
+from aoquant.utils.progress import progress
 
 ROWS, LENGTH = 8, 128  # of the token ids that are measured on
 SCHEMES = [STRINGS[f"int4wo-{group}"] for group in ("per_row", 256, 128, 64, 32)] + [STRINGS["int8wo"]]

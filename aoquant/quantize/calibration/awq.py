@@ -9,9 +9,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from aoquant.calibration.grid import grouped
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.scheme import Scheme
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import Scheme
+from aoquant.quantize.calibration.grid import grouped
 
 _EXPONENTS = 20
 _LIMIT = 16  # on a scale and its inverse, which keeps float16 activations in range

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from aoquant import running
-from aoquant.structure import Site
+from aoquant.models import running
+from aoquant.models.structure import Site
 
 _PRODUCTS = ("linear", "addmm", "matmul", "bmm", "baddbmm", "grouped_mm", "_grouped_mm", "scaled_dot_product_attention")
 _USE_GPU = ContextVar("use_gpu", default=True)

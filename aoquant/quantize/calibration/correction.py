@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aoquant.calibration import awq, gptq
-from aoquant.calibration.methods import Moments
+from aoquant.quantize.calibration import awq, gptq
+from aoquant.quantize.calibration.methods import Moments
 
 _RIDGES = (1, 4, 16, 64)  # times GPTQ's damping
 _ONE_IN = 4  # rows of tokens is held out

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aoquant import running, texts, windows
-from aoquant.calibration import journal, writing
-from aoquant.calibration.blocks import work_device
+from aoquant.models import running
+from aoquant.quantize.calibration import generated_text, journal
+from aoquant.quantize.calibration.blocks import work_device
+from aoquant.utils import texts, windows
 
 WINDOW = 512
 MOST_TOKENS = 128 * WINDOW  # of text; token ids are all used
@@ -149,7 +150,7 @@ class Samples:
             start = getattr(getattr(self.model, "config", None), "bos_token_id", None)
             prefix = [start] if isinstance(start, int) else []
         inputs = count, min(length, self._window), prefix
-        return journal.remember("text", self.model, [inputs], lambda: writing.write(self.model, *inputs))
+        return journal.remember("text", self.model, [inputs], lambda: generated_text.write(self.model, *inputs))
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aoquant.calibration.blocks import Batch, first, watching
-from aoquant.structure import own_sites
+from aoquant.models.structure import own_sites
+from aoquant.quantize.calibration.blocks import Batch, first, watching
 
 
 @dataclass(frozen=True)

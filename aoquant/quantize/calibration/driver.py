@@ -9,19 +9,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from aoquant import layer, running
-from aoquant.calibration import blocks, journal
-from aoquant.calibration.data import Samples
-from aoquant.calibration.fitting import Fitting
-from aoquant.calibration.results import BlockResult, stored_bytes
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.progress import progress
-from aoquant.report import record_method, record_notes, record_skip
-from aoquant.scheme import Scheme
-from aoquant.structure import Site, sites
-from aoquant.tensor import QuantTensor
-from aoquant.texts import numbered
-from aoquant.weight import Weight
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.models import running
+from aoquant.models.structure import Site, sites
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize.calibration import blocks, journal
+from aoquant.quantize.calibration.data import Samples
+from aoquant.quantize.calibration.fitting import Fitting
+from aoquant.quantize.calibration.results import BlockResult, stored_bytes
+from aoquant.quantize.report import record_method, record_notes, record_skip
+from aoquant.utils.progress import progress
+from aoquant.utils.texts import numbered
 
 _PROBE = 16  # tokens on which a block's wiring is read
 _BATCH = {"cpu": 1024}  # tokens in one pass

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aoquant.calibration.methods import Moments, choose_scales, round_stack
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.experts import first_name
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.nn.moe import first_name
+from aoquant.quantize.calibration.methods import Moments, choose_scales, round_stack
 
 _CHUNK = {"cpu": 1 << 23}  # elements of the experts that are solved side by side
 # Times GPTQ's damping, for the fit to the float model. Tokens with large shares rule an expert's sums, so it has far

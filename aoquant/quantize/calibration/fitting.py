@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aoquant.calibration import awq, experts, folding, wiring
-from aoquant.calibration.blocks import Batch, Enough, first, watching
-from aoquant.calibration.correction import Comparison
-from aoquant.calibration.methods import Moments, choose_scales, round_stack
-from aoquant.experts import follows_convention
-from aoquant.scheme import Scheme
-from aoquant.structure import ROUTER, Site, float_class, own_sites
-from aoquant.weight import Weight
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.models.structure import ROUTER, Site, float_class, own_sites
+from aoquant.nn.moe import follows_convention
+from aoquant.quantize.calibration import awq, dataflow, experts, folding
+from aoquant.quantize.calibration.blocks import Batch, Enough, first, watching
+from aoquant.quantize.calibration.correction import Comparison
+from aoquant.quantize.calibration.methods import Moments, choose_scales, round_stack
 
 _HUGE = 4  # times the median size of a token's state
 
@@ -28,7 +28,7 @@ class Fitting:
         self, block: nn.Module, method: str, schemes: Mapping[str, Scheme], probe: Batch, batches: Sequence[Batch]
     ) -> None:
         self.block, self.method, self.schemes, self.probe, self.batches = block, method, schemes, probe, batches
-        self.wiring = wiring.trace(block, probe)
+        self.wiring = dataflow.trace(block, probe)
         self.weights: dict[str, list[Weight]] = {}  # one for each expert; a layer that saw no token is left out
         self.unseen: dict[str, list[int]] = {}  # experts that saw no token
         self.folded: set[str] = set()  # the parameters that scales were folded into

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from aoquant.calibration.blocks import Batch
-from aoquant.structure import Site
+from aoquant.models.structure import Site
+from aoquant.quantize.calibration.blocks import Batch
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aoquant import running
-from aoquant.calibration.blocks import WideProducts, work_device
-from aoquant.progress import progress
+from aoquant.models import running
+from aoquant.quantize.calibration.blocks import WideProducts, work_device
+from aoquant.utils.progress import progress
 
 _BATCH = 32
 _CACHES = ("cache", "past_key_values", "cache_params")

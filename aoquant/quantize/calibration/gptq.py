@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aoquant.calibration.grid import Grid
+from aoquant.quantize.calibration.grid import Grid
 
 _BLOCK = 64  # columns whose errors reach the others in one product
 _ATTEMPTS = 8

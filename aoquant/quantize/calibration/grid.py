@@ -9,9 +9,9 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from aoquant.calibration.rounding import round_scales_up, round_to_nearest
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight, decode_fp8, encode_fp8
+from aoquant.core.rounding import round_scales_up, round_to_nearest
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight, decode_fp8, encode_fp8
 
 _CHUNK = {"cpu": 1 << 18}  # elements searched at once, so that they stay in the cache
 

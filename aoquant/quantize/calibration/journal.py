@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from aoquant import __version__
-from aoquant.calibration.blocks import work_device
+from aoquant.quantize.calibration.blocks import work_device
 
 FOLDER = ".aoquant-calibrating"
 _LOCK = "lock"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aoquant.calibration import awq, gptq, grid
-from aoquant.scheme import Scheme
-from aoquant.weight import Weight
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.quantize.calibration import awq, gptq, grid
 
 
 @dataclass

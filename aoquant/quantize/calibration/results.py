@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
 from aoquant.formats import bits
-from aoquant.scheme import Scheme
-from aoquant.structure import Site
-from aoquant.weight import Weight
+from aoquant.models.structure import Site
 
 _BYTES_A_GROUP = 4  # a float32 scale, or a 16-bit one and a zero point
 _BYTES_A_MATRIX = 2048  # for its tensors' names and headers

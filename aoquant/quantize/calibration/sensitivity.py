@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from aoquant import running
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.scheme import Scheme
-from aoquant.structure import Site
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import Scheme
+from aoquant.models import running
+from aoquant.models.structure import Site
 
 _RUN = 32  # the smallest group: errors within it are of one size, so it needs one number
 _CHUNK = 1 << 22  # elements taken to float32 at once

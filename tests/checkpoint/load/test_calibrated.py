@@ -5,8 +5,8 @@ import torch
 
 import aoquant
 from aoquant.cli import main
-from tests.models import outputs
 from tests.pretrained import language_model
+from tests.tiny_models import outputs
 
 TEXTS = [f"Text number {number} says that {number * number} is a square." for number in range(32)]
 
@@ -41,7 +41,7 @@ def test_load_and_the_command_give_what_apply_quant_gives(tmp_path, family, meth
 )
 def test_the_command_refuses_before_it_calibrates(tmp_path, capsys, monkeypatch, flags, message):
     source = language_model(tmp_path / "float")
-    monkeypatch.setattr("aoquant.hf.calibrated.load_and_apply", lambda *_, **__: pytest.fail("it began"))
+    monkeypatch.setattr("aoquant.checkpoint.load.calibrated.load_and_apply", lambda *_, **__: pytest.fail("it began"))
     assert main(["quantize", "--model", str(source), "--output", str(tmp_path / "out"), *flags]) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
@@ -56,7 +56,7 @@ def budget_flags(source, output, format, spare):
 @pytest.mark.parametrize(("format", "tied"), [("awq", False), ("awq", True), ("gptq", True)])
 def test_a_budget_that_the_format_cannot_meet_is_refused_before_measuring(tmp_path, capsys, monkeypatch, format, tied):
     source = language_model(tmp_path / "float", tie_word_embeddings=tied)
-    monkeypatch.setattr("aoquant.calibration.allocation.costs", lambda *_: pytest.fail("it began"))
+    monkeypatch.setattr("aoquant.quantize.calibration.allocation.costs", lambda *_: pytest.fail("it began"))
     assert main(budget_flags(source, tmp_path / "out", format, -1)) == 1
     message = capsys.readouterr().err
     assert f"can be made as {format}" in message and "compressed-tensors" in message

@@ -9,9 +9,9 @@ import transformers
 from safetensors.torch import save_file
 
 import aoquant
-from aoquant.hf import files
-from aoquant.hf.convert import convert
-from tests.hf.checkpoints import (
+from aoquant.checkpoint.convert import convert
+from aoquant.hub import tensor_files
+from tests.checkpoint.checkpoints import (
     TOOL_FREE,
     assert_close,
     edit_config,
@@ -20,7 +20,7 @@ from tests.hf.checkpoints import (
     quantized_checkpoint,
     tensors_of,
 )
-from tests.models import outputs
+from tests.tiny_models import outputs
 
 AWQ = TOOL_FREE["awq-gemm"]
 AUTO = transformers.AutoModelForCausalLM
@@ -55,7 +55,7 @@ def test_a_file_whose_last_third_is_zeros(tmp_path):
 )
 def test_a_small_hole(tmp_path, key, start, stop):
     float_checkpoint(tmp_path, num_hidden_layers=1)
-    offset = files.Files([path := tmp_path / "model.safetensors"]).entries[key].offset
+    offset = tensor_files.Files([path := tmp_path / "model.safetensors"]).entries[key].offset
     zero(path, offset + start, offset + stop)
     with pytest.warns(UserWarning, match=f"zeros fill all or much of {key} in"):
         aoquant.load(tmp_path)
@@ -148,7 +148,7 @@ def reshard(folder, shards, index):
     for name, tensors in shards.items():
         save_file(tensors, folder / f"{name}.safetensors", {"format": "pt"})
     weight_map = {key: f"{name}.safetensors" for key, name in index.items()}
-    (folder / files.INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    (folder / tensor_files.INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 @pytest.mark.parametrize("reused", ["a", "z"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import aoquant
-from tests.hf.checkpoints import (
+from tests.checkpoint.checkpoints import (
     TOOL_FREE,
     assert_close,
     float_checkpoint,
@@ -17,7 +17,7 @@ from tests.hf.checkpoints import (
     quantized,
     quantized_checkpoint,
 )
-from tests.models import outputs
+from tests.tiny_models import outputs
 
 
 def test_auto_plans_with_the_quantized_size(tmp_path):
@@ -78,6 +78,6 @@ def test_loading_and_saving_on_a_device_changes_no_code(tmp_path, device, kernel
 @pytest.mark.parametrize("experts", [0, 8])
 def test_memory_peaks_near_the_quantized_size_plus_one_layer(tmp_path, experts):
     flags = ["--experts", str(experts), "--output", tmp_path / "out.json"]
-    subprocess.run([sys.executable, "-m", "benchmarks.loading", *flags], cwd=Path(__file__).parents[2], check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks.loading", *flags], cwd=Path(__file__).parents[3], check=True)
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert len(rows) == 6 and [row for row in rows if row["host"] > row["limit"]] == []

@@ -8,7 +8,7 @@ import transformers
 
 import aoquant
 from tests import packers
-from tests.hf.checkpoints import (
+from tests.checkpoint.checkpoints import (
     PROJECTION,
     TOOL_FREE,
     assert_close,
@@ -18,7 +18,7 @@ from tests.hf.checkpoints import (
     quantized,
     quantized_checkpoint,
 )
-from tests.models import outputs, tiny
+from tests.tiny_models import outputs, tiny
 from tests.weights import exact
 
 AWQ = TOOL_FREE["awq-gemm"]

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import aoquant
-from aoquant.hf.convert import convert
-from tests.hf.checkpoints import (
+from aoquant.checkpoint.convert import convert
+from tests.checkpoint.checkpoints import (
     TOOL_FREE,
     edit_config,
     edit_tensors,

@@ -9,11 +9,8 @@ import torch
 import transformers
 
 import aoquant
-from tests.hf.checkpoints import (
-    assert_same_model,
-    float_checkpoint,
-)
-from tests.models import FAMILIES, outputs
+from tests.checkpoint.checkpoints import assert_same_model, float_checkpoint
+from tests.tiny_models import FAMILIES, outputs
 
 ONE = {"num_hidden_layers": 1}
 

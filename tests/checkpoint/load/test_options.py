@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import aoquant
-from tests.hf.checkpoints import (
+from tests.checkpoint.checkpoints import (
     TOOL_FREE,
     assert_close,
     assert_same_model,
@@ -16,7 +16,7 @@ from tests.hf.checkpoints import (
     float_checkpoint,
     quantized_checkpoint,
 )
-from tests.models import outputs, tiny
+from tests.tiny_models import outputs, tiny
 
 AWQ = TOOL_FREE["awq-gemm"]
 GPTQ = TOOL_FREE["gptq-act_order"]

@@ -5,13 +5,14 @@ import torch
 from safetensors.torch import save_file
 
 from aoquant import formats
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.hf import files, sources
-from aoquant.hf.slices import Slices
+from aoquant.checkpoint.load import sources
+from aoquant.checkpoint.load.rank_slices import Slices
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import STRINGS, parse
+from aoquant.hub import tensor_files
 from aoquant.parallel.cuts import Cut
-from aoquant.scheme import STRINGS, parse
 from tests import packers
-from tests.hf.checkpoints import edit_config
+from tests.checkpoint.checkpoints import edit_config
 from tests.weights import exact
 
 ROWS, COLUMNS = 384, 640
@@ -32,18 +33,18 @@ def small_strips(monkeypatch):
 def bytes_read(monkeypatch):
     counts = []
 
-    def fill(file, offset, stride, raw, real=files._fill):
+    def fill(file, offset, stride, raw, real=tensor_files._fill):
         counts.append(raw.nbytes)
         return real(file, offset, stride, raw)
 
-    monkeypatch.setattr(files, "_GAP", 0)  # these rows are so short that their gaps would be read too
-    monkeypatch.setattr(files, "_fill", fill)
+    monkeypatch.setattr(tensor_files, "_GAP", 0)  # these rows are so short that their gaps would be read too
+    monkeypatch.setattr(tensor_files, "_fill", fill)
     return counts
 
 
 def source_of(folder, tensors, shape, config=None, module="layer"):
     save_file({f"{module}.{key}": tensor.contiguous() for key, tensor in tensors.items()}, folder / "a.safetensors")
-    opened, target = files.Files([folder / "a.safetensors"]), sources.Target(module, shape, torch.float32)
+    opened, target = tensor_files.Files([folder / "a.safetensors"]), sources.Target(module, shape, torch.float32)
     if config is None:
         return sources.Plain(opened, target, f"{module}.weight")
     (folder / "config.json").write_text("{}")

@@ -6,12 +6,13 @@ import pytest
 import transformers
 
 import aoquant
-from aoquant.hf import calibrated, writing
-from aoquant.hf.convert import convert
-from tests.hf.checkpoints import contents, tensors_of
-from tests.hf.test_folder import fill
-from tests.models import tiny
+from aoquant.checkpoint.convert import convert
+from aoquant.checkpoint.load import calibrated
+from aoquant.checkpoint.save import export
+from tests.checkpoint.checkpoints import contents, tensors_of
+from tests.hub.test_atomic import fill
 from tests.pretrained import CHAT_TEMPLATE, language_model, letter_tokenizer
+from tests.tiny_models import tiny
 
 MINE = {"vocab.txt": b"a\nb\n", "merges.txt": b"left right\n", "vocab.json": b'{"a": 1}', "notes.txt": b"mine"}
 
@@ -87,7 +88,7 @@ def test_a_lack_of_room_shows_before_the_work(tmp_path, source, monkeypatch, str
     size, before = sum(tensor.nbytes for tensor in tensors_of(tmp_path).values()), contents(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=10**9, free=int(size * 0.8)))
-        patch.setattr(writing.Export, "write", None)
+        patch.setattr(export.Export, "write", None)
         patch.setattr(calibrated, "apply_quant", None)
         with pytest.raises(OSError, match="Make room"):
             convert(source, tmp_path, torchao_config=string, method=method)

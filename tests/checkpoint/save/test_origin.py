@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import aoquant
-from aoquant import running
-from aoquant.hf.convert import convert
-from tests.hf.checkpoints import (
+from aoquant.checkpoint.convert import convert
+from aoquant.models import running
+from tests.checkpoint.checkpoints import (
     TOOL_FREE,
     assert_same_model,
     config_of,
@@ -19,8 +19,8 @@ from tests.hf.checkpoints import (
     quantized_checkpoint,
     tensors_of,
 )
-from tests.models import tiny
 from tests.pretrained import language_model
+from tests.tiny_models import tiny
 
 NORM, DRAFT = "model.norm.weight", "model.layers.2."
 from_pretrained = transformers.AutoModelForCausalLM.from_pretrained

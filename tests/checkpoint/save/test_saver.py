@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import aoquant
-from aoquant.scheme import STRINGS
+from aoquant.core.scheme import STRINGS
 from tests import packers
-from tests.hf.checkpoints import (
+from tests.checkpoint.checkpoints import (
     TOOL_FREE,
     assert_close,
     assert_same_model,
@@ -26,8 +26,8 @@ from tests.hf.checkpoints import (
     quantized_checkpoint,
     tensors_of,
 )
-from tests.models import FAMILIES, outputs, tiny, tokens
 from tests.pretrained import CHAT_TEMPLATE, embedding_model, language_model, letter_tokenizer
+from tests.tiny_models import FAMILIES, outputs, tiny, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:load this checkpoint with aoquant.load")
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from benchmarks.decoding import humming
-from tests.decode.benchmark import fake_humming
-from tests.models import outputs, tiny, tokens
+from tests.engine.benchmark import fake_humming
+from tests.tiny_models import outputs, tiny, tokens
 
 
 @pytest.mark.parametrize(("rows", "block"), [(1, 8), (16, 8), (128, 16), (7, 1)])

@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
-from aoquant.decode import steps
+from aoquant.engine import steps
 from benchmarks import decode
 from benchmarks.decoding import blocks, measure, peers, plan, replay, turns
-from tests.decode.benchmark import fake_humming
-from tests.models import tiny, tokens
+from tests.engine.benchmark import fake_humming
+from tests.tiny_models import tiny, tokens
 
 CPU = torch.device("cpu")
 

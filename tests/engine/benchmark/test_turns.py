@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.decoding import turns
-from tests.decode.benchmark.works import Job, work
+from tests.engine.benchmark.works import Job, work
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses process groups and /proc")
 

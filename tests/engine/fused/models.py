@@ -3,8 +3,8 @@
 import torch
 
 from aoquant import apply_quant
-from aoquant.decode.fused.model import FusedModel
-from tests.models import VOCABULARY, tiny
+from aoquant.engine.fused.model import FusedModel
+from tests.tiny_models import VOCABULARY, tiny
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from aoquant import shard
-from aoquant.decode.fused.model import why_not
-from tests.decode.batches import padded
-from tests.decode.fused.models import build, errors
+from aoquant.engine.fused.model import why_not
+from tests.engine.batches import padded
+from tests.engine.fused.models import build, errors
 from tests.kernels.cuda.emulator import emulate
 
 

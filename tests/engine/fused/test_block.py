@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.decode.fused.ranks import split_models_match
+from tests.engine.fused.ranks import split_models_match
 from tests.parallel.world import Worlds
 
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from aoquant import Decoder
-from aoquant.decode import graphs
-from aoquant.decode.fused.model import FusedModel, why_not
-from aoquant.decode.fused.prefill import Prefill
-from aoquant.decode.prompts import Prompts
+from aoquant.engine import graphs
+from aoquant.engine.fused.model import FusedModel, why_not
+from aoquant.engine.fused.prefill import Prefill
+from aoquant.engine.prompts import Prompts
 from aoquant.kernels.cuda.moe.experts import SwigluExperts
-from tests.decode.batches import padded
-from tests.decode.fused.models import CONFIGS, build, errors
-from tests.models import VOCABULARY
+from tests.engine.batches import padded
+from tests.engine.fused.models import CONFIGS, build, errors
+from tests.tiny_models import VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aoquant import layer
-from aoquant.decode.fused.projection import Projection
+from aoquant.engine.fused.projection import Projection
 from aoquant.kernels.cuda.gemm import matmul
 from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
-from aoquant.tensor import QuantTensor
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
 from tests.kernels.cuda.cases import ACT_ORDER, own
 from tests.weights import assert_product, exact
 

@@ -1,6 +1,6 @@
 """A real model, saved in each format and run by vLLM.
 
-AOQUANT_TEST_VLLM=/path/to/venv/bin/python pytest -m slow -s tests/vllm_export
+AOQUANT_TEST_VLLM=/path/to/venv/bin/python pytest -m slow -s tests/integrations/vllm
 """
 
 import json
@@ -13,10 +13,10 @@ import torch
 import transformers
 
 import aoquant
-from aoquant import layer
-from aoquant.scheme import Scheme
-from aoquant.tensor import QuantTensor
-from aoquant.weight import Weight
+from aoquant.core.scheme import Scheme
+from aoquant.core.weight import Weight
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
 
 PYTHON = os.environ.get("AOQUANT_TEST_VLLM")
 pytestmark = [

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from aoquant.core.scheme import Scheme, parse
 from aoquant.kernels import KERNELS
 from aoquant.kernels.base import Spec
 from aoquant.kernels.cpu import kernel as cpu
 from aoquant.kernels.cpu import layouts
 from aoquant.kernels.reference import quantize_activations
-from aoquant.scheme import Scheme, parse
 from tests.weights import assert_product, exact, minifloat, random_weight
 
 KERNEL = KERNELS["cpu"]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from aoquant.core.scheme import STRINGS, Scheme
 from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.gemm import matmul
 from aoquant.kernels.cuda.gemm.gemm import Gemm
@@ -11,7 +12,6 @@ from aoquant.kernels.cuda.gemm.packing import Layout
 from aoquant.kernels.cuda.gemm.problem import Problem
 from aoquant.kernels.cuda.moe.experts import sort_launch
 from aoquant.kernels.cuda.runtime import Gpu
-from aoquant.scheme import STRINGS, Scheme
 from tests.weights import random_weight
 
 

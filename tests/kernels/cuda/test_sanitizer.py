@@ -23,7 +23,7 @@ def test_the_sanitizer_finds_nothing(tool):
     sanitizer += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for functions that it may not have
     small = "small_products or test_attention or test_rms_norm or test_silu_and_mul or test_route"
     small += " or test_greedy or test_projection or shared_expert"
-    folders = Path(__file__).parent, Path(__file__).parents[2] / "decode" / "fused"
+    folders = Path(__file__).parent, Path(__file__).parents[2] / "engine" / "fused"
     tests = [sys.executable, "-m", "pytest", "-q", *folders, "-m", "gpu", "-k", small]
     if tool == "racecheck":
         tests += ["-p", WideMatmuls.__module__]

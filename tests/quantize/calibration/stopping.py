@@ -9,9 +9,9 @@ import resource
 import signal
 import sys
 
-import aoquant.hf.convert  # noqa: F401
-from aoquant.calibration.journal import Journal
+import aoquant.checkpoint.convert  # noqa: F401
 from aoquant.cli import main
+from aoquant.quantize.calibration.journal import Journal
 
 STOPS = {
     "interrupted": lambda: os.kill(os.getpid(), signal.SIGINT),

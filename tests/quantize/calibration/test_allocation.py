@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 import aoquant
-from aoquant.calibration import allocation, sensitivity
-from aoquant.scheme import STRINGS
-from aoquant.structure import sites
-from aoquant.tensor import QuantTensor
-from tests.models import outputs, tiny, tokens
+from aoquant.core.scheme import STRINGS
+from aoquant.models.structure import sites
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize.calibration import allocation, sensitivity
 from tests.pretrained import language_model
+from tests.tiny_models import outputs, tiny, tokens
 
 IDS = tokens(2, 24)
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from aoquant.calibration.correction import Comparison
-from aoquant.calibration.methods import round_stack
-from aoquant.scheme import STRINGS
+from aoquant.core.scheme import STRINGS
+from aoquant.quantize.calibration.correction import Comparison
+from aoquant.quantize.calibration.methods import round_stack
 
 ROWS, LENGTH, WIDTH = 16, 32, 128
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import aoquant
-from aoquant.calibration import data
+from aoquant.quantize.calibration import data
 from tests.pretrained import embedding_model, language_model, letter_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calibration tokens are too few")

@@ -6,10 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import aoquant
-from aoquant import weight
-from aoquant.calibration import rounding
-from aoquant.scheme import STRINGS
-from tests.models import tiny
+from aoquant.core import rounding, weight
+from aoquant.core.scheme import STRINGS
+from tests.tiny_models import tiny
 
 
 class NoFloat64(TorchDispatchMode):

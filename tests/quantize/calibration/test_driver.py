@@ -9,12 +9,13 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torchao.quantization import Int8WeightOnlyConfig
 
 import aoquant
-from aoquant import apply_quant, layer, report
-from aoquant.calibration import blocks, data, experts, fitting, wiring, writing
-from aoquant.scheme import STRINGS
-from aoquant.structure import sites
-from aoquant.tensor import QuantTensor
-from tests.models import outputs, tiny, tokens
+from aoquant import apply_quant, report
+from aoquant.core.scheme import STRINGS
+from aoquant.models.structure import sites
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize.calibration import blocks, data, dataflow, experts, fitting, generated_text
+from tests.tiny_models import outputs, tiny, tokens
 
 IDS = tokens(16, 64)
 METHODS = ["awq", "gptq", "best"]
@@ -107,8 +108,8 @@ def test_no_scale_is_folded_through_a_clamp_that_the_text_does_not_reach():
 def test_the_layers_that_add_to_the_residual_stream_are_found_with_their_factor():
     with torch.no_grad():
         block, probe, _ = first_block(tiny("granitemoe", residual_multiplier=0.22))
-        assert list(wiring.trace(block, probe).writers.values()) == pytest.approx([0.22, 0.22], rel=1e-3)
-        assert not wiring.trace(*first_block(tiny("bert"))[:2]).writers
+        assert list(dataflow.trace(block, probe).writers.values()) == pytest.approx([0.22, 0.22], rel=1e-3)
+        assert not dataflow.trace(*first_block(tiny("bert"))[:2]).writers
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -212,7 +213,7 @@ def test_written_text_is_drawn_from_the_model_and_leaves_the_global_seed_alone(d
     model = tiny("llama", tie_word_embeddings=False).to(device)
     model.lm_head.weight.data *= 1000  # so that it is all but certain of each next token
     state = torch.get_rng_state()
-    rows = torch.stack(writing.write(model, 4, 12, [1]))
+    rows = torch.stack(generated_text.write(model, 4, 12, [1]))
     assert torch.equal(torch.get_rng_state(), state) and rows.shape == (4, 12)
     assert (rows[:, 0] == 1).all() and len(rows[:, 1].unique()) > 1
     assert (outputs(model, rows).argmax(-1)[:, 1:-1].cpu() == rows[:, 2:]).float().mean() > 0.9

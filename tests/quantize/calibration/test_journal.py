@@ -8,8 +8,8 @@ import filelock
 import pytest
 import safetensors.torch
 
-from aoquant.calibration import driver, journal
 from aoquant.cli import main
+from aoquant.quantize.calibration import driver, journal
 from tests.pretrained import language_model
 
 TEXT = "\n".join(f"Text number {number} says that {number * number} is a square." for number in range(8))
@@ -57,8 +57,8 @@ def command(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_a_real_process_resumes_after_ctrl_c_kill_and_a_full_disk(command, capsys):
     command.flags["method"] = "best"
-    script = [sys.executable, "-m", "tests.calibration.stopping", command.folder, *command.arguments()]
-    done = subprocess.run(script, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2])
+    script = [sys.executable, "-m", "tests.quantize.calibration.stopping", command.folder, *command.arguments()]
+    done = subprocess.run(script, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[3])
     assert json.loads(done.stdout) == {"interrupted": 130, "killed": -9, "full": 1}
     assert "Make room" in done.stderr and done.stderr.count("the same command continues") == 2
     assert command("whole") == 0 and "Resumed" not in capsys.readouterr().err
@@ -82,12 +82,12 @@ def test_resuming_twice_gives_the_same_files(command, family, flags):
 
 
 def test_the_models_own_text_and_a_budgets_plan_are_kept(command, monkeypatch):
-    monkeypatch.setattr("aoquant.calibration.data.Samples._written_shape", lambda self: (4, 16))
-    monkeypatch.setattr("aoquant.calibration.allocation.LENGTH", 8)
+    monkeypatch.setattr("aoquant.quantize.calibration.data.Samples._written_shape", lambda self: (4, 16))
+    monkeypatch.setattr("aoquant.quantize.calibration.allocation.LENGTH", 8)
     command.flags |= {"calibration": None, "torchao-config": "auto-6bit"}
     assert [command("whole"), command("out", stop_after=2)] == [0, 130]
     for step in ("writing.write", "allocation.costs"):
-        monkeypatch.setattr(f"aoquant.calibration.{step}", lambda *_: pytest.fail("it was done again"))
+        monkeypatch.setattr(f"aoquant.quantize.calibration.{step}", lambda *_: pytest.fail("it was done again"))
     assert command("out") == 0 and command.fitted == 1 and command.files("out") == command.files("whole")
 
 

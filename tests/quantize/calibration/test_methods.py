@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from aoquant.calibration import awq, gptq, grid
-from aoquant.calibration.methods import Moments, round_stack
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.scheme import STRINGS
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import STRINGS
+from aoquant.quantize.calibration import awq, gptq, grid
+from aoquant.quantize.calibration.methods import Moments, round_stack
 
 INT4 = STRINGS["int4wo-32"]
 SOME = ["int4wo-32", "int4wo-128", "int4wo-per_row", "int8wo", "fp8wo", "fp8dq-per_tensor"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aoquant.calibration.rounding import round_to_nearest
+from aoquant.core.rounding import round_to_nearest
 from aoquant.kernels.base import Packed, Spec
 from aoquant.kernels.cuda.gemm import plan
 from aoquant.kernels.cuda.gemm.packing import Layout

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from aoquant.core.scheme import Scheme
 from aoquant.kernels import cuda
 from aoquant.kernels.cuda.attention import attention
 from aoquant.kernels.cuda.gemm import auxiliary, plan
@@ -15,7 +16,6 @@ from aoquant.kernels.cuda.norm import silu_and_mul
 from aoquant.kernels.cuda.norm.rms_norm import NormProblem
 from aoquant.kernels.cuda.runtime import compiler
 from aoquant.kernels.cuda.sampling import greedy
-from aoquant.scheme import Scheme
 from tests.kernels.cuda.cases import ACT_ORDER, GPUS, KINDS, Kind, launches, own, problem
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings, which the test extra installs on Linux")

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from aoquant import kernels
-from aoquant.decode.prompts import Prompts
-from aoquant.decode.sampler import NOT_FINITE, Sampler
-from aoquant.decode.settings import Sampling, Settings
+from aoquant.engine.prompts import Prompts
+from aoquant.engine.sampler import NOT_FINITE, Sampler
+from aoquant.engine.settings import Sampling, Settings
 from aoquant.kernels.cuda.sampling.greedy import Greedy
 
 

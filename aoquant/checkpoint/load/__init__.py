@@ -1,0 +1,1 @@
+"""From a checkpoint's files to a transformers model with quantized weights."""

@@ -1,0 +1,1 @@
+"""From a transformers model to a checkpoint that other engines load."""

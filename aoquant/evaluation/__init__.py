@@ -1,0 +1,1 @@
+"""Measuring a quantized model's quality, size and speed against the float model's."""

@@ -1,0 +1,1 @@
+"""`QuantTensor`, its operations, and the modules that hold one."""
