@@ -5,7 +5,9 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from aoquant import integrations  # noqa: F401 (it registers a callback, and imports nothing heavy)
 from aoquant.utils import import_hooks
+from aoquant.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from aoquant.checkpoint.load.hf_quantizer import AoQuantConfig
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
     from aoquant.quantize.report import report
     from aoquant.quantize.torchao_config import config
 
-__version__ = "0.1.0"
 __all__ = [
     "AoQuantConfig",
     "ColumnParallelLinear",
@@ -72,7 +73,8 @@ class _Package(ModuleType):
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Python binds a submodule to its package on import, which would hide the functions `report` and `config`.
+        # Python binds a submodule to its package on import. An old pickle imports modules named `report` and
+        # `config`, which would hide those functions.
         if not (name in _HOMES and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 
@@ -83,3 +85,4 @@ class _Package(ModuleType):
 sys.modules[__name__].__class__ = _Package
 # By default `torch.load` calls only functions that were registered beforehand, which `stored` does for its own.
 import_hooks.after_import("torch", lambda: importlib.import_module(f"{__name__}.stored"))
+import_hooks.redirect(__name__, lambda: importlib.import_module(f"{__name__}.stored").MOVED)

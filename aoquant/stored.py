@@ -1,4 +1,4 @@
-"""What pickle and `torch.save` hold in place of a `QuantTensor` or a quantized layer.
+"""What pickles hold: the stand-ins for a `QuantTensor` and a quantized layer, and the old names of modules.
 
 Users' files name this module's two `rebuild` functions and hold its records, so neither may change. A new kind of
 record takes the next version number, and the old ones stay readable.
@@ -26,6 +26,27 @@ if TYPE_CHECKING:
     from aoquant.core.weight import Weight
     from aoquant.nn.tensor import QuantTensor
 
+# Modules that pickles name and that have moved since, each with the module that has its classes now. A class that a
+# user can pickle needs a row here when it moves.
+MOVED = {
+    "aoquant.scheme": "aoquant.core.scheme",  # Scheme
+    "aoquant.weight": "aoquant.core.weight",  # Weight
+    "aoquant.config": "aoquant.quantize.torchao_config",  # SchemeConfig
+    "aoquant.report": "aoquant.quantize.report",  # Report, WeightReport
+    "aoquant.evaluate": "aoquant.evaluation.quality",  # Evaluation
+    "aoquant.comparison": "aoquant.evaluation.comparison",  # Comparison, Trial
+    "aoquant.display.chart": "aoquant.utils.chart",  # Chart
+    "aoquant.hf.activation": "aoquant.nn.scaled_activation",  # ScaledActivation
+    "aoquant.hf.quantizer": "aoquant.checkpoint.load.hf_quantizer",  # AoQuantConfig
+    # A pickle names a function by its module too, as in `functools.partial(apply_quant, config="int8wo")`.
+    "aoquant.apply": "aoquant.quantize.apply",
+    "aoquant.compare": "aoquant.evaluation.compare",
+    "aoquant.decode.decoder": "aoquant.engine.decoder",
+    "aoquant.hf.embed": "aoquant.embedding.embedder",
+    "aoquant.hf.load": "aoquant.checkpoint.load.loader",
+    "aoquant.hf.save": "aoquant.checkpoint.save.saver",
+}
+
 _VERSION = 1
 _SCHEME_FIELDS = ("element", "group_size", "symmetric", "activation", "per_tensor")
 
@@ -51,18 +72,18 @@ def record(tensor: QuantTensor) -> dict[str, Any]:
 
 def rebuild_tensor(record: dict[str, Any]) -> Tensor:
     # Imported late, so that making this function known to `torch.load` costs no more than importing torch.
-    from aoquant import hf
     from aoquant.core.scheme import Scheme
+    from aoquant.core.spec import Spec
     from aoquant.core.weight import Weight
-    from aoquant.kernels.base import Spec
     from aoquant.nn.tensor import QuantTensor
+    from aoquant.utils import callbacks
 
     if record["version"] != _VERSION:
         raise ValueError(
             f"this quantized weight was saved in version {record['version']} of the format, and this release reads "
             f"version {_VERSION}: upgrade aoquant"
         )
-    hf.extend_save_pretrained()
+    callbacks.model_quantized()
     *stack, out_features, in_features = record["shape"]
     scheme, device = Scheme(**record["scheme"]), record["place"].device
     spec = Spec(scheme, out_features, in_features, record["scale_dtype"], record["reordered"])

@@ -19,9 +19,9 @@ from aoquant.checkpoint.save.destination import require_other_folder
 from aoquant.checkpoint.save.export import Contents, Export, check_budget, parse_size
 from aoquant.core.budget import Budget, parse_budget
 from aoquant.core.scheme import parse
-from aoquant.hub import repo
+from aoquant.core.spec import Spec
 from aoquant.hub.atomic import output_path
-from aoquant.kernels.base import Spec
+from aoquant.models.origin import folder_of
 from aoquant.quantize.calibration import blocks, data
 from aoquant.quantize.report import report
 
@@ -71,7 +71,7 @@ def convert(
             model = calibrated.load_and_apply(plain, torchao_config, items, device, move=False, **choices)
         found = report(model)
         gaps = [f"{w.name}: {note}" for w in found.weights for note in w.notes if "plain rounding" in note]
-        contents, notes = saver.contents_of(model, source=repo.folder_of(model)), [*found.notes, *gaps]
+        contents, notes = saver.contents_of(model, source=folder_of(model)), [*found.notes, *gaps]
     notes += saver.write(contents, destination, format, max_shard_size, saver.companions(contents.source))
     return contents.specs, notes
 
@@ -81,7 +81,7 @@ def _check_budget(
 ) -> None:
     check_budget(model, budget, format, exclude, include)
     size = min(budget.bytes_for(sum(each.numel() for each in model.parameters())), report(model).bytes_after)
-    saver.check_folder(destination, saver.companions(repo.folder_of(model)), size)
+    saver.check_folder(destination, saver.companions(folder_of(model)), size)
 
 
 def _streamed(
@@ -107,6 +107,6 @@ def _streamed(
         specs,
         lambda name: plan.weights(name, device, specs[name]),
         lambda name: plan.sources[name].floats("cpu"),
-        repo.folder_of(model),
+        folder_of(model),
     )
     return contents, plan.notes()

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
-from aoquant import __version__
+from aoquant.version import __version__
 
 COMMANDS = {
     "generate": "answer a prompt with a model, quantized as it loads",

@@ -8,13 +8,14 @@ from collections import defaultdict
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from aoquant import __version__
 from aoquant.core.scheme import STRINGS, Scheme
+from aoquant.version import __version__
 
 if TYPE_CHECKING:
     import torch
 
-    from aoquant.kernels.base import Kernel, Spec
+    from aoquant.core.spec import Spec
+    from aoquant.kernels.base import Kernel
 
 _PACKAGES = ("torch", "torchao", "transformers", "accelerate", "safetensors", "cuda-bindings")
 _SCHEMES = list(dict.fromkeys(STRINGS.values()))
@@ -71,7 +72,7 @@ def _spec(scheme: Scheme) -> Spec:
     import torch
 
     from aoquant.core.rounding import round_to_nearest
-    from aoquant.kernels.base import Spec
+    from aoquant.core.spec import Spec
 
     return Spec.of(round_to_nearest(torch.ones(_WIDTH, _WIDTH, dtype=torch.bfloat16), scheme))
 
@@ -115,7 +116,7 @@ def _trial(kernel: Kernel, scheme: Scheme, device: torch.device) -> str | None:
     import torch
 
     from aoquant.core.rounding import round_to_nearest
-    from aoquant.kernels.base import Spec
+    from aoquant.core.spec import Spec
 
     values = torch.randn(_WIDTH + 1, _WIDTH, generator=torch.Generator().manual_seed(0)).bfloat16()
     x, weight = values[:1], round_to_nearest(values[1:], scheme)

@@ -93,10 +93,11 @@ def _load(args: argparse.Namespace) -> tuple[Generation | Embedding, str]:
     """The model, tried once, and words for what it serves."""
     load_options = options.load_options(args)
 
-    from aoquant.checkpoint.load.loader import load, read_config
+    from aoquant.checkpoint.load.loader import load
     from aoquant.embedding.embedder import Embedder
     from aoquant.engine import causal
     from aoquant.hub import repo
+    from aoquant.hub.model_config import read_config
     from aoquant.hub.tokenizer import load_tokenizer
     from aoquant.serve.embedding import Embedding
     from aoquant.serve.generation import Generation

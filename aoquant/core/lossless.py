@@ -15,8 +15,8 @@ from dataclasses import replace
 import torch
 
 from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.kernels.base import Spec
 
 _RECORDED = ("group_size", "symmetric", "per_tensor")
 SOME_FLOAT = "the checkpoint has some of its experts' matrices in float"

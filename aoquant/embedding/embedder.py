@@ -19,6 +19,7 @@ from aoquant.checkpoint.load.loader import load
 from aoquant.embedding.pooling import Recipe, read_recipe
 from aoquant.hub import file_stamps, repo
 from aoquant.hub.tokenizer import check_texts, load_tokenizer
+from aoquant.models.origin import folder_of
 from aoquant.models.running import evaluating
 from aoquant.utils.progress import progress
 from aoquant.utils.texts import numbered
@@ -188,7 +189,7 @@ def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
         return Path(known)
     if not model.name_or_path:
         return None
-    return repo.folder_of(model) or repo.locate(model.name_or_path, revision=repo.revision_of(model))  # for its error
+    return folder_of(model) or repo.locate(model.name_or_path, revision=repo.revision_of(model))  # for its error
 
 
 def _overridden(recipe: Recipe, pooling: str | None, normalize: bool | None) -> Recipe:

@@ -9,10 +9,10 @@ import jinja2
 import torch
 from transformers import TextStreamer
 
-from aoquant.checkpoint.load.loader import read_config
 from aoquant.engine.causal import length_limit
 from aoquant.engine.decoder import Decoder
 from aoquant.engine.settings import UnsupportedError
+from aoquant.hub.model_config import read_config
 from aoquant.hub.tokenizer import check_texts
 
 

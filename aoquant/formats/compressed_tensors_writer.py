@@ -16,7 +16,6 @@ from aoquant.formats import bits, fused_modules, groups, module_names
 from aoquant.formats.base import Spec, Writer
 from aoquant.formats.module_tensors import FormatError
 from aoquant.formats.mxfp4 import MXFP4
-from aoquant.models.families import HEADS
 
 _BLOCK = 128
 
@@ -158,7 +157,7 @@ class CompressedTensorsWriter(Writer):
 
     def _default_targets(self, modules: list[str]) -> list[str]:
         """vLLM's output head is no `Linear`, so it is named as well."""
-        heads = [module for module in modules if HEADS.fullmatch(module.rpartition(".")[2])]
+        heads = [module for module in modules if module_names.HEADS.fullmatch(module.rpartition(".")[2])]
         return ["Linear", *self._targets(heads)]
 
     def _targets(self, modules: list[str]) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+HEADS = re.compile(r"lm_heads?|embed_out")  # the last part of an output head's name
 _EXPERT_NUMBER = re.compile(r"(?<=\bexperts\.)\d+(?=\.)")
 
 

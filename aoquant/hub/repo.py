@@ -79,23 +79,6 @@ def locate(name: str | os.PathLike[str], *, code: bool = False, **options: Any) 
     return folder
 
 
-def folder_of(model: Any, offline: bool = False) -> Path | None:
-    """The folder that a model was loaded from, if it can still be found."""
-    known = Path(path) if (path := getattr(model, SOURCE, None)) and Path(path).is_dir() else None
-    # The hub's cache holds only what was asked for so far, which need not include the tokenizer.
-    if known and (known.parent.name != "snapshots" or Path(model.name_or_path).is_dir()):
-        return known
-    if not (revision := revision_of(model)) and not path and model.name_or_path:
-        from aoquant.models.origin import cached_folder
-
-        if folder := cached_folder(model, offline):
-            return folder
-    try:
-        return locate(model.name_or_path, revision=revision, local_files_only=offline)
-    except (OSError, ValueError):
-        return known
-
-
 def revision_of(model: Any) -> str | None:
     """The commit on the hub that a model was loaded from, if it was noted."""
     folder = Path(getattr(model, SOURCE, ""))

@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from aoquant.checkpoint.load.loader import read_config
 from aoquant.hub import limits, repo, text_repair
+from aoquant.hub.model_config import read_config
 from aoquant.utils import texts as text_files
 from aoquant.utils import windows
 

@@ -1,17 +1,29 @@
-"""Files, names and models of the Hugging Face world. No other package imports transformers."""
+"""Patches that let other libraries work with quantized models. None is applied until such a model exists.
+
+Each leaves a model that holds nothing of ours unchanged, and none imports a library that the program has not.
+"""
 
 from __future__ import annotations
 
+import importlib
 import sys
+from functools import cache
+
+from aoquant.utils.callbacks import on_quantized
+from aoquant.utils.import_hooks import after_import
 
 
-def extend_save_pretrained() -> None:
-    """Let `save_pretrained` write quantized models, if transformers' models are in use at all.
-
-    `torchao.quantize_` and unpickling see single layers and never the model, so the method is wrapped on its class.
-    It is unchanged for any model that holds nothing of ours.
-    """
+def _install() -> None:
     if "transformers.modeling_utils" in sys.modules:
-        from aoquant.checkpoint.save.saver import wrap_save_pretrained
+        from aoquant.integrations.transformers import install
 
-        wrap_save_pretrained()
+        install()
+    _install_peft()
+
+
+@cache
+def _install_peft() -> None:
+    after_import("peft", lambda: importlib.import_module("aoquant.integrations.peft"))
+
+
+on_quantized(_install)

@@ -17,11 +17,11 @@ from peft.tuners.lora import dora, layer, model, variants
 from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
 from torch import Tensor, nn
 
+from aoquant.models.state import drop_note, method_of, record_notes
 from aoquant.models.structure import float_class
 from aoquant.nn import moe
 from aoquant.nn.tensor import QuantTensor
 from aoquant.quantize import merging
-from aoquant.quantize.report import drop_note, method_of, record_notes
 
 _BEFORE = "_aoquant_unmerged"  # on a merged LoRA layer: the weight as it was, in a tuple so that it is no parameter
 _MERGED = "an adapter was merged into {} weights, which were quantized again: that adds rounding noise"

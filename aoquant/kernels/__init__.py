@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from aoquant.core.spec import Spec
 from aoquant.kernels.aten.scaled_mm import ScaledMM
 from aoquant.kernels.aten.tinygemm import Tinygemm
-from aoquant.kernels.base import Kernel, Spec
+from aoquant.kernels.base import Kernel
 from aoquant.kernels.cpu.kernel import Cpu
 from aoquant.kernels.cuda.marlin import Marlin
 from aoquant.kernels.reference import Reference

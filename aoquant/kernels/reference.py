@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight, decode_fp8, encode_fp8, has_fp8
-from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.kernels.base import Kernel, Packed
 
 
 def quantize_activations(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 
+from aoquant.formats import module_names
+
 # Names of modules, each matched against one whole part of a dotted name.
-HEADS = re.compile(r"lm_heads?|embed_out")
+HEADS = module_names.HEADS  # the writers of checkpoints need these too
 TASK_HEADS = re.compile(r"score|classifier|qa_outputs")  # only as a direct child of a transformers model
 ROUTERS = re.compile(r"router|router_\w+|\w+_router|shared_expert_gate")
 GATES = re.compile(r"gate|gating|wg|\w+_gate")  # routers only beside experts: a plain MLP may have a gate too

@@ -23,9 +23,9 @@ from aoquant.core import lossless
 from aoquant.core.weight import Weight
 from aoquant.hub import file_stamps, repo, tensor_files
 from aoquant.models.key_renaming import Incoming, Match
+from aoquant.models.state import method_of
 from aoquant.models.structure import sites
 from aoquant.nn.tensor import QuantTensor
-from aoquant.quantize.report import method_of
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _SAMPLE = 4096  # elements of each tensor that are compared, to tell one checkpoint from another
@@ -144,6 +144,21 @@ class Origin:
         return lossless.recall(weight, self.files.metadata.get(module))
 
 
+def folder_of(model: Any, offline: bool = False) -> Path | None:
+    """The folder that a model was loaded from, if it can still be found."""
+    known = Path(path) if (path := getattr(model, repo.SOURCE, None)) and Path(path).is_dir() else None
+    # The hub's cache holds only what was asked for so far, which need not include the tokenizer.
+    if known and (known.parent.name != "snapshots" or Path(model.name_or_path).is_dir()):
+        return known
+    revision = repo.revision_of(model)
+    if not revision and not path and model.name_or_path and (folder := cached_folder(model, offline)):
+        return folder
+    try:
+        return repo.locate(model.name_or_path, revision=revision, local_files_only=offline)
+    except (OSError, ValueError):
+        return known
+
+
 def source_folder(model: Any, offline: bool = False) -> Path | None:
     """The folder of the very revision that a model was loaded from, or None if that cannot be told."""
     name = model.name_or_path
@@ -152,7 +167,7 @@ def source_folder(model: Any, offline: bool = False) -> Path | None:
             if not Origin(model, Path(getattr(model, repo.SOURCE))).fits():  # another model has taken its place
                 return None
     if not name or repo.revision_of(model) or hasattr(model, repo.SOURCE) or os.path.isdir(os.path.expanduser(name)):
-        return repo.folder_of(model, offline)
+        return folder_of(model, offline)
     return cached_folder(model, offline)
 
 

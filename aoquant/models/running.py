@@ -37,8 +37,8 @@ def predicts_tokens(model: Any) -> bool:
 def own_tokenizer(model: Any) -> Any:
     """The tokenizer in the files that the model was loaded from."""
     if getattr(model, "name_or_path", None):
-        from aoquant.hub.repo import folder_of
         from aoquant.hub.tokenizer import load_tokenizer
+        from aoquant.models.origin import folder_of
 
         if folder := folder_of(model):
             return load_tokenizer(str(model.name_or_path), folder)

@@ -230,3 +230,9 @@ def _kept_in_fp32(modules: dict[str, nn.Module]) -> Iterator[str]:
             for name, _ in module.named_parameters(remove_duplicate=False):
                 if any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in kept):
                     yield _join(path, name)
+
+
+def consumers(block: nn.Module, width: int) -> list[tuple[str, bool]]:
+    """The block's weights that take `width` inputs, each with whether it is transposed."""
+    found = (site for name, child in block.named_children() for site in own_sites(child, name))
+    return [(site.name, site.transposed) for site in found if site.tensor.shape[-1 - site.transposed] == width]

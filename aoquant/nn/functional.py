@@ -14,7 +14,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from aoquant import kernels
-from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.core.spec import Spec
+from aoquant.kernels.base import Kernel, Packed
 from aoquant.nn import ops
 
 if TYPE_CHECKING:

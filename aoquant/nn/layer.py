@@ -7,7 +7,6 @@ The subclass looks at the parameters on each call, so it stays right whatever re
 
 from __future__ import annotations
 
-import importlib
 import inspect
 from collections.abc import Callable
 from functools import cache
@@ -16,10 +15,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from aoquant import hf, stored
+from aoquant import stored
 from aoquant.nn import ddp, functional, moe
 from aoquant.nn.tensor import QuantTensor
-from aoquant.utils.import_hooks import after_import
+from aoquant.utils import callbacks
 
 
 def install(module: nn.Module, parameter_name: str, weight: QuantTensor) -> None:
@@ -40,15 +39,9 @@ def restore(module: nn.Module, parameter_name: str) -> None:
 
 
 def quantized_class(cls: type) -> type[nn.Module]:
-    hf.extend_save_pretrained()
+    callbacks.model_quantized()
     ddp.extend_ddp()
-    _extend_peft()
     return _subclass(cls)
-
-
-@cache
-def _extend_peft() -> None:
-    after_import("peft", lambda: importlib.import_module("aoquant.integrations.peft"))
 
 
 @cache

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from aoquant.core.spec import Spec
 from aoquant.kernels import KERNELS
-from aoquant.kernels.base import Packed, Spec
+from aoquant.kernels.base import Packed
 
 _WEIGHT = "Tensor {0}codes, Tensor? {0}scales, Tensor? {0}zeros, Tensor? {0}order, str {0}key"
 _ONE_WEIGHT = _WEIGHT.format("") + ", str kernel"

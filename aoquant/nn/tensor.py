@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torchao.utils import TorchAOBaseTensor
 
-from aoquant import __version__, kernels, stored
+from aoquant import kernels, stored
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.kernels.base import Kernel, Packed
 from aoquant.nn import dispatch, functional
+from aoquant.version import __version__
 
 
 class QuantTensor(TorchAOBaseTensor):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.kernels.base import Spec
 from aoquant.models.structure import foreign_type
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor

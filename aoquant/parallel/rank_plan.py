@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from aoquant.models.state import record_notes
 from aoquant.models.structure import SHARDED, require_whole
 from aoquant.nn import moe
 from aoquant.nn.tensor import QuantTensor
@@ -18,7 +19,6 @@ from aoquant.parallel import candidates, collectives
 from aoquant.parallel.candidates import Block, Experts, Mlp, Place
 from aoquant.parallel.cuts import Cut, HeadsCut
 from aoquant.parallel.dry_run import Fault, Rehearsal
-from aoquant.quantize.report import record_notes
 
 
 class Share:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from aoquant.kernels.base import Spec
+from aoquant.core.spec import Spec
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
 from aoquant.parallel import collectives

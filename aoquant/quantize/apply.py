@@ -14,6 +14,7 @@ from aoquant import kernels
 from aoquant.core.budget import parse_budget
 from aoquant.core.scheme import Scheme, parse
 from aoquant.models import running
+from aoquant.models.state import forget, method_of, record_method, record_skip, record_stock, stock_config
 from aoquant.models.structure import CONVOLUTION, TABLE, Site, sites
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
@@ -21,7 +22,6 @@ from aoquant.quantize import checks, torchao_native
 from aoquant.quantize.calibration import allocation, parse_method
 from aoquant.quantize.calibration.data import Samples
 from aoquant.quantize.calibration.driver import Calibration
-from aoquant.quantize.report import forget, method_of, record_method, record_skip, record_stock, stock_config
 from aoquant.quantize.selection import Choice, Patterns, listed, require_some, select
 from aoquant.quantize.torchao_config import SchemeConfig, quantize
 from aoquant.utils.progress import progress

@@ -11,7 +11,7 @@ from torch import Tensor
 from aoquant import kernels
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
-from aoquant.kernels.base import Spec
+from aoquant.core.spec import Spec
 from aoquant.models.structure import Site, foreign_type
 from aoquant.nn.tensor import QuantTensor
 

@@ -1,4 +1,4 @@
-"""A `Report` as a table in which repeated layers are folded, and as a plot of each layer's error."""
+"""`Report`, the result of `report`, with its table, which folds repeated layers, and its plot."""
 
 from __future__ import annotations
 
@@ -6,17 +6,67 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
 
 from aoquant.utils.table import Table, paragraph, size
 
 if TYPE_CHECKING:
-    from aoquant.quantize.report import Report, WeightReport
     from aoquant.utils.chart import Chart
 
 _INDEX = re.compile(r"\b\d+\b")
 _MOST_LINES = 12
 _ERROR = "rounding error (estimated)"
+
+
+@dataclass(frozen=True)
+class WeightReport:
+    """One matrix, or one stack of experts."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    scheme: str | None  # None if it is float
+    kernel: str | None
+    bytes_before: int  # both are 0 for the second name of a shared tensor
+    bytes_after: int
+    reason: str | None  # why it is float
+    notes: list[str]  # why better kernels were passed over, and caveats
+    error: float | None  # the relative error that rounding to its steps causes, estimated
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A snapshot of a model's weights. The totals count every parameter once, norms and biases included."""
+
+    weights: list[WeightReport]
+    bytes_before: int
+    bytes_after: int
+    notes: list[str]
+
+    @property
+    def coverage(self) -> float:
+        """The share of the float model's bytes that is quantized."""
+        return sum(weight.bytes_before for weight in self.weights if weight.scheme) / (self.bytes_before or 1)
+
+    @property
+    def plan(self) -> dict[str, str]:
+        """Each quantized weight's config string: the mapping with which `apply_quant` makes the same choices again."""
+        return {weight.name: weight.scheme for weight in self.weights if weight.scheme} or {"*": "none"}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, ready for `json.dumps`."""
+        return asdict(self) | {"coverage": self.coverage}
+
+    def plot(self) -> Chart:
+        """The weights' errors by layer, as a matplotlib figure."""
+        return plot(self)
+
+    def __repr__(self) -> str:
+        return table(self).text()
+
+    def _repr_html_(self) -> str:
+        return html(self)
 
 
 def table(report: Report) -> Table:

@@ -11,11 +11,11 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme, parse
+from aoquant.models.state import record_skip
 from aoquant.models.structure import own_sites
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
 from aoquant.quantize import checks
-from aoquant.quantize.report import record_skip
 
 
 @dataclass

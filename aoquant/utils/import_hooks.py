@@ -1,9 +1,11 @@
-"""Running code once another library has been imported, without being the one to import it."""
+"""Import hooks: running code once another library has been imported, and finding modules by their old names."""
 
 from __future__ import annotations
 
+import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -41,3 +43,30 @@ class _Waiting:
 
         loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
+
+
+def redirect(package: str, moved: Callable[[], Mapping[str, str]]) -> None:
+    """Let modules of `package` be imported by their old names. `moved` gives the table from old name to new.
+
+    It is called only for a name that no other finder knows.
+    """
+    sys.meta_path.append(_Redirect(package, moved))
+
+
+class _Redirect:
+    """Makes a module that forwards its attributes to the moved one, and an empty package for each old parent."""
+
+    def __init__(self, package: str, moved: Callable[[], Mapping[str, str]]) -> None:
+        self.package, self.moved = package, moved
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.startswith(f"{self.package}.") and any(f"{old}.".startswith(f"{name}.") for old in self.moved()):
+            return ModuleSpec(name, self, is_package=name not in self.moved())  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if new := self.moved().get(module.__name__):
+            vars(module)["__getattr__"] = partial(getattr, importlib.import_module(new))

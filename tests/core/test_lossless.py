@@ -6,7 +6,7 @@ import torch
 
 from aoquant.core import lossless
 from aoquant.core.scheme import Scheme
-from aoquant.kernels.base import Spec
+from aoquant.core.spec import Spec
 from tests.weights import exact, random_weight
 
 

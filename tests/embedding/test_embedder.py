@@ -171,7 +171,7 @@ def test_arguments_override_the_files_and_a_model_in_training_is_left_so(bert):
 def test_the_tokenizer_is_chosen_by_the_models_name_and_not_by_its_cache_folder(bert, monkeypatch):
     spy = mock.Mock(return_value=letter_tokenizer())
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", spy)
-    monkeypatch.setattr(embed_module.hub, "locate", lambda *_, **__: bert)
+    monkeypatch.setattr(embed_module.repo, "locate", lambda *_, **__: bert)
     monkeypatch.setattr(embed_module, "load", lambda _: tiny("bert"))
     aoquant.embed("org/model", TEXTS)
     assert spy.call_args.kwargs["config"].name_or_path == "org/model"

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from aoquant import formats
 from aoquant.core.scheme import STRINGS, Scheme
+from aoquant.core.spec import Spec
 from aoquant.formats import FormatError
-from aoquant.kernels.base import Spec
 from tests.packers import LAYOUTS
 from tests.weights import exact, random_weight
 

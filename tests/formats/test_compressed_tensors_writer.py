@@ -5,9 +5,9 @@ import torch
 
 from aoquant import formats
 from aoquant.core.scheme import STRINGS, Scheme
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.formats import FormatError
-from aoquant.kernels.base import Spec
 from tests.formats.writing import assert_values, rounded, write
 from tests.packers import LAYOUTS, tool, unpack_compressed
 from tests.weights import exact, random_weight

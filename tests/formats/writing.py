@@ -5,7 +5,7 @@ import torch
 from aoquant import formats
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import STRINGS
-from aoquant.kernels.base import Spec
+from aoquant.core.spec import Spec
 from tests.weights import exact
 
 

@@ -1,4 +1,4 @@
-"""The script that wrote `v0.1.0/`, run as `python -m tests.frozen.make` in a checkout of 068bca6.
+"""The script that wrote `v0.1.0/`, run as `python -m tests.frozen.make` with the package of 068bca6.
 
 Those files stand for what users have stored, so they are never written again. A later release adds a folder.
 """

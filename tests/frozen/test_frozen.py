@@ -1,5 +1,6 @@
 """What users stored with 0.1.0 opens whole, and what they wrote against it still runs. `make.py` wrote the files."""
 
+import importlib
 import json
 import pickle
 import subprocess
@@ -113,6 +114,27 @@ print({type(getattr(aoquant, name)).__name__ for name in aoquant.__all__ if name
     done = subprocess.run([sys.executable, "-c", script], cwd=FOLDER, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout == "Report SchemeConfig Comparison Evaluation AoQuantConfig\nScaledActivation\n{'function'}\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        *[("apply", "apply_quant"), ("apply", "dequantize"), ("compare", "compare"), ("config", "config")],
+        *[("evaluate", "evaluate"), ("report", "report"), ("decode.decoder", "Decoder"), ("parallel.shard", "shard")],
+        *[("hf.embed", "embed"), ("hf.load", "load"), ("hf.save", "save"), ("cli.script", "from_args")],
+        *[("cli.script", "add_arguments"), ("scheme", "Scheme"), ("weight", "Weight"), ("kernels.base", "Spec")],
+        ("display.chart", "Chart"),
+    ],
+)
+def test_a_pickled_reference_is_found_under_its_old_module(module, name):
+    found = pickle.loads(f"caoquant.{module}\n{name}\n.".encode())
+    assert found.__name__ == name and found is getattr(aoquant, name, found)
+
+
+def test_a_module_that_never_existed_is_not_found():
+    for name in ("aoquant.repo", "aoquant.hf.act", "aoquant.report.Report"):
+        with pytest.raises(ModuleNotFoundError):
+            importlib.import_module(name)
 
 
 def test_the_public_interface_has_only_grown():

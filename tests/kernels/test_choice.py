@@ -3,8 +3,8 @@ import torch
 
 from aoquant import kernels
 from aoquant.core.scheme import Scheme, parse
+from aoquant.core.spec import Spec
 from aoquant.kernels.aten import tinygemm
-from aoquant.kernels.base import Spec
 from tests.kernels import fake_cuda
 from tests.weights import assert_product, exact, random_weight
 

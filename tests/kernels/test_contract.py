@@ -8,8 +8,9 @@ import torch
 
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import STRINGS, Scheme
+from aoquant.core.spec import Spec
 from aoquant.kernels import KERNELS
-from aoquant.kernels.base import Packed, Spec
+from aoquant.kernels.base import Packed
 from aoquant.kernels.reference import quantize_activations
 from tests.kernels import fake_cuda
 from tests.weights import assert_product, exact, random_weight

@@ -9,8 +9,8 @@ from torch.torch_version import TorchVersion
 from aoquant import kernels
 from aoquant.core import weight as weight_module
 from aoquant.core.scheme import parse
+from aoquant.core.spec import Spec
 from aoquant.kernels import reference
-from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda import marlin
 from aoquant.kernels.cuda.gemm import auxiliary, plan
 from aoquant.kernels.cuda.runtime import Gpu, compiler

@@ -12,8 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import aoquant
 from aoquant.core.scheme import STRINGS
+from aoquant.core.spec import Spec
 from aoquant.kernels import KERNELS
-from aoquant.kernels.base import Packed, Spec
+from aoquant.kernels.base import Packed
 from aoquant.nn.tensor import QuantTensor
 from tests.kernels import fake_cuda
 from tests.kernels.test_contract import FROM_CHECKPOINTS, OWN, REFUSES

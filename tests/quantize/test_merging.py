@@ -5,7 +5,7 @@ import torch
 
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme, parse
-from aoquant.kernels.base import Spec
+from aoquant.core.spec import Spec
 from aoquant.quantize.merging import merge
 from tests.weights import exact, random_weight
 

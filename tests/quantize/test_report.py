@@ -8,7 +8,7 @@ from torch import nn
 
 from aoquant import apply_quant, dequantize, kernels, report
 from aoquant.kernels.reference import Reference
-from aoquant.quantize.report import record_notes
+from aoquant.models.state import record_notes
 from tests.tiny_models import tiny
 
 

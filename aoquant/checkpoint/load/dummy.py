@@ -11,8 +11,8 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from aoquant import formats
-from aoquant.checkpoint.load.loader import read_config
 from aoquant.core.scheme import parse
+from aoquant.hub.model_config import read_config
 from aoquant.hub.repo import locate, require_config
 from aoquant.models import shapes
 from aoquant.nn import layer

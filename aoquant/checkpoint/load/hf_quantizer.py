@@ -23,16 +23,17 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from aoquant import formats, kernels
-from aoquant.checkpoint.load.key_map import Survey, some
+from aoquant.checkpoint.load.key_map import Survey
 from aoquant.checkpoint.load.plan import Plan
 from aoquant.core.scheme import Scheme
 from aoquant.formats import Format
-from aoquant.hf import extend_save_pretrained
 from aoquant.hub import file_stamps, limits, repo, thread_safety
 from aoquant.hub.tensor_files import CheckpointError, Files, open_paths
 from aoquant.parallel.rank_plan import Share
 from aoquant.quantize.apply import apply_quant, parse_recipes
 from aoquant.quantize.selection import Patterns
+from aoquant.utils import callbacks
+from aoquant.utils.wording import some
 
 _METHOD = "aoquant"  # in memory only: no checkpoint ever names it
 
@@ -183,7 +184,7 @@ class Quantizer(HfQuantizer):
         model._weight_conversions = self.conversions
         setattr(model, repo.SOURCE, str(self.folder))
         setattr(model, repo.STAMPS, self.stamps)
-        extend_save_pretrained()
+        callbacks.model_quantized()
         if self.share:
             self.share.connect()
         if self.afterwards:

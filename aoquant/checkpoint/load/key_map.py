@@ -6,7 +6,7 @@ import inspect
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -17,8 +17,9 @@ from aoquant.formats import Format
 from aoquant.hub import holes, limits
 from aoquant.hub.tensor_files import CheckpointError, Files
 from aoquant.models.key_renaming import Incoming, Match, Slot
-from aoquant.models.structure import own_sites, sites
+from aoquant.models.structure import consumers, sites
 from aoquant.nn.scaled_activation import ScaledActivation
+from aoquant.utils.wording import some
 
 _MAY_BE_ZERO = ("bias", "g_idx", "zeros", "zero_point")
 
@@ -231,17 +232,6 @@ class Survey:
                 f"{problem}. Unless the model is untrained or pruned, a download or copy stopped early: get it again.",
                 stacklevel=2,
             )
-
-
-def consumers(block: nn.Module, width: int) -> list[tuple[str, bool]]:
-    """The block's weights that take `width` inputs, each with whether it is transposed."""
-    found = (site for name, child in block.named_children() for site in own_sites(child, name))
-    return [(site.name, site.transposed) for site in found if site.tensor.shape[-1 - site.transposed] == width]
-
-
-def some(names: Iterable[str], most: int = 4) -> str:
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _is_activation(module: object) -> bool:

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torchao.core.config import AOBaseConfig
 
 from aoquant import formats
@@ -22,6 +21,7 @@ from aoquant.checkpoint.load import calibrated
 from aoquant.checkpoint.load.hf_quantizer import Request
 from aoquant.core.scheme import Scheme
 from aoquant.hub import file_stamps, limits, model_classes, repo, tensor_files, text_repair, thread_safety
+from aoquant.hub.model_config import read_config
 from aoquant.hub.tensor_files import Files
 from aoquant.parallel import process_group
 from aoquant.parallel.rank_plan import Share
@@ -196,21 +196,6 @@ def _check_split(model_class: Any, config: Any, trusted: bool, ep_size: int) -> 
         auto = hasattr(model_class, "from_config")
         model = model_class.from_config(config, trust_remote_code=trusted) if auto else model_class(config)
     Share(model, torch.distributed.group.WORLD, ep_size)
-
-
-def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The model's config without a word of quantization, and the options that were not settings of it."""
-    settings = limits.read_json(path := folder / "config.json")
-    limits.check_counts(path, settings)
-    limits.check_counts("the call", options)
-    with limits.naming_fields(path, settings), thread_safety.BUILDING:
-        config, options = transformers.AutoConfig.from_pretrained(
-            text_repair.view(folder, ["config.json"]), trust_remote_code=trusted, return_unused_kwargs=True, **options
-        )
-    for part in (config, config.get_text_config(decoder=True)):
-        for key in ("quantization_config", "compression_config"):
-            vars(part).pop(key, None)
-    return config, {key: value for key, value in options.items() if key != "name_or_path"}
 
 
 def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

@@ -5,31 +5,33 @@ from __future__ import annotations
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from aoquant.checkpoint.load.key_map import Survey, some
+from aoquant.checkpoint.load.key_map import Survey
 from aoquant.checkpoint.load.rank_slices import Slices
 from aoquant.checkpoint.load.sources import Block, Device, check_finite
 from aoquant.core import lossless
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
+from aoquant.hub.model_config import clear_tie_flag
 from aoquant.hub.tensor_files import CheckpointError
-from aoquant.kernels.base import Spec
+from aoquant.models.state import record_notes, record_skip
 from aoquant.models.structure import sites
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
 from aoquant.parallel.cuts import Cut, HeadsCut, Orders
 from aoquant.quantize.apply import warn_of_gaps
 from aoquant.quantize.checks import scale_dtype
-from aoquant.quantize.report import record_notes, record_skip
 from aoquant.quantize.selection import Choice, Patterns, require_some, select
 from aoquant.utils.heap import Heap
 from aoquant.utils.progress import progress
+from aoquant.utils.wording import some
 
 
 class Plan:
@@ -267,12 +269,6 @@ def untie(model: Any, name: str) -> None:
     """Stop transformers from tying a parameter to its source, now or on a later `tie_weights`."""
     del model.all_tied_weights_keys[name]
     clear_tie_flag(model.config, model.all_tied_weights_keys)
-
-
-def clear_tie_flag(config: Any, remaining: Collection[str]) -> None:
-    """The one flag covers all of a model's ties, and in T5 it also scales the logits."""
-    if not remaining and not config.is_encoder_decoder:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
 
 
 def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from aoquant import formats
-from aoquant.checkpoint.load.key_map import some
 from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.kernels.base import Spec
 from aoquant.models.origin import Origin
+from aoquant.utils.wording import some
 
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
 

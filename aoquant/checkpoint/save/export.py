@@ -17,23 +17,23 @@ from torch import Tensor, nn
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from aoquant import formats
-from aoquant.checkpoint.load.key_map import consumers, some
 from aoquant.checkpoint.save.carried import Carried
 from aoquant.core import lossless
 from aoquant.core.budget import Budget
 from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.hub import tensor_files
-from aoquant.kernels.base import Spec
 from aoquant.models import families
 from aoquant.models.key_renaming import Outgoing
 from aoquant.models.origin import Origin
-from aoquant.models.structure import CONVOLUTION, Site, is_table, sites
+from aoquant.models.structure import CONVOLUTION, Site, consumers, is_table, sites
 from aoquant.nn.scaled_activation import ScaledActivation
 from aoquant.quantize.calibration import allocation
 from aoquant.quantize.report import report
 from aoquant.quantize.selection import Patterns
 from aoquant.utils.progress import progress
+from aoquant.utils.wording import some
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _SMALL = 4096  # bytes, under which a format's fixed costs outweigh a matrix

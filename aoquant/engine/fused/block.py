@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from aoquant.core.spec import Spec
 from aoquant.engine import anatomy
 from aoquant.engine.fused.projection import Projection, on_marlin
-from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.attention.attention import Heads
 from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N, Layout
 from aoquant.kernels.cuda.moe.experts import pack_shared_expert

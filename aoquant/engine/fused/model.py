@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from aoquant import kernels
 from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.engine import anatomy
 from aoquant.engine.fused.block import Block
 from aoquant.engine.fused.projection import Projection
-from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.attention import attention
 from aoquant.kernels.cuda.attention.attention import AttentionKernels, Layer
 from aoquant.kernels.cuda.gemm.packing import TILE_N

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from aoquant.core.spec import Spec
 from aoquant.engine import anatomy
-from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.gemm.matmul import FusedInputs, pack_matrices
 from aoquant.kernels.cuda.gemm.packing import TILE_N
 from aoquant.kernels.cuda.marlin import Marlin

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.kernels.aten.operands import has_row_scales, round_up
-from aoquant.kernels.base import Packed, Spec
+from aoquant.kernels.base import Packed
 
 _GROUP_SIZES = (256, 128, 64, 32)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.kernels.base import Packed, Spec
+from aoquant.kernels.base import Packed
 
 SMALL = 1 << 16  # weights in a matrix
 INT32_COLUMNS = (1 << 31) // (127 * 128)  # the longest sum of int8 products that cannot overflow

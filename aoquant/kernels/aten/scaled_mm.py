@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.kernels.aten.operands import (
     INT32_COLUMNS,
@@ -19,7 +20,7 @@ from aoquant.kernels.aten.operands import (
     unpack_bytes,
     why_not_dtype,
 )
-from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.kernels.base import Kernel, Packed
 from aoquant.kernels.reference import quantize_activations
 
 _FIRST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}

@@ -14,6 +14,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.kernels.aten import int4_table
 from aoquant.kernels.aten.operands import (
@@ -26,7 +27,7 @@ from aoquant.kernels.aten.operands import (
     stored_order,
     why_not_dtype,
 )
-from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.kernels.base import Kernel, Packed
 
 FEW_ROWS = 128  # it reads the whole weight again for every 16 rows, so beyond this unpacking once is quicker
 _TILE_ROWS, _TILE_COLUMNS = 8, 128

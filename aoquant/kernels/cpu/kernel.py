@@ -9,6 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.kernels.aten import int4_table
 from aoquant.kernels.aten.operands import (
@@ -21,7 +22,7 @@ from aoquant.kernels.aten.operands import (
     stored_order,
     why_not_dtype,
 )
-from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.kernels.base import Kernel, Packed
 from aoquant.kernels.cpu.layouts import GAINS, Layout, decode, int4_blocks, layout_of
 from aoquant.kernels.reference import quantize_activations
 

@@ -9,10 +9,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.kernels.aten import int4_table
 from aoquant.kernels.aten.operands import has_row_scales, pack_bytes, padded, round_up, unpack_bytes
-from aoquant.kernels.base import Packed, Spec
+from aoquant.kernels.base import Packed
 
 # What `decode` leaves each element short by. The matmul makes it up, which saves a pass over the weight.
 GAINS = {"int4": 1.0, "int8": 1.0, "fp8": 2.0**8, "fp4": 2.0**14}

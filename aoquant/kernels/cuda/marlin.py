@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.kernels.aten.scaled_mm import why_no_rowwise
-from aoquant.kernels.base import Kernel, Packed, Spec
+from aoquant.kernels.base import Kernel, Packed
 from aoquant.kernels.cuda.gemm import auxiliary, packing, plan
 from aoquant.kernels.cuda.gemm.gemv import Gemv
 from aoquant.kernels.cuda.gemm.matmul import FusedInputs, Matmul

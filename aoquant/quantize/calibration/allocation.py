@@ -16,7 +16,7 @@ from aoquant import kernels
 from aoquant.core.budget import Budget
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import STRINGS, Scheme
-from aoquant.kernels.base import Spec
+from aoquant.core.spec import Spec
 from aoquant.models import families, running
 from aoquant.models.structure import HEAD, TABLE, Site, sites
 from aoquant.quantize import checks

@@ -13,6 +13,7 @@ from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 from aoquant.models import running
+from aoquant.models.state import record_method, record_notes, record_skip
 from aoquant.models.structure import Site, sites
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
@@ -20,7 +21,6 @@ from aoquant.quantize.calibration import blocks, journal
 from aoquant.quantize.calibration.data import Samples
 from aoquant.quantize.calibration.fitting import Fitting
 from aoquant.quantize.calibration.results import BlockResult, stored_bytes
-from aoquant.quantize.report import record_method, record_notes, record_skip
 from aoquant.utils.progress import progress
 from aoquant.utils.texts import numbered
 

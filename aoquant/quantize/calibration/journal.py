@@ -22,8 +22,8 @@ import filelock
 import torch
 from torch import Tensor, nn
 
-from aoquant import __version__
 from aoquant.quantize.calibration.blocks import work_device
+from aoquant.version import __version__
 
 FOLDER = ".aoquant-calibrating"
 _LOCK = "lock"

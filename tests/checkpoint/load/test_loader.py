@@ -74,7 +74,7 @@ def test_a_fused_float_layer_that_transformers_cuts_is_quantized_and_saved(tmp_p
 def test_nothing_of_the_loader_stays_with_the_model(tmp_path):
     float_checkpoint(tmp_path, "mixtral")
     model = aoquant.load(tmp_path, torchao_config="int8wo")
-    assert b"aoquant.hf" not in (pickled := pickle.dumps(model))
+    assert b"aoquant.checkpoint" not in (pickled := pickle.dumps(model))
     assert torch.equal(outputs(pickle.loads(pickled)), outputs(model))
     gc.disable()
     try:

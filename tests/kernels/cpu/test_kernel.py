@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from aoquant.core.scheme import Scheme, parse
+from aoquant.core.spec import Spec
 from aoquant.kernels import KERNELS
-from aoquant.kernels.base import Spec
 from aoquant.kernels.cpu import kernel as cpu
 from aoquant.kernels.cpu import layouts
 from aoquant.kernels.reference import quantize_activations

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from aoquant.core.scheme import STRINGS, Scheme
-from aoquant.kernels.base import Spec
+from aoquant.core.spec import Spec
 from aoquant.kernels.cuda.gemm import matmul
 from aoquant.kernels.cuda.gemm.gemm import Gemm
 from aoquant.kernels.cuda.gemm.packing import Layout

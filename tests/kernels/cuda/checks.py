@@ -2,7 +2,8 @@
 
 import torch
 
-from aoquant.kernels.base import Packed, Spec
+from aoquant.core.spec import Spec
+from aoquant.kernels.base import Packed
 from aoquant.kernels.cuda.gemm import plan
 from aoquant.kernels.cuda.marlin import Marlin
 from aoquant.kernels.reference import quantize_activations

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.kernels.base import Packed, Spec
+from aoquant.kernels.base import Packed
 
 TILE_N, TILE_K = 16, 128  # a record's output rows and input columns
 Element = Enum("Element", "INT4 INT8 FP8 FP4")  # all that record.cuh decodes

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from aoquant.core.rounding import round_to_nearest
-from aoquant.kernels.base import Packed, Spec
+from aoquant.core.spec import Spec
+from aoquant.kernels.base import Packed
 from aoquant.kernels.cuda.gemm import plan
 from aoquant.kernels.cuda.gemm.packing import Layout
 from aoquant.kernels.cuda.gemm.problem import Problem

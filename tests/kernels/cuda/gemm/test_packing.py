@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from aoquant.kernels.base import Spec
+from aoquant.core.spec import Spec
 from aoquant.kernels.cuda.gemm import packing
 from benchmarks.shapes import AWKWARD
 from tests.kernels.cuda.cases import KINDS, own

@@ -1,0 +1,32 @@
+"""A model's transformers config: reading it, and untying its output head."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from aoquant.hub import limits, text_repair, thread_safety
+
+
+def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's config without a word of quantization, and the options that were not settings of it."""
+    settings = limits.read_json(path := folder / "config.json")
+    limits.check_counts(path, settings)
+    limits.check_counts("the call", options)
+    with limits.naming_fields(path, settings), thread_safety.BUILDING:
+        config, options = transformers.AutoConfig.from_pretrained(
+            text_repair.view(folder, ["config.json"]), trust_remote_code=trusted, return_unused_kwargs=True, **options
+        )
+    for part in (config, config.get_text_config(decoder=True)):
+        for key in ("quantization_config", "compression_config"):
+            vars(part).pop(key, None)
+    return config, {key: value for key, value in options.items() if key != "name_or_path"}
+
+
+def clear_tie_flag(config: Any, remaining: Collection[str]) -> None:
+    """The one flag covers all of a model's ties, and in T5 it also scales the logits."""
+    if not remaining and not config.is_encoder_decoder:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
