@@ -5,24 +5,25 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from aoquant import imports
+from aoquant import integrations  # noqa: F401 (it registers a callback, and imports nothing heavy)
+from aoquant.utils import import_hooks
+from aoquant.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from aoquant.apply import apply_quant, dequantize
+    from aoquant.checkpoint.load.hf_quantizer import AoQuantConfig
+    from aoquant.checkpoint.load.loader import load
+    from aoquant.checkpoint.save.saver import save
     from aoquant.cli.script import add_arguments, from_args
-    from aoquant.compare import compare
-    from aoquant.config import config
+    from aoquant.embedding.embedder import embed
     from aoquant.engine.decoder import Decoder
-    from aoquant.evaluate import evaluate
-    from aoquant.hf.embed import embed
-    from aoquant.hf.load import load
-    from aoquant.hf.quantizer import AoQuantConfig
-    from aoquant.hf.save import save
+    from aoquant.evaluation.compare import compare
+    from aoquant.evaluation.quality import evaluate
     from aoquant.parallel.linear import ColumnParallelLinear, RowParallelLinear
     from aoquant.parallel.shard import shard
-    from aoquant.report import report
+    from aoquant.quantize.apply import apply_quant, dequantize
+    from aoquant.quantize.report import report
+    from aoquant.quantize.torchao_config import config
 
-__version__ = "0.1.0"
 __all__ = [
     "AoQuantConfig",
     "ColumnParallelLinear",
@@ -44,21 +45,21 @@ __all__ = [
 
 # Each name is imported on first use: torch and transformers take seconds, which `aoquant --help` should not pay.
 _HOMES = {
-    "AoQuantConfig": "hf.quantizer",
+    "AoQuantConfig": "checkpoint.load.hf_quantizer",
     "ColumnParallelLinear": "parallel.linear",
     "Decoder": "engine.decoder",
     "RowParallelLinear": "parallel.linear",
     "add_arguments": "cli.script",
-    "apply_quant": "apply",
-    "compare": "compare",
-    "config": "config",
-    "dequantize": "apply",
-    "embed": "hf.embed",
-    "evaluate": "evaluate",
+    "apply_quant": "quantize.apply",
+    "compare": "evaluation.compare",
+    "config": "quantize.torchao_config",
+    "dequantize": "quantize.apply",
+    "embed": "embedding.embedder",
+    "evaluate": "evaluation.quality",
     "from_args": "cli.script",
-    "load": "hf.load",
-    "report": "report",
-    "save": "hf.save",
+    "load": "checkpoint.load.loader",
+    "report": "quantize.report",
+    "save": "checkpoint.save.saver",
     "shard": "parallel.shard",
 }
 
@@ -72,7 +73,8 @@ class _Package(ModuleType):
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Python binds a submodule to its package on import, which would hide the functions `report` and `config`.
+        # Python binds a submodule to its package on import. An old pickle imports modules named `report` and
+        # `config`, which would hide those functions.
         if not (name in _HOMES and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 
@@ -82,4 +84,5 @@ class _Package(ModuleType):
 
 sys.modules[__name__].__class__ = _Package
 # By default `torch.load` calls only functions that were registered beforehand, which `stored` does for its own.
-imports.after_import("torch", lambda: importlib.import_module(f"{__name__}.stored"))
+import_hooks.after_import("torch", lambda: importlib.import_module(f"{__name__}.stored"))
+import_hooks.redirect(__name__, lambda: importlib.import_module(f"{__name__}.stored").MOVED)

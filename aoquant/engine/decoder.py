@@ -5,10 +5,9 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from aoquant.engine import processors, prompts, settings
+from aoquant.engine import causal, processors, prompts, settings
 from aoquant.engine.driver import Driver, EngineLogits
 from aoquant.engine.engine import Engine
-from aoquant.hf import causal
 
 
 class Decoder:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from aoquant.engine import graphs
+from aoquant.engine import causal, graphs
 from aoquant.engine.batch import Runner
 from aoquant.engine.families import llama
 from aoquant.engine.fused import model as fused_model
@@ -13,7 +13,6 @@ from aoquant.engine.module.plain import PlainRunner
 from aoquant.engine.module.static import StaticRunner
 from aoquant.engine.snapshot import has_global_hooks
 from aoquant.engine.torch_runner import TorchRunner
-from aoquant.hf import causal
 
 
 class Limits(NamedTuple):

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 _FORMS = "input_ids must be token ids: a [batch, length] tensor, a list of ids, or a list of such lists"
-
-
-class Prompts(NamedTuple):
-    ids: Tensor  # [B, L], with any valid id as padding
-    starts: Tensor  # [B], the column of each row's first token
 
 
 def read(input_ids: Any, attention_mask: Any, pad: int, pad_is_masked: bool) -> tuple[Tensor, Tensor]:

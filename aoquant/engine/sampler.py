@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from aoquant import kernels
+from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.engine import torch_sampling
 from aoquant.engine.request import Request
-from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.runtime import Gpu
 from aoquant.kernels.cuda.sampling.sample import DTYPES, END, MAX_ROWS, MAX_VOCABULARY, SEEN, Row, SampleKernel, upload
-from aoquant.scheme import Scheme
 
 _ORDINARY_LAYER = Spec(Scheme("int4", 128), 128, 128, torch.float16)
 # torch would lend out a freed pinned buffer at once, since it does not know that a queued launch will write to it.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from aoquant.tensor import QuantTensor
+from aoquant.nn.tensor import QuantTensor
 
 _TABLES = attrgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _TOP_SETTINGS = ("training", "forward", "peft_config", "config")  # the model's other attributes change nothing

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
+from aoquant.engine import causal
 from aoquant.engine.engine import Engine, raise_if_failed
 from aoquant.engine.pages import pages_for
 from aoquant.engine.request import NOT_FINITE, Request, Sampling
-from aoquant.hf import causal
-from aoquant.stock import stored_bytes
-from aoquant.structure import sites
+from aoquant.models.structure import sites
+from aoquant.quantize.torchao_native import stored_bytes
 
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 

@@ -16,7 +16,7 @@ from aoquant.engine.batch import Batch, Chunk
 from aoquant.engine.pages import PAGE_SIZE
 from aoquant.engine.spec import Attention, LayerSpec, Mlp, ModelSpec, is_split
 from aoquant.kernels.cuda.norm.rms_norm import Norm
-from aoquant.tensor import QuantTensor
+from aoquant.nn.tensor import QuantTensor
 
 _MEMORY_SHARE = 0.5  # of what is free, for the KV cache
 

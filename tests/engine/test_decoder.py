@@ -10,7 +10,7 @@ from aoquant.engine import paths
 from aoquant.engine.engine import Engine
 from tests.engine.arguments import CASES, AheadRunner, Streamer, assert_same_output, letters
 from tests.engine.batches import assert_as_transformers, lively, padded
-from tests.models import outputs, tiny, tokens
+from tests.tiny_models import outputs, tiny, tokens
 
 
 @pytest.fixture

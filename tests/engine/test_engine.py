@@ -3,7 +3,7 @@ import torch
 
 from aoquant import Decoder, apply_quant, dequantize
 from aoquant.engine import graphs
-from aoquant.hf.causal import StaticCacheForward
+from aoquant.engine.causal import StaticCacheForward
 from tests.engine.batches import assert_as_transformers, lively, padded
 
 

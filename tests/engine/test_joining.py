@@ -6,12 +6,12 @@ import pytest
 import torch
 import transformers
 
+from aoquant.engine import causal
 from aoquant.engine.engine import Engine
 from aoquant.engine.module import static
 from aoquant.engine.request import Request
-from aoquant.hf import causal
 from tests.engine.batches import lively, padded
-from tests.models import VOCABULARY
+from tests.tiny_models import VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
 LENGTH = 36

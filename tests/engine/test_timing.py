@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant, report
+from aoquant.checkpoint.load.dummy import random_model
 from aoquant.engine.engine import Engine
 from aoquant.engine.timing import Timing, bytes_per_step, finish_batch, start_batch, time_batch
-from aoquant.hf.dummy import random_model
 from tests.engine.batches import lively
-from tests.models import tiny, tokens
+from tests.tiny_models import tiny, tokens
 
 
 def test_the_figures_are_sglangs():

@@ -12,7 +12,7 @@ from aoquant.engine.request import Request
 from aoquant.engine.torch_runner import TorchRunner
 from tests.engine.batches import lively, padded
 from tests.engine.fused.models import CONFIGS, build, errors
-from tests.models import VOCABULARY
+from tests.tiny_models import VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
 

@@ -3,9 +3,9 @@
 import torch
 
 from aoquant import formats
-from aoquant.calibration.rounding import round_to_nearest
-from aoquant.kernels.base import Spec
-from aoquant.scheme import STRINGS
+from aoquant.core.rounding import round_to_nearest
+from aoquant.core.scheme import STRINGS
+from aoquant.core.spec import Spec
 from tests.weights import exact
 
 

@@ -1,4 +1,4 @@
-"""The script that wrote `v0.1.0/`, run as `python -m tests.frozen.make` in a checkout of 068bca6.
+"""The script that wrote `v0.1.0/`, run as `python -m tests.frozen.make` with the package of 068bca6.
 
 Those files stand for what users have stored, so they are never written again. A later release adds a folder.
 """
@@ -18,8 +18,8 @@ from torchao.quantization import Int8WeightOnlyConfig
 import aoquant
 from tests.frozen import interface, observed
 from tests.frozen.modules import MixtureOfExperts
-from tests.models import tiny
 from tests.pretrained import CHAT_TEMPLATE, letter_tokenizer
+from tests.tiny_models import tiny
 
 FOLDER = Path(__file__).absolute().parent / f"v{aoquant.__version__}"
 SIZES = {"vocab_size": 98, "hidden_size": 64, "num_hidden_layers": 1, "tie_word_embeddings": True}

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from aoquant import experts
 from aoquant.engine.spec import SHARD_HOOKS, Attention, LayerSpec, Mlp, ModelSpec, Moe, hook_homes, is_split
 from aoquant.kernels.cuda.norm.rms_norm import Norm
+from aoquant.nn import moe
 
 # A sliding window holds for the layers that have one in their attention module. In the families marked True, the
 # config's window holds for every layer.
@@ -37,11 +37,11 @@ def why_not(model: Any) -> str | None:
         plain = cls.__name__ in _PLAIN and cls.__module__.startswith(_PLAIN_HOMES)
         if not plain and cls.__module__ != f"transformers.models.{family}.modeling_{family}":
             return f"{where} is a {cls.__name__}, which {family} models do not have"
-        may_be_split = isinstance(module, nn.Linear) or hasattr(module, "experts") or experts.follows_convention(cls)
+        may_be_split = isinstance(module, nn.Linear) or hasattr(module, "experts") or moe.follows_convention(cls)
         known = (_IDLE_HOOKS, SHARD_HOOKS) if may_be_split else _IDLE_HOOKS
         if "forward" in vars(module) or not all(home.startswith(known) for home in hook_homes(module)):
             return f"{where} has a hook"
-        if experts.follows_convention(cls) and not experts.is_swiglu(module):
+        if moe.follows_convention(cls) and not moe.is_swiglu(module):
             return f"{where} is not gated by SiLU"
     for name, weight in model.named_parameters():
         if weight.dtype != model.dtype:

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from aoquant import kernels
+from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.engine.fused.inputs import Inputs
 from aoquant.engine.fused.kv_cache import KvCache
 from aoquant.engine.fused.mlp import fused_mlp
 from aoquant.engine.fused.projection import Projection, on_marlin
 from aoquant.engine.spec import LayerSpec, ModelSpec, Moe
-from aoquant.kernels.base import Spec
 from aoquant.kernels.cuda.attention import attention
 from aoquant.kernels.cuda.attention.attention import MAX_GROUP, MAX_HEAD_DIM, Heads, PagedAttention
 from aoquant.kernels.cuda.gemm.packing import TILE_N
 from aoquant.kernels.cuda.moe.route import MoeRoute
 from aoquant.kernels.cuda.norm.rms_norm import Residual, add_rms_norm
-from aoquant.scheme import Scheme
-from aoquant.tensor import QuantTensor
+from aoquant.nn.tensor import QuantTensor
 
 _ANY_WEIGHT = Spec(Scheme("int8"), TILE_N, 128, torch.float32)
 

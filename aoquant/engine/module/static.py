@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aoquant.engine import graphs
+from aoquant.engine import causal, graphs
 from aoquant.engine.batch import Batch, Chunk
 from aoquant.engine.module import rows
 from aoquant.engine.request import Request
-from aoquant.hf import causal
 
 SHORTEST_SPAN = 256
 _serial = itertools.count()

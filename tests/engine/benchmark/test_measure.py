@@ -7,7 +7,7 @@ from aoquant.engine.module import static
 from benchmarks import decode
 from benchmarks.decoding import blocks, measure, peers, plan, replay, turns
 from tests.engine.benchmark import fake_humming
-from tests.models import tiny, tokens
+from tests.tiny_models import tiny, tokens
 
 CPU = torch.device("cpu")
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from aoquant.engine.families import llama
-from tests.models import outputs, tiny
+from tests.tiny_models import outputs, tiny
 
 
 @pytest.mark.parametrize(("dense", "depth"), [([], 2), ([0, 1, 2], 4)])

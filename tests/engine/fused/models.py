@@ -8,7 +8,7 @@ from aoquant.engine.fused.runner import FusedRunner
 from aoquant.engine.pages import PagePool
 from aoquant.engine.request import Request
 from aoquant.engine.scheduler import Scheduler
-from tests.models import VOCABULARY, tiny
+from tests.tiny_models import VOCABULARY, tiny
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}

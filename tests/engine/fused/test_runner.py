@@ -11,7 +11,7 @@ from aoquant.kernels.cuda.moe.experts import SwigluExperts
 from aoquant.kernels.cuda.runtime import launch
 from tests.engine.batches import padded
 from tests.engine.fused.models import CONFIGS, build, errors
-from tests.models import VOCABULARY
+from tests.tiny_models import VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
 

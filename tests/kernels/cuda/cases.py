@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from aoquant.kernels.base import Spec
+from aoquant.core.scheme import STRINGS, Scheme
+from aoquant.core.spec import Spec
 from aoquant.kernels.cuda.gemm import matmul
 from aoquant.kernels.cuda.gemm.gemm import Gemm
 from aoquant.kernels.cuda.gemm.packing import Layout
 from aoquant.kernels.cuda.gemm.problem import Problem
 from aoquant.kernels.cuda.moe.experts import sort_launch
 from aoquant.kernels.cuda.runtime import Gpu
-from aoquant.scheme import STRINGS, Scheme
 from tests.weights import random_weight
 
 
@@ -50,6 +50,7 @@ GPUS = {
     "sm_80": Gpu((8, 0), 108, 164 * 1024, hopper=False),
     "sm_89": Gpu((8, 9), 128, 100 * 1024, hopper=False),
     "sm_90": Gpu((9, 0), 132, 228 * 1024, hopper=True),
+    "sm_120": Gpu((12, 0), 170, 100 * 1024, hopper=False),
 }
 
 

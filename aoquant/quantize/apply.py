@@ -1,0 +1,267 @@
+"""`apply_quant` and its inverse. Everything is checked first; then weights are replaced one at a time."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypeVar
+
+from torch import Tensor, nn
+from torchao.core.config import AOBaseConfig
+from torchao.quantization import FqnToConfig
+
+from aoquant import kernels
+from aoquant.core.budget import parse_budget
+from aoquant.core.scheme import Scheme, parse
+from aoquant.models import running
+from aoquant.models.state import forget, method_of, record_method, record_skip, record_stock, stock_config
+from aoquant.models.structure import CONVOLUTION, TABLE, Site, sites
+from aoquant.nn import layer
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize import checks, torchao_native
+from aoquant.quantize.calibration import allocation, parse_method
+from aoquant.quantize.calibration.data import Samples
+from aoquant.quantize.calibration.driver import Calibration
+from aoquant.quantize.selection import Choice, Patterns, listed, require_some, select
+from aoquant.quantize.torchao_config import SchemeConfig, quantize
+from aoquant.utils.progress import progress
+
+Model = TypeVar("Model", bound=nn.Module)
+Config: TypeAlias = str | AOBaseConfig | None
+Recipe: TypeAlias = Scheme | AOBaseConfig
+
+_UNFINISHED = "apply_quant stopped before it got here; the same call again finishes the job"
+_UNSPENT = "apply_quant stopped before it got here; a budget starts again from the float model"
+_UNCALIBRATED = "plain rounding, as it is outside the blocks or is shared"
+_NOTABLE_SHARE = 0.1  # of a model's elements: leaving more than this float against the caller's wish gets a warning
+
+
+def apply_quant(
+    model: Model,
+    config: Config | Mapping[str, Config],
+    *,
+    method: str = "rtn",
+    calibration: Any = None,
+    exclude: Patterns = None,
+    include: Patterns = None,
+    kernel: str | None = None,
+) -> Model:
+    """Quantize a model's linear layers and experts in place, and return the model.
+
+    Args:
+        model: Any `nn.Module` in float32, float16 or bfloat16, on the device where it will run.
+        config: A string such as `"int4wo-128"`, a torchao config, or a mapping from name pattern to either.
+            `None`, `""` and `"none"` change nothing. `"auto-4.5bit"` or `"auto-6GB"` measures the model, and gives
+            each layer the scheme that makes the best of that size.
+        method: `"rtn"` rounds to the nearest code. `"awq"`, `"gptq"` and `"best"` take longer and lose less.
+        calibration: Text for those three: strings, conversations, token ids, or the path of a text or JSON Lines
+            file. Without it the model writes its own.
+        exclude: Name patterns to leave float, besides the output head, routers, towers and keep-in-fp32 modules.
+        include: Name patterns to quantize although they are among those defaults.
+        kernel: The name of a kernel to use, instead of the best one that can run.
+
+    Raises:
+        ValueError: For a bad string, pattern, kernel, weight or text. The model is then unchanged.
+            Also if calibration meets numbers that are not finite: the blocks before that one are then quantized.
+    """
+    _check_model(model)
+    method, samples = parse_method(method), Samples(model, calibration)
+    check_method(config, method, calibration)
+    kernel = None if kernel is None else kernels.named(kernel).name
+    if budget := parse_budget(config):
+        exclude, include = listed(exclude), listed(include)
+        config = allocation.plan(model, budget, samples.few, exclude=exclude, include=include, kernel=kernel)
+    recipes = parse_recipes(config)
+    if not any(recipes.values()):
+        return model
+    choices: list[Choice[Recipe]] = select(model, recipes, exclude=exclude, include=include)
+    work = _check(choices, kernel)
+    calibrating = _prepare(model, choices, work, method, samples)
+
+    for choice in choices:
+        _record(choice.site, None if choice.reason == (choice.site.caution or choice.site.obstacle) else choice.reason)
+    for places, _ in work:
+        for site in places:
+            _record(site, _UNSPENT if budget else _UNFINISHED)
+    if calibrating:
+        calibrating.run(kernel)
+        work = [(places, recipe) for places, recipe in work if not _is_done(places[0], recipe, kernel)]
+    with progress("Quantizing", sum(places[0].elements for places, _ in work)) as bar:
+        for places, recipe in work:
+            for site in places:
+                if not _is_quantized(site):
+                    record_method(site.module, site.parameter, method, _UNCALIBRATED)
+            _replace(places, recipe, kernel)
+            bar.update(places[0].elements)
+    warn_of_gaps(choices)
+    return model
+
+
+def dequantize(model: Model) -> Model:
+    """Put float weights back in place of the quantized ones, and return the model. What rounding lost stays lost."""
+    _check_model(model)
+    quantized = [site for site in sites(model) if _is_quantized(site)]
+    for site in quantized:
+        if type(site.tensor).dequantize is Tensor.dequantize:
+            raise ValueError(
+                f"{site.name} is of type {type(site.tensor).__name__}, which torchao cannot dequantize. "
+                "Reload the float model."
+            )
+    with progress("Dequantizing", sum(site.elements for site in quantized)) as bar:
+        for site in quantized:
+            if _is_quantized(site):
+                _restore(site)
+            bar.update(site.elements)
+    forget(model)
+    return model
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        hint = "Load it with aoquant.load(name)." if isinstance(model, str) else "For a pipeline, pass its .model."
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}. {hint}")
+
+
+def parse_recipes(config: Config | Mapping[str, Config]) -> dict[str, Recipe | None]:
+    """Any form of config as a mapping from name pattern to scheme, torchao config or None."""
+    if isinstance(config, FqnToConfig):
+        config = {"*" if key == "_default" else key: value for key, value in config.fqn_to_config.items()}
+    mapping = config if isinstance(config, Mapping) else {"*": config}
+    if not mapping:
+        raise ValueError("the mapping is empty. Give it name patterns, as in {'*': 'int8wo', 'mlp': 'int4wo-128'}.")
+    return {pattern: _recipe(value) for pattern, value in mapping.items()}
+
+
+def _recipe(config: Any) -> Recipe | None:
+    if isinstance(config, SchemeConfig):
+        return parse(config.string)
+    if isinstance(config, type) and issubclass(config, AOBaseConfig):
+        raise TypeError(f"the config must be an instance: write {config.__name__}()")
+    return config if isinstance(config, AOBaseConfig) else parse(config)
+
+
+def check_method(config: Any, method: str, calibration: Any) -> None:
+    """Refuse a method or a text that would go unused."""
+    if parse_budget(config):
+        return
+    if method == "rtn" and calibration is not None:
+        raise ValueError("plain rounding uses no calibration text. Name a method too: best, gptq or awq.")
+    if method != "rtn" and any(isinstance(recipe, AOBaseConfig) for recipe in parse_recipes(config).values()):
+        raise ValueError(f"method {method!r} is for config strings: torchao's own configs round in their own way.")
+
+
+def _prepare(
+    model: nn.Module, choices: list[Choice[Recipe]], work: list[tuple[list[Site], Recipe]], method: str, data: Samples
+) -> Calibration | None:
+    if method == "rtn":
+        return None
+    for site in (choice.site for choice in choices if choice.scheme and _is_quantized(choice.site)):
+        if method_of(site.module, site.parameter) != method:
+            raise ValueError(
+                f"{site.name} is already quantized, and method {method!r} needs float values. Reload the float model."
+            )
+    pending = {places[0]: recipe for places, recipe in work if isinstance(recipe, Scheme)}
+    pending = {site: scheme for site, scheme in pending.items() if not _is_quantized(site)}
+    # After an interruption, all that is left may lie outside the blocks.
+    resumed = any(choice.scheme and _is_quantized(choice.site) for choice in choices)
+    if not pending or (
+        resumed and not any(site.name.startswith(tuple(f"{p}." for p in running.blocks(model))) for site in pending)
+    ):
+        return None
+    return Calibration(model, pending, method, data)
+
+
+def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list[Site], Recipe]]:
+    """Each tensor that is to change, as the places that hold it, with its recipe."""
+    for choice in choices:
+        if isinstance(choice.scheme, AOBaseConfig):
+            if kernel:
+                raise ValueError("kernel= is for config strings: torchao's own configs run torchao's kernels")
+            if reason := next(filter(None, map(torchao_native.obstacle, (choice.site, *choice.site.shared))), None):
+                choice.give_up(reason)
+    pending = [(c.site, c.scheme) for c in choices if c.scheme and not _is_done(c.site, c.scheme, kernel)]
+    checks.check_values([site for site, _ in pending if not _is_quantized(site)])
+
+    taken: dict[object, bool] = {}
+    work: dict[int, tuple[list[Site], Recipe]] = {}
+    by_name = {choice.site.name: choice for choice in choices}
+    for site, recipe in pending:
+        kind = (id(recipe), site.tensor.shape, site.tensor.dtype, site.tensor.device)
+        if isinstance(recipe, AOBaseConfig) and kind not in taken:
+            taken[kind] = torchao_native.rehearse(site, recipe)
+        if isinstance(recipe, Scheme) and kernel:
+            checks.check_kernel(site, recipe, kernel)
+        if taken.get(kind, True):
+            work.setdefault(id(site.tensor), ([], recipe))[0].append(site)
+        else:
+            by_name[site.name].give_up(f"torchao's {type(recipe).__name__} passes over this shape")
+    require_some(choices)
+    return list(work.values())
+
+
+def _is_done(site: Site, recipe: Recipe, kernel: str | None) -> bool:
+    if torchao_native.is_stock(site.tensor) and stock_config(site.module, site.parameter) == repr(recipe):
+        return True
+    return checks.is_done(site, recipe) and kernel in (None, getattr(site.tensor, "kernel", None))
+
+
+def _is_quantized(site: Site) -> bool:
+    return isinstance(site.tensor, QuantTensor) or torchao_native.is_stock(site.tensor)
+
+
+def _record(site: Site, reason: str | None) -> None:
+    record_skip(site.module, site.parameter, None if _is_quantized(site) else reason)
+
+
+def _replace(places: list[Site], recipe: Recipe, kernel: str | None) -> None:
+    if isinstance(recipe, Scheme):
+        shared: Any = nn.Parameter(_pack(places[0], recipe, kernel), requires_grad=False)
+        for site in places:
+            layer.install(site.module, site.parameter, shared)
+    else:
+        shared = torchao_native.quantize(places[0], recipe)
+        for site in places:
+            record_stock(site.module, site.parameter, repr(recipe))
+            setattr(site.module, site.parameter, shared)
+    for site in places:
+        record_skip(site.module, site.parameter, None)
+
+
+def _pack(site: Site, scheme: Scheme, kernel: str | None) -> QuantTensor:
+    old = site.tensor
+    if not isinstance(old, QuantTensor):
+        return quantize(old, scheme, transposed=site.transposed, kernel=kernel)
+    # The same scheme for another kernel: the codes carry over exactly.
+    if old.experts is None:
+        return QuantTensor.from_weight(old.unpack(), old.dtype, transposed=old.transposed, kernel=kernel)
+    experts = map(old.unpack, range(old.experts))
+    return QuantTensor.from_experts(experts, old.experts, old.dtype, transposed=old.transposed, kernel=kernel)
+
+
+def _restore(site: Site) -> None:
+    old: Any = site.tensor
+    values = nn.Parameter(old.dequantize().to(old.dtype), requires_grad=False)
+    for place in (site, *site.shared):
+        setattr(place.module, place.parameter, values)
+        layer.restore(place.module, place.parameter)
+
+
+def warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
+    """Warn of what stays float where the caller would not expect it: half of a tied pair, or much of the model."""
+    staying = {choice.site.name for choice in choices if choice.scheme is None}
+    for site in (choice.site for choice in choices if choice.scheme is not None):
+        if tied := next((other.name for other in site.shared if other.name in staying), None):
+            warnings.warn(
+                f"{site.name} is tied to {tied}, which stays float, so its quantized copy adds memory and saves none. "
+                f"To quantize the two as one tensor, name {tied.removesuffix('.weight')!r} in include= (--include).",
+                stacklevel=3,
+            )
+    gaps = [choice for choice in choices if choice.unable and choice.reason not in (TABLE, CONVOLUTION)]
+    share = sum(choice.site.elements for choice in gaps) / sum(choice.site.elements for choice in choices)
+    if share > _NOTABLE_SHARE:
+        largest = max(gaps, key=lambda choice: choice.site.elements)
+        warnings.warn(
+            f"{share:.0%} of the weights cannot be quantized, such as {largest.site.name}: {largest.reason}. "
+            "print(aoquant.report(model)) lists them.",
+            stacklevel=3,
+        )

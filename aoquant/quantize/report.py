@@ -1,0 +1,68 @@
+"""`report`: what each weight of a model is now, and why."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from aoquant.models.state import METHODS, NOTES, SKIPS, stock_config
+from aoquant.models.structure import HEAD, Site, foreign_type, lineage, sites
+from aoquant.nn.tensor import QuantTensor
+from aoquant.quantize.report_view import Report, WeightReport
+from aoquant.quantize.rounding_error import rounding_error
+from aoquant.quantize.torchao_native import is_stock, stored_bytes
+
+
+def report(model: nn.Module) -> Report:
+    """Each weight's scheme, kernel and true size as the model stands, with the reason for each skip or fallback."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    found = sites(model)
+    quantized = any(_scheme(site) for site in found)
+    first_names: dict[int, str] = {}
+    weights = [_describe(site, first_names.setdefault(id(site.tensor), site.name), model, quantized) for site in found]
+    rest = sum(stored_bytes(p) for p in model.parameters() if id(p) not in first_names and not nn.parameter.is_lazy(p))
+    before, after = sum(w.bytes_before for w in weights), sum(w.bytes_after for w in weights)
+    notes = dict.fromkeys(note for module in model.modules() for note in vars(module).get(NOTES, ()))
+    return Report(weights, before + rest, after + rest, list(notes))
+
+
+def _scheme(site: Site) -> str | None:
+    return str(site.tensor.spec.scheme) if isinstance(site.tensor, QuantTensor) else foreign_type(site.tensor)
+
+
+def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool) -> WeightReport:
+    tensor, scheme = torch.empty(0) if nn.parameter.is_lazy(site.tensor) else site.tensor, _scheme(site)
+    before, after = tensor.numel() * tensor.element_size(), stored_bytes(tensor)
+    kernel, reason, error, notes = None, None, None, []
+    if isinstance(tensor, QuantTensor):
+        kernel, after, notes = tensor.kernel, tensor.packed_bytes, list(tensor.notes)
+        error = rounding_error(tensor)
+        if how := vars(site.module).get(METHODS, {}).get(site.parameter):
+            notes.append(f"method {how}")
+    elif is_stock(tensor):
+        config = (stock_config(site.module, site.parameter) or "a torchao config").partition("(")[0]
+        kernel, notes = "torchao", [f"made by {config}: torchao's own tensor and kernels run it, not aoquant's"]
+    if scheme is None:
+        unexplained = "it was not among the weights chosen" if any_quantized else "the model is not quantized"
+        reason = vars(site.module).get(SKIPS, {}).get(site.parameter) or site.caution or site.obstacle or unexplained
+    elif kernel and site.obstacle:
+        notes.append(f"it may fail to run: {site.obstacle}")
+    elif kernel and site.caution:
+        notes.append(f"float by default in apply_quant: {site.caution}")
+    if kernel and site.caution == HEAD and _was_tied(site, model):
+        before = 0
+        notes.append("it was tied to the embedding table, which stays float, so this copy adds memory")
+    if first_name != site.name:
+        before = after = 0
+        notes.append(f"the same tensor as {first_name}")
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return WeightReport(site.name, list(tensor.shape), dtype, scheme, kernel, before, after, reason, notes, error)
+
+
+def _was_tied(site: Site, model: nn.Module) -> bool:
+    """Whether a head that is now on its own is, in the float model, the embedding table under another name."""
+    owners = (model.get_submodule(path) for path in [*lineage(site.name), ""][1:])
+    config = next((owner.config for owner in owners if hasattr(owner, "config")), None)
+    words = getattr(getattr(config, "text_config", config), "vocab_size", None)
+    return not site.shared and bool(getattr(config, "tie_word_embeddings", False)) and site.tensor.shape[0] == words
