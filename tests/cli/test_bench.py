@@ -28,7 +28,7 @@ def test_sglangs_command_line_gives_its_lines(command, monkeypatch, device):
     line = "--model Qwen/Qwen1.5-MoE-A2.7B --batch-size 1 --input 16 --output 8 --torchao-config int4wo-128 --tp-size 1"
     status, out, err = command("bench", *line.split(), "--load-format", "dummy", "--device", device)
     assert status == 0 and "int4wo-128 (kernel" in err, err
-    ours = rf"Memory\. weights: .*\nBandwidth\. .*\nPath\. {'plain' if device == 'cpu' else 'fused'} on .*\n"
+    ours = rf"Memory\. weights: .*\nBandwidth\. .*\nPath\. {'paged' if device == 'cpu' else 'fused'} on .*\n"
     assert re.fullmatch(rf"max_total_num_tokens=24\nWarmup \.\.\.\n{BLOCK}Benchmark \.\.\.\n{BLOCK}{ours}", out)
 
 

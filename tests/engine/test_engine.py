@@ -3,7 +3,8 @@ import torch
 
 from aoquant import Decoder, apply_quant, dequantize
 from aoquant.engine import graphs
-from aoquant.engine.causal import StaticCacheForward
+from aoquant.engine.torch_runner import TorchRunner
+from aoquant.hf.causal import OwnCacheForward, StaticCacheForward
 from tests.engine.batches import assert_as_transformers, lively, padded
 
 
@@ -52,9 +53,24 @@ def test_a_failed_prefill_falls_back_and_the_plain_steps_failure_is_raised(recor
     decoder = Decoder(model, compile=False)
     with pytest.warns(UserWarning, match="goes on with the plain step"):
         assert_as_transformers(decoder, model)
-    monkeypatch.setattr(model.model, "forward", fail)
+    monkeypatch.setattr(OwnCacheForward, "__call__", fail)
     with pytest.raises(RuntimeError, match="no luck"):
         decoder.generate(**padded())
+
+
+@pytest.mark.parametrize("position", [3, 15])  # in the runner's trial, and after some tokens
+def test_a_paged_step_that_fails_does_not_change_the_answer(position, monkeypatch):
+    model, forward = lively("llama"), TorchRunner.forward
+
+    def failing(self, batch, previous):
+        return fail() if batch.chunks[-1].start == position else forward(self, batch, previous)
+
+    monkeypatch.setattr(TorchRunner, "forward", failing)
+    decoder = Decoder(model)
+    assert decoder.path == "paged"
+    with pytest.warns(UserWarning, match="goes on with the plain step"):
+        assert_as_transformers(decoder, model)
+    assert (decoder.path, decoder.reason) == ("plain", "the paged step failed (RuntimeError: no luck)")
 
 
 def test_a_model_that_changed_is_captured_again(recordings):

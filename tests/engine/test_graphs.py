@@ -1,13 +1,22 @@
 """Real CUDA graphs. The other files test the same logic on the CPU, with recordings in their place."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from aoquant import Decoder, apply_quant
-from aoquant.engine import engine, graphs, timing
+from aoquant.engine import graphs, paths, timing
+from aoquant.engine.engine import Engine
+from aoquant.engine.request import Request
 from tests.engine.batches import assert_as_transformers, lively, padded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:the .* step failed")]
+
+
+@pytest.fixture(autouse=True)
+def unfused(monkeypatch):
+    monkeypatch.setattr(paths, "why_not_fused", lambda model: "the general path is under test")
 
 
 def assert_greedy(decoder, model, length=250, count=12):
@@ -31,9 +40,32 @@ def test_replays_give_transformers_tokens_across_spans_and_seeds():
     assert torch.equal(first, again) and not torch.equal(first, other) and decoder.path == "captured"
 
 
+def test_requests_join_and_leave_and_a_decode_step_does_not_wait_for_the_device(monkeypatch):
+    model = lively("llama").cuda()
+    engine, requests = Engine(model, 64, False, max_num_seqs=4), [Request([5] * n, 30 - n) for n in (20, 3, 9, 25)]
+    forward = engine.runner.forward
+
+    def strictly(batch, previous):
+        with graphs._no_waiting() if batch.decoding and len(batch.chunks) > 2 else nullcontext():
+            return forward(batch, previous)
+
+    monkeypatch.setattr(engine.runner, "forward", strictly)
+    with engine.running():
+        engine.warm_up()
+        for request in requests:
+            engine.add(request)
+            engine.step()
+            engine.step()
+        while engine.busy:
+            engine.step()
+    for each in requests:
+        prompt = torch.tensor([each.tokens[: each.prompt_length]], device="cuda")
+        assert each.tokens == model.generate(prompt, max_new_tokens=each.max_new_tokens)[0].tolist()
+    assert engine.runner.path == "captured"
+
+
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_quantized_moe_model_is_captured(compile, monkeypatch):
-    monkeypatch.setattr(engine, "why_not_fused", lambda model: "the general path is under test")
+def test_a_quantized_moe_model_is_captured(compile):
     model = apply_quant(lively("qwen2_moe", torch.bfloat16).cuda(), "int4wo-128")
     decoder = Decoder(model, compile=compile)
     assert_greedy(decoder, model)

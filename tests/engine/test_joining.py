@@ -158,6 +158,20 @@ def test_rows_that_end_one_by_one_need_few_graphs(recordings, serving):
     assert len(recordings) == len(engine.runner._graphs) and requests[-1].tokens == alone(model, requests[-1])
 
 
+@pytest.mark.slow
+def test_a_cache_that_grows_and_rows_that_leave_need_few_compilations(traced):
+    model, requests = lively("gpt2", n_layer=1), [Request([5 + row] * (1 + row), 24 - row) for row in range(10)]
+    engine = Engine(model, LENGTH, True)
+    with engine.running():
+        for request in requests:
+            engine.add(request)
+            engine.step()
+        while engine.busy:
+            engine.step()
+    assert engine.runner.path == "compiled" and len(traced) == 2  # for one row, and for any other number
+    assert [request.tokens for request in requests] == [alone(model, request) for request in requests]
+
+
 def test_there_are_few_numbers_of_rows():
     sizes = {count: static._padded(count) for count in range(1, 257)}
     assert sorted({*sizes.values()}) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]

@@ -1,11 +1,12 @@
-"""Each step against transformers' own `generate`."""
+"""The plain and static runners against transformers' own `generate`."""
 
 import pytest
 import torch
 
 from aoquant import Decoder, apply_quant
-from aoquant.engine import causal
-from aoquant.engine.causal import StaticCacheForward
+from aoquant.engine.families import llama
+from aoquant.hf import causal
+from aoquant.hf.causal import StaticCacheForward
 from tests.engine.batches import assert_as_transformers, lively, padded
 from tests.tiny_models import FAMILIES, tokens
 
@@ -25,11 +26,12 @@ def windowed(family):
 
 
 @pytest.mark.parametrize("family", [*STATIC, "jetmoe", "dbrx", "mamba", "mamba2"])
-def test_the_plain_step(family):
+def test_the_plain_step(family, monkeypatch):
+    monkeypatch.setattr(llama, "why_not", lambda model: "the general path is under test")
     model = windowed(family)
     decoder = Decoder(model)
     assert_as_transformers(decoder, model, count=5)
-    assert decoder.path == "plain" and "cpu" in decoder.reason
+    assert decoder.path == "plain" and ("cpu" if family in STATIC else type(model).__name__) in decoder.reason
 
 
 @pytest.mark.parametrize("family", STATIC)
@@ -74,7 +76,7 @@ def test_calls_share_graphs_and_leave_nothing_behind(recordings):
             assert_as_transformers(decoder, model, {"input_ids": tokens(1, length)}, 7, repetition_penalty=length / 2)
         decoder.generate(**padded(), temperature=0.5)
         decoder.generate(**padded(8), temperature=2, top_k=5, top_p=0.9, seed=1)
-    assert len(recordings) == 3  # two batch sizes greedy, and one sampling
+    assert len(recordings) == 2  # one for each batch size, whatever the sampling
     assert_as_transformers(decoder, model, {"input_ids": tokens(4, 5)})  # a larger batch moves the cache
     assert_as_transformers(decoder, model, count=3)
 

@@ -55,7 +55,8 @@ def test_each_row_is_that_of_the_model_quantized_on_its_own(device):
         assert row.quality.kl == pytest.approx(kl, rel=0.01, abs=1e-7 if device == "cpu" else 1e-5)
         assert row.bytes == report(alone).bytes_after
     assert found.rows[1].kernels == ["cpu" if device == "cpu" else "marlin"]
-    assert ("plain path" in str(found)) == (device == "cpu")
+    assert ("paged path" in str(found)) == (device == "cpu")
+    assert "Speed: one prompt" in str(found)  # and not a line for each path
     assert json.loads(json.dumps(found.to_dict())) == found.to_dict()
 
 
