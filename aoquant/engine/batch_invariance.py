@@ -17,6 +17,9 @@ _ROUNDING = 0.05  # of the logits' spread: above what bfloat16 does to them
 def why_not_batched(model: Any, max_length: int) -> str | None:
     if reason := why_rows_interact(model, max_length):
         return reason
+    text = model.config.get_text_config()
+    if getattr(text, "attn_temperature_tuning", False) and max_length > text.floor_scale:
+        return f"past {text.floor_scale} tokens, the model's attention temperature counts the padding"
     # Some families take a mask and ignore it, or count positions from the padding. Only a trial can tell.
     forward, length = causal.OwnCacheForward(model), min(16, max_length)
     ids = torch.linspace(0, causal.vocabulary(model) // 2, length, device=model.device).long()[None]

@@ -10,6 +10,7 @@ from aoquant.engine import causal
 from aoquant.engine.engine import Engine
 from aoquant.engine.module import static
 from aoquant.engine.request import Request
+from aoquant.hf import batching, causal
 from tests.engine.batches import lively, padded
 from tests.tiny_models import VOCABULARY
 
@@ -126,22 +127,33 @@ def test_a_model_that_padding_disturbs_runs_newcomers_apart():
     assert [request.tokens for request in requests] == [alone(model, request) for request in requests]
 
 
+def test_padding_that_matters_only_in_long_rows_is_known():
+    model = lively("llama4_text", no_rope_layers=[1, 0], floor_scale=64)
+    assert batching.why_not_batched(model, 64) is None and "past 64" in batching.why_not_batched(model, 65)
+    stretched = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    ropes = {"full_attention": stretched, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    model = other("gemma3_text", **_SIZES, rope_parameters=ropes, max_position_embeddings=64)
+    assert batching.why_rows_interact(model, 64) is None and "past 64" in batching.why_not_batched(model, 65)
+
+
 @pytest.mark.parametrize("kind", ["padding", "rope", "captured padding"])
 def test_rows_that_start_together_get_generates_tokens_after_the_longest_has_left(kind, request):
     if kind == "captured padding":
         request.getfixturevalue("recordings")
-        model = lively("llama4_text", no_rope_layers=[1, 0], floor_scale=2, attn_scale=1.0)
+        model = lively(
+            "llama4_text", no_rope_layers=[1, 0], floor_scale=18, attn_scale=-3.0
+        )  # the scale turns negative
     elif kind == "rope":
         rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
         model = lively("llama", rope_parameters=rope, max_position_embeddings=12)
     else:
         model = counts_from_the_padding()
     ids, mask = padded().values()
-    requests = [Request(row[seen == 1].tolist(), n) for row, seen, n in zip(ids, mask, (12, 2, 7), strict=True)]
+    requests = [Request(row[seen == 1].tolist(), n) for row, seen, n in zip(ids, mask, (20, 1, 3), strict=True)]
     drain(engine := Engine(model, LENGTH, False), requests)
     model(ids[:, :1])  # resets a dynamic RoPE
-    expected = model.generate(ids, attention_mask=mask, max_new_tokens=12)[:, ids.shape[1] :].tolist()
-    assert [each.new_tokens for each in requests] == [expected[0], expected[1][:2], expected[2][:7]]
+    expected = model.generate(ids, attention_mask=mask, max_new_tokens=20)[:, ids.shape[1] :].tolist()
+    assert [each.new_tokens for each in requests] == [expected[0], expected[1][:1], expected[2][:3]]
     assert engine.runner.path == ("captured" if "captured" in kind else "plain")
 
 
