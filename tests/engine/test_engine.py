@@ -3,8 +3,8 @@ import torch
 
 from aoquant import Decoder, apply_quant, dequantize
 from aoquant.engine import graphs
+from aoquant.engine.causal import OwnCacheForward, StaticCacheForward
 from aoquant.engine.torch_runner import TorchRunner
-from aoquant.hf.causal import OwnCacheForward, StaticCacheForward
 from tests.engine.batches import assert_as_transformers, lively, padded
 
 

@@ -6,11 +6,10 @@ import pytest
 import torch
 import transformers
 
-from aoquant.engine import causal
+from aoquant.engine import batch_invariance, causal
 from aoquant.engine.engine import Engine
 from aoquant.engine.module import static
 from aoquant.engine.request import Request
-from aoquant.hf import batching, causal
 from tests.engine.batches import lively, padded
 from tests.tiny_models import VOCABULARY
 
@@ -129,11 +128,15 @@ def test_a_model_that_padding_disturbs_runs_newcomers_apart():
 
 def test_padding_that_matters_only_in_long_rows_is_known():
     model = lively("llama4_text", no_rope_layers=[1, 0], floor_scale=64)
-    assert batching.why_not_batched(model, 64) is None and "past 64" in batching.why_not_batched(model, 65)
+    assert batch_invariance.why_not_batched(model, 64) is None and "past 64" in batch_invariance.why_not_batched(
+        model, 65
+    )
     stretched = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     ropes = {"full_attention": stretched, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
     model = other("gemma3_text", **_SIZES, rope_parameters=ropes, max_position_embeddings=64)
-    assert batching.why_rows_interact(model, 64) is None and "past 64" in batching.why_not_batched(model, 65)
+    assert batch_invariance.why_rows_interact(model, 64) is None and "past 64" in batch_invariance.why_not_batched(
+        model, 65
+    )
 
 
 @pytest.mark.parametrize("kind", ["padding", "rope", "captured padding"])

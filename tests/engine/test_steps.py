@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant
+from aoquant.engine import causal
+from aoquant.engine.causal import StaticCacheForward
 from aoquant.engine.families import llama
-from aoquant.hf import causal
-from aoquant.hf.causal import StaticCacheForward
 from tests.engine.batches import assert_as_transformers, lively, padded
 from tests.tiny_models import FAMILIES, tokens
 
