@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from aoquant.engine import batch_invariance, causal
 from aoquant.engine.batch import Batch, Chunk
-from aoquant.engine.module import rows
+from aoquant.engine.module import caches, rows
 from aoquant.engine.request import Request
 
 
@@ -89,11 +89,11 @@ class PlainRunner:
         live = [row for row, request in enumerate(group.requests) if request]
         if not live:
             return False
-        if len(live) < len(group.requests) and not self._keeps_rows and batch_invariance.keep_rows(group.cache, live):
+        if len(live) < len(group.requests) and not self._keeps_rows and caches.keep_rows(group.cache, live):
             group.requests, group.starts = [group.requests[row] for row in live], [group.starts[row] for row in live]
             group.ids = group.ids[live]
         if (padding := min(group.starts)) and (group.joined or self._is_full(group)) and self._can_move(group):
-            group.cache = batch_invariance.join([group.cache], group.columns - padding)
+            group.cache = caches.join([group.cache], group.columns - padding)
             group.ids, group.starts = group.ids[:, padding:], [start - padding for start in group.starts]
         # A row that has left, or padding that the model counts, would now pass the last position that it has.
         return not self._is_full(group) or (None not in group.requests and self._ignores_padding)
@@ -102,7 +102,7 @@ class PlainRunner:
         return group.columns >= self._max_length
 
     def _can_move(self, group: _Group) -> bool:
-        return batch_invariance.can_join(group.cache, group.columns) and self._ignores_padding
+        return caches.can_join(group.cache, group.columns) and self._ignores_padding
 
     @cached_property
     def _ignores_padding(self) -> bool:
@@ -116,6 +116,6 @@ def _joined(groups: list[_Group]) -> _Group:
         [request for group in groups for request in group.requests],
         torch.cat([functional.pad(group.ids, (columns - group.columns, 0)) for group in groups]),
         [start + columns - group.columns for group in groups for start in group.starts],
-        batch_invariance.join([group.cache for group in groups], columns),
+        caches.join([group.cache for group in groups], columns),
         joined=True,
     )
