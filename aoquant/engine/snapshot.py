@@ -6,7 +6,7 @@ takes several milliseconds; instead the snapshot keeps their own dicts, and comp
 
 from __future__ import annotations
 
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter, is_
 from typing import Any
 
@@ -33,11 +33,14 @@ class Snapshot:
         self._modules, self._top = modules[1:], vars(model)
         self._classes = list({type(module) for module in modules})
         self._settings = [*map(vars, self._modules), vars(model.config)]
-        self._tables = [*chain.from_iterable(map(_TABLES, modules)), _global_forward_hooks, _global_forward_pre_hooks]
+        tables = [*chain.from_iterable(map(_TABLES, modules)), _global_forward_hooks, _global_forward_pre_hooks]
+        self._tables, self._empty_tables = list(filter(None, tables)), list(filterfalse(None, tables))
         self._owners: list[Tensor] = []  # tensor subclasses, once for each of their inner tensors
         self._names: list[str] = []
         self._tensors: list[Tensor] = []
-        self._floats = [each for each in model.parameters() if type(each) is nn.Parameter and not each.is_meta]
+        floats = [each.detach() for each in model.parameters() if type(each) is nn.Parameter and not each.is_meta]
+        self._small = [each.view(-1) for each in floats if each.numel() <= _SMALL and each.is_contiguous()]
+        self._columns = [each[..., 0] for each in floats if each.numel() > _SMALL]
         for tensor in chain(model.parameters(), model.buffers()):
             self._add(tensor)
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
@@ -49,7 +52,9 @@ class Snapshot:
     def same_structure(self) -> bool:
         """Whether the model has the same modules, settings and hooks, and its tensors are where they were."""
         objects = self._objects()
-        if len(objects) != len(self._saved_objects) or not all(map(is_, objects, self._saved_objects)):
+        if any(self._empty_tables) or len(objects) != len(self._saved_objects):
+            return False
+        if not all(map(is_, objects, self._saved_objects)):
             return False
         try:
             return self._settings == self._saved_settings and self._addresses() == self._saved_addresses
@@ -70,9 +75,9 @@ class Snapshot:
         torch does not count writes through `.data`. This reads small weights whole, and the first column of the others.
         """
         before = self._saved_values
-        small = [each.view(-1) for each in self._floats if each.numel() <= _SMALL and each.is_contiguous()]
-        large = [each[..., 0].flatten() for each in self._floats if each.numel() > _SMALL]
-        self._saved_values = torch.cat([*small, *large]).view(torch.uint8)
+        # A `cat` of contiguous tensors is one kernel.
+        columns = [column.flatten().contiguous() for column in self._columns]
+        self._saved_values = torch.cat([*self._small, *columns]).view(torch.uint8)
         return before is not None and before.equal(self._saved_values)
 
     def _add(self, tensor: Any) -> None:

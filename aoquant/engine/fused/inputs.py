@@ -111,7 +111,7 @@ class InputBuffer:
         self._buffer[:used].copy_(staged[:used], non_blocking=True)
         if sources:
             assert previous is not None
-            torch.index_select(previous, 0, self._buffer[used - len(sources) : used], out=self._buffer[: len(sources)])
+            torch.take(previous, self._buffer[used - len(sources) : used], out=self._buffer[: len(sources)])
 
     def _make_room(self, words: int, length: int) -> None:
         if length > len(self._cos_sin_cache):
