@@ -6,7 +6,7 @@ python -m benchmarks.tilings [--model llama-3-8b] [--scheme int4wo-128] [--rows 
 import argparse
 import math
 
-from aoquant.kernels.cuda.gemm import plan
+from aoquant.kernels.cuda.gemm import cost_model, plan
 from aoquant.kernels.cuda.gemm.matmul import Matmul
 from aoquant.kernels.cuda.gemm.packing import Layout
 from aoquant.kernels.cuda.gemm.problem import Problem
@@ -33,7 +33,7 @@ def main():
                 graphs[tiling] = capture([lambda m=multiply, x=x, p=packed: m(x, p, None) for packed in copies])
             for tiling, measured in sorted(race(graphs).items(), key=lambda item: item[1]):
                 modelled = isinstance(tiling, plan.Gemm) and not tiling.spread
-                estimate = f"{plan.microseconds(problem, tiling):.1f}" if modelled else "-"
+                estimate = f"{cost_model.gemm_us(problem, tiling):.1f}" if modelled else "-"
                 print(name, rows, f"{measured} us, estimated {estimate}:", tiling, "<- chosen" * (tiling == chosen))
 
 

@@ -1,8 +1,9 @@
-"""What every kernel offers, and the plain ways of doing what a kernel has no faster way for."""
+"""The `Kernel` interface, with plain-torch defaults for what a backend has no faster way to do."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,10 @@ class Packed(NamedTuple):
         """Some rows, where the layout stores one row after another."""
         codes, scales, zeros = (None if tensor is None else tensor[ids] for tensor in self[:3])
         return Packed._make([codes, scales, zeros, self.order])
+
+
+def why_not_element(spec: Spec, elements: Collection[str]) -> str | None:
+    return None if spec.scheme.element in elements else f"it takes {', '.join(elements)} weights, not {spec.scheme}"
 
 
 class Kernel(ABC):
@@ -86,12 +91,12 @@ class Kernel(ABC):
         return out.view(*ids.shape, spec.out_features)
 
     def swiglu_experts(
-        self, x: Tensor, ids: Tensor, shares: Tensor, gate_up: tuple[Packed, Spec], down: tuple[Packed, Spec]
+        self, x: Tensor, ids: Tensor, topk_weights: Tensor, gate_up: tuple[Packed, Spec], down: tuple[Packed, Spec]
     ) -> Tensor:
-        """The usual MoE block, `sum(shares * down(silu(gate(x)) * up(x)))`, from `[T, K]` to `[T, N]`.
+        """The usual MoE block, `sum(topk_weights * down(silu(gate(x)) * up(x)))`, from `[T, K]` to `[T, N]`.
 
-        `gate_up` holds the gate's rows and then the up projection's. `shares` is `[T, top_k]`, in any float type.
+        `gate_up` holds the gate's rows and then the up projection's. `topk_weights` is `[T, top_k]` floats.
         """
         gate, up = self.experts(x, ids, *gate_up, None).chunk(2, -1)
         out = self.experts(torch.nn.functional.silu(gate) * up, ids, *down, None)
-        return (out.float() * shares.unsqueeze(-1)).sum(1).to(x.dtype)
+        return (out.float() * topk_weights.unsqueeze(-1)).sum(1).to(x.dtype)

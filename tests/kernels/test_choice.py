@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -96,3 +98,11 @@ def test_a_forced_kernel_says_why_it_cannot_run():
 def test_choice_on_the_cpu(spec, dtype, chosen, note):
     kernel, notes = kernels.choose(spec, CPU, dtype)
     assert kernel.name == chosen and note in " ".join(notes) and bool(notes) == bool(note)
+
+
+@pytest.mark.parametrize("name", ["marlin", "tinygemm", "scaled_mm", "cpu"])
+def test_an_element_that_a_kernel_does_not_list_is_refused(monkeypatch, name):
+    fake_cuda.pretend(monkeypatch)
+    scheme = SimpleNamespace(element="int3", activation="int3", bits=4, group_size=128, symmetric=True)
+    spec = type("Unlisted", (), {"scheme": scheme, "in_features": 256, "out_features": 256})()
+    assert kernels.named(name).why_not(spec, CUDA, torch.bfloat16).startswith("it takes int")

@@ -1,4 +1,4 @@
-"""What the kernels that call aten's matmuls share: shaping operands on the way in, and results on the way out."""
+"""The padding of operands and the epilogue that the kernels on aten's matmuls share."""
 
 from __future__ import annotations
 

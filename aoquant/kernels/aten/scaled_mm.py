@@ -9,21 +9,12 @@ from torch import Tensor
 
 from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.kernels.aten.operands import (
-    INT32_COLUMNS,
-    finish,
-    has_row_scales,
-    pack_bytes,
-    padded,
-    round_up,
-    stored_order,
-    unpack_bytes,
-    why_not_dtype,
-)
+from aoquant.kernels.aten import operands
+from aoquant.kernels.aten.operands import finish, has_row_scales, padded, round_up, stored_order
 from aoquant.kernels.base import Kernel, Packed
 from aoquant.kernels.reference import quantize_activations
 
-_FIRST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
+FIRST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}  # the elements that tensor cores multiply, from which GPU on
 _ALIGNMENT = 16  # of N and K
 
 
@@ -33,27 +24,29 @@ class ScaledMM(Kernel):
 
     def why_not(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
         scheme = spec.scheme
-        if scheme.activation != scheme.element:
+        if scheme.activation != scheme.element or scheme.element not in FIRST_CAPABILITY:
             return f"it takes int8dq and fp8dq, not {scheme}"
         if not scheme.symmetric or not has_row_scales(spec):
             return f"it takes one scale a row and no zero point, not {scheme}"
-        if scheme.element == "int8" and spec.in_features > INT32_COLUMNS:
-            return f"its int32 sums could overflow beyond {INT32_COLUMNS} input features"
-        return why_not_dtype(dtype)
+        if scheme.element == "int8" and spec.in_features > operands.INT32_COLUMNS:
+            return f"its int32 sums could overflow beyond {operands.INT32_COLUMNS} input features"
+        return operands.why_not_dtype(dtype)
 
     def caveat(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
         element = spec.scheme.element
         if has_arithmetic(element, device):
             reason = element == "fp8" and dtype == torch.bfloat16 and why_no_rowwise(device)
             return f"{spec.scheme} applies its scales in a second pass, which is slower: {reason}" if reason else None
-        major, minor = _FIRST_CAPABILITY[element]
+        major, minor = FIRST_CAPABILITY[element]
         return f"{spec.scheme} runs weight-only: {element} matmuls need an NVIDIA GPU of sm_{major}{minor} or later"
 
     def pack(self, weight: Weight) -> Packed:
-        return pack_bytes(weight, round_up(weight.out_features, _ALIGNMENT), round_up(weight.in_features, _ALIGNMENT))
+        return operands.pack_bytes(
+            weight, round_up(weight.out_features, _ALIGNMENT), round_up(weight.in_features, _ALIGNMENT)
+        )
 
     def unpack(self, packed: Packed, spec: Spec) -> Weight:
-        return unpack_bytes(packed, spec)
+        return operands.unpack_bytes(packed, spec)
 
     def linear(self, x: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
         assert packed.scales is not None
@@ -75,7 +68,7 @@ class ScaledMM(Kernel):
 
 
 def has_arithmetic(element: str, device: torch.device) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY[element]
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= FIRST_CAPABILITY[element]
 
 
 @cache

@@ -16,17 +16,8 @@ from torch import Tensor
 
 from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.kernels.aten import int4_table
-from aoquant.kernels.aten.operands import (
-    bfloat16_loss,
-    finish,
-    has_row_scales,
-    may_use_bfloat16,
-    padded,
-    round_up,
-    stored_order,
-    why_not_dtype,
-)
+from aoquant.kernels.aten import int4_table, operands
+from aoquant.kernels.aten.operands import finish, has_row_scales, padded, round_up, stored_order
 from aoquant.kernels.base import Kernel, Packed
 
 FEW_ROWS = 128  # it reads the whole weight again for every 16 rows, so beyond this unpacking once is quicker
@@ -39,7 +30,7 @@ class Tinygemm(Kernel):
     device_types = ("cuda",)
 
     def why_not(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
-        if reason := int4_table.why_no_table(spec) or why_not_dtype(dtype):
+        if reason := int4_table.why_no_table(spec) or operands.why_not_dtype(dtype):
             return reason
         if spec.out_features > _MOST_ROWS:
             return f"it takes at most {_MOST_ROWS} output features, not {spec.out_features}"
@@ -49,7 +40,7 @@ class Tinygemm(Kernel):
         return _why_not_this_build(device)
 
     def caveat(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
-        loss = bfloat16_loss(spec, dtype)
+        loss = operands.bfloat16_loss(spec, dtype)
         return loss and f"up to {FEW_ROWS} rows, tinygemm {loss}; kernel 'reference' does not"
 
     def pack(self, weight: Weight) -> Packed:
@@ -74,7 +65,7 @@ class Tinygemm(Kernel):
         row_scales = packed.scales if has_row_scales(spec) else None
         if count == 0:
             return x.new_empty(*x.shape[:-1], spec.out_features)
-        if count <= FEW_ROWS and may_use_bfloat16(spec, x.dtype):
+        if count <= FEW_ROWS and operands.may_use_bfloat16(spec, x.dtype):
             rows = padded(rows.bfloat16(), count, packed.zeros.shape[0] * size)
             return finish(torch._weight_int4pack_mm(rows, packed.codes, size, packed.zeros), row_scales, bias, x, spec)
         steps = _from_fragments(packed.codes).view(torch.int8).unflatten(1, (-1, size))

@@ -11,18 +11,9 @@ from torch import Tensor
 
 from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.kernels.aten import int4_table
-from aoquant.kernels.aten.operands import (
-    INT32_COLUMNS,
-    bfloat16_loss,
-    finish,
-    may_use_bfloat16,
-    padded,
-    round_up,
-    stored_order,
-    why_not_dtype,
-)
-from aoquant.kernels.base import Kernel, Packed
+from aoquant.kernels.aten import int4_table, operands
+from aoquant.kernels.aten.operands import finish, padded, round_up, stored_order
+from aoquant.kernels.base import Kernel, Packed, why_not_element
 from aoquant.kernels.cpu.layouts import GAINS, Layout, decode, int4_blocks, layout_of
 from aoquant.kernels.reference import quantize_activations
 
@@ -34,7 +25,7 @@ class Cpu(Kernel):
     device_types = ("cpu",)
 
     def why_not(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
-        if reason := why_not_dtype(dtype):
+        if reason := operands.why_not_dtype(dtype) or why_not_element(spec, GAINS):
             return reason
         if spec.scheme.element == "fp4" and (spec.scheme.group_size or 0) % 2:
             return f"it needs fp4 groups of an even size, not {spec.scheme.group_size}"
@@ -47,7 +38,7 @@ class Cpu(Kernel):
     def caveat(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
         layout = layout_of(spec.key)
         departures = ["runs weight-only"] if spec.scheme.activation else []
-        if layout.has_matmul and (loss := bfloat16_loss(spec, dtype)):
+        if layout.has_matmul and (loss := operands.bfloat16_loss(spec, dtype)):
             departures.append(loss)
         if not departures:
             return None
@@ -71,7 +62,7 @@ class Cpu(Kernel):
             return x.new_empty(*x.shape[:-1], spec.out_features)
         scales = packed.scales if layout.by_row else None
         few = count <= _few_rows(layout, x.dtype)
-        if few and layout.has_matmul and may_use_bfloat16(spec, x.dtype):
+        if few and layout.has_matmul and operands.may_use_bfloat16(spec, x.dtype):
             return finish(layout.matmul(padded(rows.bfloat16(), count, layout.columns), packed), scales, bias, x, spec)
         dtype = torch.bfloat16 if not few and x.dtype == torch.bfloat16 and _fast_bf16() else torch.float32
         dynamic = spec.scheme.activation and count > _weight_only_rows(layout, x.dtype)
@@ -129,7 +120,7 @@ def _dynamic_products(x: Tensor, packed: Packed, layout: Layout, dtype: torch.dt
     scheme = layout.spec.scheme
     assert scheme.activation is not None
     values, scales = quantize_activations(x, scheme)
-    if scheme.activation == "int8" and layout.has_matmul and layout.columns <= INT32_COLUMNS and _fast_int8():
+    if scheme.activation == "int8" and layout.has_matmul and layout.columns <= operands.INT32_COLUMNS and _fast_int8():
         values = padded(values, len(x), layout.columns)
         for codes in packed.codes.split(round_up(max(_TILE_BYTES // 4 * torch.get_num_threads() // len(x), 512), 64)):
             yield torch._int_mm(values, codes.T).float().mul_(scales)

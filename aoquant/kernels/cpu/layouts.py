@@ -1,4 +1,4 @@
-"""How the `cpu` kernel lays out each kind of code, and how it turns some rows of them back into floats."""
+"""The `cpu` kernel's layouts of each element type, and their dequantization tile by tile."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from aoquant.kernels.aten import int4_table
 from aoquant.kernels.aten.operands import has_row_scales, pack_bytes, padded, round_up, unpack_bytes
 from aoquant.kernels.base import Packed
 
-# What `decode` leaves each element short by. The matmul makes it up, which saves a pass over the weight.
+# The elements that this kernel takes, and the factor by which `decode` leaves each too small. The matmul makes that up.
 GAINS = {"int4": 1.0, "int8": 1.0, "fp8": 2.0**8, "fp4": 2.0**14}
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.kernels.aten.scaled_mm import why_no_rowwise
-from aoquant.kernels.base import Kernel, Packed
+from aoquant.kernels.aten.scaled_mm import has_arithmetic, why_no_rowwise
+from aoquant.kernels.base import Kernel, Packed, why_not_element
 from aoquant.kernels.cuda.gemm import auxiliary, packing, plan
 from aoquant.kernels.cuda.gemm.gemv import Gemv
 from aoquant.kernels.cuda.gemm.matmul import FusedInputs, Matmul
@@ -46,13 +46,13 @@ class Marlin(Kernel):
             return f"it needs float16 or bfloat16 activations, not {str(dtype).removeprefix('torch.')}"
         if Layout.of(spec).group_size % 16:
             return f"it needs a group size that 16 divides, not {spec.scheme.group_size}"
-        return _why_not_compiled(device.index)
+        return why_not_element(spec, packing.ELEMENTS) or _why_not_compiled(device.index)
 
     def caveat(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.scheme.activation is None:
             return None
-        if spec.scheme.activation == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
-            return f"{spec.scheme} runs as weight-only: this GPU has no fp8 arithmetic"
+        if not has_arithmetic(spec.scheme.activation, device):
+            return f"{spec.scheme} runs as weight-only: this GPU has no {spec.scheme.activation} arithmetic"
         if not plan.quantizable(Layout.of(spec)):
             return f"{spec.scheme} runs as weight-only: its scales, act-order or in_features rule out an 8-bit matmul"
         if Layout.of(spec).row_major and dtype == torch.bfloat16 and (reason := why_no_rowwise(device)):
@@ -110,9 +110,7 @@ class Marlin(Kernel):
 
     def _prepare_dense(self, key: str, shape: torch.Size, dtype: torch.dtype, device: int) -> Matmul | None:
         problem = self._problem(key, dtype, device, math.prod(shape[:-1]))
-        if not problem.m:
-            return None
-        return Matmul(problem, self._tiling(problem, device), device, (*shape[:-1], problem.n))
+        return Matmul(problem, self._tiling(problem, device), device, (*shape[:-1], problem.n)) if problem.m else None
 
     def _prepare_fused(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: Any) -> Matmul | None:
         """A dense matmul with `more` of `Problem`'s fields, or None if the kernel for these rows cannot fuse them."""
@@ -149,10 +147,8 @@ class Marlin(Kernel):
             second = replace(second, residual=residual)
         elif shared_slots:
             return None
-        return SwigluExperts(
-            GroupedMatmul(first, tilings[0], device, (slots, first.n)),
-            Matmul(second, tilings[1], device, (ids[0], second.n)),
-        )
+        grouped = GroupedMatmul(first, tilings[0], device, (slots, first.n))
+        return SwigluExperts(grouped, Matmul(second, tilings[1], device, (ids[0], second.n)))
 
 
 @cache

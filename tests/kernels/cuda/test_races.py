@@ -28,23 +28,18 @@ def test_every_launch(marlin, kind):
 @pytest.mark.parametrize(
     ("source", "right", "wrong", "tiling"),
     [
-        ("gemv.cu", "  }\n  __syncthreads();\n\n  for (int output", "  }\n  for (int output", None),
-        ("gemv.cu", "cp_async_wait<Config::NUM_STAGES - 1>", "cp_async_wait<Config::NUM_STAGES>", None),
-        ("gemv.cu", "__syncwarp();\n    ask(", "ask(", None),
+        ("gemv.cu", "  __syncthreads();\n  for (int output", "  for (int output", None),
+        ("gemv.cu", "cp_async_wait<NUM_STAGES - 1>", "cp_async_wait<NUM_STAGES>", None),
+        ("gemv.cu", "__syncwarp();\n    pipeline.load(", "pipeline.load(", None),
         (
             "gemm_producer.cuh",
-            "cp_async_mbarrier_arrive(ring.full())",
-            "mbarrier_arrive_if(ring.full(), true)",
+            "cp_async_mbarrier_arrive(pipeline.full())",
+            "mbarrier_arrive_if(pipeline.full(), true)",
             Gemm(16, 4, 1),
         ),
-        (
-            "gemm.cu",
-            "if (!CLUSTERED) sync_first_warps<Config::NUM_WARPS>();",
-            "",
-            Gemm(8, 8, 1, k_slices=2, spread=True),
-        ),
+        ("gemm_epilogue.cuh", "else sync_first_warps<NUM_WARPS>();", "", Gemm(8, 8, 1, k_slices=2, spread=True)),
     ],
-    ids=["block barrier", "late copy", "warp barrier", "ring", "teams"],
+    ids=["block barrier", "late copy", "warp barrier", "pipeline", "sliced-K"],
 )
 def test_a_missing_wait_is_found(marlin, monkeypatch, source, right, wrong, tiling):
     marlin.forced, weight, sources = tiling, INT4.weight(256, 8192), sources_module.read_sources(GEMM.folder)

@@ -6,11 +6,8 @@ from aoquant.kernels.cuda.gemm.problem import ARGS, Problem
 from aoquant.kernels.cuda.runtime import Gpu, Launch, Source, Struct, on_half_sm
 
 _ROWS = {"x": "const u8*", "x_stride": "i64", "y": "uint4*", "k": "int", "k_tiles": "int"}  # as in `ARGS`
-PERMUTE_COLUMNS = Source(
-    __file__,
-    "permute_columns",
-    Struct(**_ROWS, order="const int4*", topk_ids="const i64*", m="int", num_experts="int", top_k="int", parts="int"),
-)
+_SLOTS = {"topk_ids": "const i64*", "m": "int", "num_experts": "int", "top_k": "int"}
+PERMUTE_COLUMNS = Source(__file__, "permute_columns", Struct(**_ROWS, **_SLOTS, order="const int4*", parts="int"))
 QUANTIZE = Source(__file__, "quantize_activations", Struct(**_ROWS, x_scales="float*", amax="const u16*"))
 DEQUANTIZE = Source(__file__, "dequantize", ARGS)
 SUM_PARTIALS = Source(__file__, "sum_partials", Struct(x="const void*", y="u16*", n="int", parts="int"))
@@ -39,7 +36,7 @@ def quantize_activations(problem: Problem, for_cublas: bool) -> Launch:
 
 def dequantize(problem: Problem) -> Launch:
     layout = problem.layout
-    program = DEQUANTIZE.program(problem.gpu, problem.bf16, **layout.config, MERGED=False, FP32_TOPK_WEIGHTS=False)
+    program = DEQUANTIZE.program(problem.gpu, problem.bf16, **problem.config)
     return Launch(program, (layout.n_tiles, -(-layout.k_tiles // 4)), 128, problem.sizes)
 
 

@@ -1,77 +1,92 @@
-// What the two roles of gemm.cu share: the ring of stages, and the list of work.
+// What the producers and consumers of gemm.cu share: the pipeline, and the tile scheduler.
 //
-// WARPS: consumer warps, a multiple of four.  TILES: tiles a warp.  ROWS: rows of x a block.  STAGES: of the ring.
-// SPLIT: blocks that share one piece of work, each taking part of K.  QUANTIZED: x has eight bits, like the weight.
-// TEAMS: groups of consumer warps that do the same inside a block, taking the records of its tiles in turn.
-// SPREAD: the tiles are dealt out evenly over all blocks, although that leaves their warps partly idle.
-// GROUPED: the rows are slots, gathered by expert.  GATED: a warp's two tiles are a gate's and an up projection's.
-// WEIGHTED: each row of y is multiplied by its slot's share.  EVICT: each weight is read only once.
-// RESIDUAL: that is added last.  WGMMA: sm_90's instruction is used, not mma.sync.
-// MAPPED: the copy engine reads x, through a tensor map.
+// Config has the fields of `Gemm` in gemm.py, and:  USE_TMA: for x.  USE_WGMMA: not mma.sync.  MOE: rows are slots,
+// gathered by expert.  GATED: a warp's two tiles are a gate's and an up projection's.  EVICT_FIRST: each weight is read
+// only once.  WEIGHTED, RESIDUAL: the epilogue applies args.topk_weights, and args.residual.
 #pragma once
 #include "record.cuh"
 #include "routes.cuh"
 
-constexpr int PRODUCERS = 128, THREADS = Config::NUM_WARPS * 32 + PRODUCERS;
-constexpr int MEMBERS = Config::NUM_WARPS / Config::K_SLICES, BLOCK_TILES = MEMBERS * Config::WARP_TILES, OUT_TILES = Config::GATED ? MEMBERS : BLOCK_TILES;
-constexpr int X_BYTES = Config::QUANTIZED_X ? 128 : 256, X_RECORD = Config::BLOCK_M * X_BYTES;  // of 128 columns: one row, and all
-constexpr int X_STAGE = Config::K_SLICES * X_RECORD, W_TILE = Config::K_SLICES * RECORD, W_STAGE = BLOCK_TILES * W_TILE;
-constexpr bool BULK = HOPPER && !Config::ROW_MAJOR;
-constexpr bool BY_LANES = !BULK || !Config::USE_TMA;  // some of a stage comes through cp.async
-constexpr bool CLUSTERED = HOPPER && Config::SPLIT_K > 1;
-// Blocks of rows that are worked on together, so that their x and their weights stay in L2.
-constexpr int BAND = Config::EVICT_FIRST ? 1 : 2048 / Config::BLOCK_M;
+constexpr int NUM_WARPS = Config::NUM_WARPS, WARP_TILES = Config::WARP_TILES, BLOCK_M = Config::BLOCK_M;
+constexpr int NUM_STAGES = Config::NUM_STAGES, SPLIT_K = Config::SPLIT_K, K_SLICES = Config::K_SLICES;
+constexpr int PRODUCERS = 128, THREADS = NUM_WARPS * 32 + PRODUCERS, SLICE_WARPS = NUM_WARPS / K_SLICES;
+constexpr int BLOCK_TILES = SLICE_WARPS * WARP_TILES, OUT_TILES = Config::GATED ? SLICE_WARPS : BLOCK_TILES;
+constexpr int X_BYTES = Config::QUANTIZED ? 128 : 256, X_TILE = BLOCK_M * X_BYTES;  // of a k-tile: one row, and all
+constexpr int X_STAGE = K_SLICES * X_TILE, W_TILE = K_SLICES * RECORD, W_STAGE = BLOCK_TILES * W_TILE;
+constexpr bool TMA_WEIGHTS = HOPPER && !Config::ROW_MAJOR, USES_CP_ASYNC = !TMA_WEIGHTS || !Config::USE_TMA;
+constexpr bool CLUSTERED = HOPPER && SPLIT_K > 1;
+// M-blocks that are scheduled together, so that their x and their weights stay in L2.
+constexpr int GROUP_M = Config::EVICT_FIRST ? 1 : 2048 / BLOCK_M;
+static_assert(Config::M_STEP % 8 == 0 && BLOCK_M % Config::M_STEP == 0 && NUM_WARPS % K_SLICES == 0);
+static_assert(NUM_STAGES >= 2, "a stage is released only while the next is in use");
+static_assert(!Config::USE_WGMMA || (HOPPER && SLICE_WARPS % 4 == 0), "a warpgroup must lie in one k-slice");
+static_assert(!Config::USE_TMA || (HOPPER && !Config::MOE && BLOCK_M <= 256), "TMA cannot gather rows");
+static_assert(!Config::GATED || WARP_TILES == 2);
+static_assert(!Config::QUANTIZED || (BITS == 8 && !GROUP_SIZE), "8-bit products are scaled in the epilogue alone");
 
-// A stage is 128 columns of everything for each team: x as [64 columns][row][128 bytes], with each row's 16-byte pieces
-// swizzled as wgmma wants them, and the records as [tile][team].
-struct Ring {
-  u8* memory;
+// A stage is one k-tile for each k-slice: x as [64 columns][row][128 bytes], in wgmma's 128-byte swizzle, and the
+// records as [tile][k-slice].
+struct Pipeline {
+  u8* smem;
   int stage = 0;
-  u32 lap = 0;
+  u32 phase = 0;
 
-  INLINE u32 x() const { return smem_address(memory) + stage * X_STAGE; }
-  INLINE u8* records() const { return memory + Config::NUM_STAGES * X_STAGE + stage * W_STAGE; }
-  INLINE u32 full() const { return smem_address(memory) + Config::NUM_STAGES * (X_STAGE + W_STAGE) + stage * 16; }
+  INLINE u32 x() const { return smem_address(smem) + stage * X_STAGE; }
+  INLINE u8* records() const { return smem + NUM_STAGES * X_STAGE + stage * W_STAGE; }
+  INLINE u32 full() const { return smem_address(smem) + NUM_STAGES * (X_STAGE + W_STAGE) + stage * 16; }
   INLINE u32 empty() const { return full() + 8; }
+  INLINE void init_barriers() const {
+    mbarrier_init(full(), USES_CP_ASYNC * PRODUCERS + TMA_WEIGHTS * 4 + Config::USE_TMA);
+    mbarrier_init(empty(), NUM_WARPS * 32);
+    if (HOPPER) fence_proxy_async();
+  }
   INLINE void advance() {
-    if (++stage == Config::NUM_STAGES) stage = 0, lap ^= 1;
+    if (++stage != NUM_STAGES) return;
+    stage = 0;
+    phase ^= 1;
   }
 };
 
-INLINE int team_of(int warp) { return Config::K_SLICES == 1 ? 0 : warp / MEMBERS; }
-INLINE int member_of(int warp) { return warp - team_of(warp) * MEMBERS; }
-INLINE int records_of(int warp) { return member_of(warp) * Config::WARP_TILES * W_TILE + team_of(warp) * RECORD; }  // in a stage
+INLINE int slice_of(int warp) { return K_SLICES == 1 ? 0 : warp / SLICE_WARPS; }
+INLINE int warp_in_slice(int warp) { return warp - slice_of(warp) * SLICE_WARPS; }
+INLINE int records_offset(int warp) { return warp_in_slice(warp) * WARP_TILES * W_TILE + slice_of(warp) * RECORD; }
 
-struct Work {
-  int expert, first_row, rows, first_tile, tiles, first_record, records;
+// Some rows of x by some of one expert's tiles, over this block's part of K.
+struct WorkTile {
+  int expert, first_row, rows, first_tile, tiles, first_k_tile, k_tiles;
 
   static INLINE int out_tiles(const Args& args) { return Config::GATED ? args.n_tiles / 2 : args.n_tiles; }
-  static INLINE int down(const Args& args) { return Config::MOE ? args.routes[0] : (args.m + Config::BLOCK_M - 1) / Config::BLOCK_M; }
-  static INLINE int across(const Args& args) {
-    const int least = (out_tiles(args) + OUT_TILES - 1) / OUT_TILES, clusters = gridDim.x / Config::SPLIT_K;
-    return Config::SPREAD ? (least * down(args) + clusters - 1) / clusters * clusters / down(args) : least;
+  static INLINE int grid_m(const Args& args) { return Config::MOE ? args.routes[0] : (args.m + BLOCK_M - 1) / BLOCK_M; }
+  static INLINE int grid_n(const Args& args) {
+    const int least = (out_tiles(args) + OUT_TILES - 1) / OUT_TILES, clusters = gridDim.x / SPLIT_K;
+    return Config::SPREAD ? (least * grid_m(args) + clusters - 1) / clusters * clusters / grid_m(args) : least;
   }
-  static INLINE int count(const Args& args) { return across(args) * down(args); }
+  static INLINE int count(const Args& args) { return grid_n(args) * grid_m(args); }
 
-  INLINE Work(const Args& args, int index) {
-    const int rank = blockIdx.x % Config::SPLIT_K, pieces = across(args);
-    first_record = rank * args.k_tiles / Config::SPLIT_K;
-    records = (rank + 1) * args.k_tiles / Config::SPLIT_K - first_record;
-    const int band = index / (BAND * pieces), inside = index - band * BAND * pieces;
-    const int height = min(BAND, down(args) - band * BAND);
-    const int line = band * BAND + inside % height, piece = inside / height;
-    const MBlock batch = Config::MOE ? m_blocks(args)[line] : MBlock{0, line * Config::BLOCK_M, min(Config::BLOCK_M, args.m - line * Config::BLOCK_M)};
-    expert = batch.expert, first_row = batch.first, rows = batch.count;
-    auto start = [&](int at) { return Config::SPREAD ? at * out_tiles(args) / pieces : min(at * OUT_TILES, out_tiles(args)); };
-    first_tile = start(piece), tiles = start(piece + 1) - first_tile;
-    if (!tiles || (Config::MOE && expert == args.num_experts)) records = 0;
+  INLINE WorkTile(const Args& args, int index) {
+    const int rank = blockIdx.x % SPLIT_K, n_blocks = grid_n(args);
+    first_k_tile = rank * args.k_tiles / SPLIT_K;
+    k_tiles = (rank + 1) * args.k_tiles / SPLIT_K - first_k_tile;
+    const int group = index / (GROUP_M * n_blocks), in_group = index - group * GROUP_M * n_blocks;
+    const int group_m = min(GROUP_M, grid_m(args) - group * GROUP_M);
+    const int m = group * GROUP_M + in_group % group_m, n = in_group / group_m;
+    const MBlock block = Config::MOE ? m_blocks(args)[m] : MBlock{0, m * BLOCK_M, min(BLOCK_M, args.m - m * BLOCK_M)};
+    expert = block.expert;
+    first_row = block.first;
+    rows = block.count;
+    const int all = out_tiles(args);
+    auto start = [&](int at) { return Config::SPREAD ? at * all / n_blocks : min(at * OUT_TILES, all); };
+    first_tile = start(n);
+    tiles = start(n + 1) - first_tile;
+    if (!tiles || (Config::MOE && expert == args.num_experts)) k_tiles = 0;
   }
 
   // Of the block's tile number `tile`: whether there is one, where its results go, and where it is stored.
   INLINE bool has(int tile) const { return (Config::GATED ? tile / 2 : tile) < tiles; }
   INLINE int out_tile(int tile) const { return first_tile + (Config::GATED ? tile / 2 : tile); }
   INLINE int stored_tile(const Args& args, int tile) const {
-    return expert * args.n_tiles + min(out_tile(tile), out_tiles(args) - 1) + (Config::GATED ? tile % 2 * out_tiles(args) : 0);
+    const int all = out_tiles(args);
+    return expert * args.n_tiles + min(out_tile(tile), all - 1) + (Config::GATED ? tile % 2 * all : 0);
   }
   INLINE int slot(const Args& args, int row) const {
     return Config::MOE ? sorted_slots(args)[first_row + row] : first_row + row;

@@ -1,160 +1,218 @@
-// The product for a few rows of x, bound by memory.
+// The GEMV: the matmul for up to eight rows of x, which is bound by memory bandwidth.
 //
-// One resident block an SM takes a run of tiles over all of K. Its records, in the order in which they are stored:
+// One persistent block an SM takes a run of tiles over all of K. Its records, in the order in which they are stored:
 //
 //   | segment 0      | segment 1      | segment 2      | ...     a segment is one tile of one matrix
-//   | team 0                  | team 1                  | ...     the warps of a team take turns, record by record
+//   | team 0                  | team 1                  | ...     a team's TEAM_WARPS warps take records in turn
 //
-// Each warp streams its records through its own ring of DEPTH slots. The ring is filled before the launch waits for its
-// input, so memory stays busy while the launch before finishes, the more so if RESIDENT is 2 and the two share an SM.
-// x is staged once in shared memory. Sums are float32, scaled group by group, and added in a fixed order.
+// So the warps split K. Each streams its records through its own cp.async pipeline, which it fills before pdl_wait:
+// memory stays busy while the previous kernel finishes, the more so if BLOCKS_PER_SM is 2 and the two share an SM.
+// x is staged once in shared memory. Accumulators are float32, scaled group by group, and added in a fixed order.
 //
-// WARPS, TEAM, DEPTH: as above.  ROWS: room for 1 or 8 rows.  ORDER: the weight has a column order.
-// INTEGER: see gemv_input.cuh.  INDEXED: a line of blocks takes a slot, whose id picks the expert.
-// GATED: an output tile is silu(gate) * up, of two segments.
-// SUMMED: if not 0, a line takes a token, and an output tile is the weighted sum of that many experts' segments.
-// NORMED: x goes through an RMS norm first.  WEIGHTED: each row of y is multiplied by its share.
-// RESIDUAL: that is added last.
-// SHARED: a shared expert, whose matrices are args.more_matrices, is cut into this many experts that follow the others.
+// Config: MAX_M: room for 1 or 8 rows.  ACT_ORDER: the weight's columns are permuted.  INTEGER_X: see gemv_input.cuh.
+// MOE: a batch of GEMVs, one for each slot, whose id picks the expert.  GATED: y is silu(gate) * up, of two segments.
+// SUM_TOP_K: if not 0, a GEMV takes a token, and an output tile is the weighted sum of that many experts' segments.
+// SHARED_SLOTS: a shared expert, in args.more_matrices, is sliced into this many experts that follow the others.
+// RMS_NORM: x is normalized first.  WEIGHTED, RESIDUAL: the epilogue applies args.topk_weights, and args.residual.
 #include "gemv_stage.cuh"
 
-constexpr int TEAMS = Config::NUM_WARPS / Config::TEAM_WARPS;
-constexpr int PARTS = Config::GATED ? 2 : Config::SUM_TOP_K ? Config::SUM_TOP_K : 1;
-// A summed launch always follows a gated one.
-constexpr bool KNOWS_WEIGHTS = !Config::MOE || Config::SUM_TOP_K;
+constexpr int TEAM_WARPS = Config::TEAM_WARPS, TEAMS = Config::NUM_WARPS / TEAM_WARPS, NUM_STAGES = Config::NUM_STAGES;
+constexpr int PARTS = Config::GATED ? 2 : INPUTS;  // segments for each output tile
+// Whether the weights' addresses are known before pdl_wait. With SUM_TOP_K, the gated kernel before has seen to that.
+constexpr bool PREFETCHES = !Config::MOE || Config::SUM_TOP_K, WEIGHTED = Config::WEIGHTED || Config::SUM_TOP_K;
+static_assert(Config::NUM_WARPS % TEAM_WARPS == 0 && NUM_STAGES >= 2);
+static_assert(!Config::MOE || (MAX_M == 1 && !Config::RMS_NORM && !Config::MERGED), "each slot is a GEMV of one row");
+static_assert(Config::MOE || !(Config::SUM_TOP_K || Config::SHARED_SLOTS));
+static_assert(!Config::GATED || !Config::SUM_TOP_K);
 
-// What turns the sums of one output into its value.
-struct Finish {
-  float scale[PARTS], bias, residual;
+// The block's run of output tiles, and one warp's `count` records of them, from `first_record` on.
+struct Work {
+  int rows, out_tiles, batch, first_tile, tiles, team_records, first_record, count;
+
+  INLINE Work(const Args& args) {
+    rows = MAX_M == 1 ? 1 : args.m;
+    out_tiles = Config::GATED ? args.n_tiles / 2 : args.n_tiles;
+    batch = batch_index(args);
+    const int batch_size = Config::MOE ? args.m : 1;
+    auto first_block = [&](int index) { return (index * gridDim.x + batch_size - 1) / batch_size; };
+    const int block = blockIdx.x - first_block(batch), blocks = first_block(batch + 1) - first_block(batch);
+    first_tile = block * out_tiles / blocks;
+    tiles = (block + 1) * out_tiles / blocks - first_tile;
+  }
+  INLINE void split_k(const Args& args, int warp) {
+    const int records = tiles * PARTS * args.k_tiles, team = warp / TEAM_WARPS;
+    team_records = (records + TEAMS - 1) / TEAMS;
+    first_record = team * team_records + warp % TEAM_WARPS;
+    count = max(0, min(records, (team + 1) * team_records) - first_record + TEAM_WARPS - 1) / TEAM_WARPS;
+  }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, Config::BLOCKS_PER_SM) aoquant_gemv(const __grid_constant__ Args args) {
-  extern __shared__ uint4 memory[];
-  __shared__ int experts[INPUTS];
-  if (!Config::GATED) pdl_launch_dependents();
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const int depth = args.k_tiles, rows = Config::MAX_M == 1 ? 1 : args.m;
-  const int out_tiles = Config::GATED ? args.n_tiles / 2 : args.n_tiles;
-  const int lines = Config::MOE ? args.m : 1, line = line_of(args);
-  auto first_block = [&](int of_line) { return (of_line * gridDim.x + lines - 1) / lines; };
-  const int block = blockIdx.x - first_block(line), blocks = first_block(line + 1) - first_block(line);
-  const int first_tile = block * out_tiles / blocks, tiles = (block + 1) * out_tiles / blocks - first_tile;
-  if (!tiles) return hold_half_sm();
-  const int records = tiles * PARTS * depth, per_team = (records + TEAMS - 1) / TEAMS;
-  const int team = warp / Config::TEAM_WARPS, start = team * per_team + warp % Config::TEAM_WARPS;
-  const int count = max(0, min(records, (team + 1) * per_team) - start + Config::TEAM_WARPS - 1) / Config::TEAM_WARPS;
+// Where the block's segments lie.
+struct Weights {
+  const Args& args;
+  const Work& work;
+  int* ids;  // with SUM_TOP_K, in shared memory
+  int own_id;
 
-  u8* const ring = (u8*)memory + warp * Config::NUM_STAGES * RECORD;
-  u8* const staged = (u8*)memory + Config::NUM_WARPS * Config::NUM_STAGES * RECORD;
-  const int row_bytes = depth * Input::BYTES + 64;  // the padding puts neighbouring rows in different banks
-  float* const squares = (float*)(staged + rows * INPUTS * row_bytes);
-  float* const sums = squares + Config::RMS_NORM * THREADS / 4;  // [segment + team][member][row][16]
-  for (int i = threadIdx.x; i < (tiles * PARTS + TEAMS) * Config::TEAM_WARPS * rows * 4; i += THREADS) ((uint4*)sums)[i] = {};
-
-  auto id_of = [&](int slot) { return (int)min((u64)args.topk_ids[slot], (u64)args.num_experts + Config::SHARED_SLOTS); };
-  if (!KNOWS_WEIGHTS) wait_for_x();
-  const int own_id = Config::MOE && !Config::SUM_TOP_K ? id_of(line) : 0;
-  if (Config::SUM_TOP_K) {
-    for (int i = threadIdx.x; i < INPUTS; i += THREADS) experts[i] = id_of(line * INPUTS + i);
-    __syncthreads();
-  }
-  auto id = [&](int part) { return Config::SUM_TOP_K ? experts[part] : own_id; };
-  auto expert = [&](int part) { return Config::MOE ? min(id(part), args.num_experts - 1) : 0; };
-  auto find = [&](int tile, int part) -> Tile {
-    const int piece = id(part) - args.num_experts, at = first_tile + tile;
-    if (!Config::SHARED_SLOTS || piece < 0 || piece == Config::SHARED_SLOTS) {
-      return tile_at(args, expert(part) * args.n_tiles + at + (Config::GATED ? part * out_tiles : 0));
+  INLINE void load_ids() {
+    auto id_of = [&](int slot) { return (int)min((u64)args.topk_ids[slot], (u64)args.num_experts + SHARED_SLOTS); };
+    own_id = PREFETCHES ? 0 : id_of(work.batch);
+    if (Config::SUM_TOP_K) {
+      for (int i = threadIdx.x; i < INPUTS; i += THREADS) ids[i] = id_of(work.batch * INPUTS + i);
+      __syncthreads();
     }
-    // The gate and the up projection are cut by rows, and the down projection by columns.
+  }
+  INLINE int id(int part) const { return Config::SUM_TOP_K ? ids[part] : own_id; }
+  INLINE int expert(int part) const { return Config::MOE ? min(id(part), args.num_experts - 1) : 0; }
+  INLINE Tile segment(int tile, int part) const {
+    const int slice = id(part) - args.num_experts, at = work.first_tile + tile;
+    if (!SHARED_SLOTS || slice < 0 || slice == SHARED_SLOTS) {
+      return tile_at(args, expert(part) * args.n_tiles + at + (Config::GATED ? part * work.out_tiles : 0));
+    }
+    // The shared expert's gate and up projections are sliced by rows, and its down projection by columns.
     const Matrix& matrix = args.more_matrices[Config::GATED && part];
-    const i64 row = Config::GATED ? piece * out_tiles + at : at;
-    return {matrix.codes + (Config::GATED ? row : row * Config::SHARED_SLOTS + piece) * depth * RECORD, matrix.row_scales + row * 16};
-  };
-  // Asked for after the weights, x would queue behind them.
-  if (!KNOWS_WEIGHTS) stage_x(args, staged, row_bytes, 1, expert);
+    const i64 row = Config::GATED ? slice * work.out_tiles + at : at;
+    const u8* const codes = matrix.codes + (Config::GATED ? row : row * SHARED_SLOTS + slice) * args.k_tiles * RECORD;
+    return {codes, matrix.row_scales + row * 16};
+  }
+};
 
-  struct Cursor { int segment, record; };
-  auto advance = [&](Cursor& at) {
-    at.record += Config::TEAM_WARPS;
-    if (at.record < depth) return false;
-    do at.record -= depth, at.segment++; while (Config::TEAM_WARPS > 1 && at.record >= depth);
+// A warp's place among its records.
+struct Cursor {
+  int segment, k_tile;
+
+  INLINE bool advance(int k_tiles) {  // true if it has left its segment
+    k_tile += TEAM_WARPS;
+    if (k_tile < k_tiles) return false;
+    do {
+      k_tile -= k_tiles;
+      segment++;
+    } while (TEAM_WARPS > 1 && k_tile >= k_tiles);
     return true;
-  };
-  auto address = [&](Cursor at) {
-    return find(at.segment / PARTS, at.segment % PARTS).codes + at.record * RECORD_STRIDE;
-  };
-  Cursor used = {start / depth, start % depth}, asked = used;
-  const u8* source = address(asked);
-  auto ask = [&](int slot, bool more) {
-    if (more) {
-      copy_record(args, smem_address(ring) + slot * RECORD, source, lane);
-      source += Config::TEAM_WARPS * RECORD_STRIDE;
-      if ((PARTS > 1 || Config::ROW_MAJOR || Config::MERGED) && advance(asked)) source = address(asked);
+  }
+};
+
+// A warp's NUM_STAGES records in shared memory, and the next one to load.
+struct Pipeline {
+  u8* stages;
+  Cursor next;
+  const u8* source;
+
+  INLINE void seek(const Weights& weights) {
+    source = weights.segment(next.segment / PARTS, next.segment % PARTS).codes + next.k_tile * RECORD_STRIDE;
+  }
+  INLINE void load(const Weights& weights, int stage, bool wanted, int lane) {
+    if (wanted) {
+      copy_record(weights.args, smem_address(stages) + stage * RECORD, source, lane);
+      source += TEAM_WARPS * RECORD_STRIDE;
+      if ((PARTS > 1 || Config::ROW_MAJOR || Config::MERGED) && next.advance(weights.args.k_tiles)) seek(weights);
     }
     cp_async_commit();
-  };
-  UNROLL for (int i = 0; i < Config::NUM_STAGES; i++) ask(i, i < count);
+  }
+};
 
-  if (Config::RMS_NORM) stage_normed_x(args, staged, row_bytes, rows, squares);
-  else if (KNOWS_WEIGHTS) stage_x(args, staged, row_bytes, rows * INPUTS, expert);
-
-  const int width = tiles * 16, outputs = rows * width;
-  auto finish_of = [&](int output) {
-    Finish finish = {};
-    const int row = Config::MAX_M == 1 ? 0 : output / width, column = output - row * width;
-    if (output >= outputs || first_tile * 16 + column >= args.n) return finish;
-    UNROLL for (int part = 0; part < PARTS; part++) {
-      finish.scale[part] = Config::GROUP_SIZE ? 1 : find(column / 16, part).row_scales[column % 16];
-      if (Config::SUM_TOP_K || Config::WEIGHTED) finish.scale[part] *= share_of(args, (line + row) * INPUTS + part);
-    }
-    const Matrix matrix = matrix_of(args, first_tile + column / 16);
-    const i64 in_matrix = (first_tile - matrix.first_tile) * 16 + column;
-    if (matrix.bias) finish.bias = low(matrix.bias[(i64)expert(0) * args.n + in_matrix]);
-    if (Config::RESIDUAL) finish.residual = low(__ldcg(args.residual + (line + row) * args.n + first_tile * 16 + column));
-    return finish;
-  };
-  __syncthreads();
-  Finish finish = finish_of(threadIdx.x);  // asked for now, so that it has arrived by the end
-
+// Leaves each warp's sum for each of its segments in `partials`.
+INLINE void mainloop(const Weights& weights, Pipeline& pipeline, Cursor at, StagedX x, float* partials, int warp) {
+  const int lane = threadIdx.x % 32, rows = weights.work.rows, count = weights.work.count;
   Input input;
-  for (int i = 0, slot = 0; i < count; i++, slot = slot + 1 == Config::NUM_STAGES ? 0 : slot + 1) {
-    const u8* const first_row = staged + (Config::SUM_TOP_K ? used.segment % PARTS * row_bytes : 0);
-    input.load(first_row + used.record * Input::BYTES, row_bytes, rows, lane);
-    cp_async_wait<Config::NUM_STAGES - 1>();
+  for (int i = 0, stage = 0; i < count; i++, stage = stage + 1 == NUM_STAGES ? 0 : stage + 1) {
+    const u8* const first_row = x.data + (Config::SUM_TOP_K ? at.segment % PARTS * x.row_bytes : 0);
+    input.load(first_row + at.k_tile * Input::BYTES, x.row_bytes, rows, lane);
+    cp_async_wait<NUM_STAGES - 1>();
     __syncwarp();
     Codes codes[2];
     Group groups[8 / GROUP_STEPS];
-    UNROLL for (int half = 0; half < 2; half++) codes[half].load(ring + slot * RECORD, half, lane);
-    UNROLL for (int j = 0; j < 8 / GROUP_STEPS; j++) groups[j].load(ring + slot * RECORD, j, lane);
+    UNROLL for (int half = 0; half < 2; half++) codes[half].load(pipeline.stages + stage * RECORD, half, lane);
+    UNROLL for (int j = 0; j < 8 / GROUP_STEPS; j++) groups[j].load(pipeline.stages + stage * RECORD, j, lane);
     __syncwarp();
-    ask(slot, i + Config::NUM_STAGES < count);
+    pipeline.load(weights, stage, i + NUM_STAGES < count, lane);
     input.multiply(codes, groups);
-    const int segment = used.segment;
-    if (advance(used) || i + 1 == count) {
-      input.flush((float2*)sums + (segment * Config::TEAM_WARPS + warp) * rows * 8, rows, lane);
+    const int segment = at.segment;
+    if (at.advance(weights.args.k_tiles) || i + 1 == count) {
+      input.flush((float2*)partials + (segment * TEAM_WARPS + warp) * rows * 8, rows, lane);
     }
   }
-  __syncthreads();
+}
 
-  for (int output = threadIdx.x; output < outputs; output += THREADS, finish = finish_of(output)) {
-    const int row = Config::MAX_M == 1 ? 0 : output / width, column = output - row * width;
+// What turns the partial sums of one of the block's outputs into its value.
+struct Epilogue {
+  float scale[PARTS], bias, residual;
+
+  static INLINE Epilogue load(const Args& args, const Work& work, const Weights& weights, int output) {
+    Epilogue own = {};
+    const int block_n = work.tiles * 16, row = MAX_M == 1 ? 0 : output / block_n, column = output - row * block_n;
+    if (output >= work.rows * block_n || work.first_tile * 16 + column >= args.n) return own;
+    UNROLL for (int part = 0; part < PARTS; part++) {
+      own.scale[part] = GROUP_SIZE ? 1 : weights.segment(column / 16, part).row_scales[column % 16];
+      if (WEIGHTED) own.scale[part] *= topk_weight(args, (work.batch + row) * INPUTS + part);
+    }
+    const Matrix matrix = matrix_of(args, work.first_tile + column / 16);
+    const i64 in_matrix = (work.first_tile - matrix.first_tile) * 16 + column;
+    if (matrix.bias) own.bias = low(matrix.bias[(i64)weights.expert(0) * args.n + in_matrix]);
+    const u16* const residual = args.residual + (work.batch + row) * args.n + work.first_tile * 16 + column;
+    if (Config::RESIDUAL) own.residual = low(__ldcg(residual));
+    return own;
+  }
+
+  INLINE void store(const Args& args, const Work& work, const Weights& weights, float* partials, int output) const {
+    const int block_n = work.tiles * 16, row = MAX_M == 1 ? 0 : output / block_n, column = output - row * block_n;
     float parts[PARTS], value = 0;
     UNROLL for (int part = 0; part < PARTS; part++) {
       const int segment = column / 16 * PARTS + part;
       float sum = 0;
-      UNROLL for (int w = 0; w < Config::NUM_WARPS; w++) {
-        const int its_start = w / Config::TEAM_WARPS * per_team;
-        if (TEAMS == 1 || (its_start < (segment + 1) * depth && its_start + per_team > segment * depth)) {
-          sum += sums[((segment * Config::TEAM_WARPS + w) * rows + row) * 16 + column % 16];
+      UNROLL for (int warp = 0; warp < Config::NUM_WARPS; warp++) {
+        const int first = warp / TEAM_WARPS * work.team_records, end = first + work.team_records;
+        if (TEAMS == 1 || (first < (segment + 1) * args.k_tiles && end > segment * args.k_tiles)) {
+          sum += partials[((segment * TEAM_WARPS + warp) * work.rows + row) * 16 + column % 16];
         }
       }
-      parts[part] = Config::MOE && id(part) == args.num_experts + Config::SHARED_SLOTS ? 0 : sum * finish.scale[part] + finish.bias;
+      parts[part] = Config::MOE && weights.id(part) == args.num_experts + SHARED_SLOTS ? 0 : sum * scale[part] + bias;
       value += parts[part];
     }
     if (Config::GATED) value = silu(parts[0]) * parts[PARTS - 1];
-    if (Config::RESIDUAL) value += finish.residual;
-    if (first_tile * 16 + column < args.n) {
-      ((u16*)args.y)[(i64)(line + row) * args.n + first_tile * 16 + column] = pair_of(value, 0);
+    if (Config::RESIDUAL) value += residual;
+    if (work.first_tile * 16 + column < args.n) {
+      ((u16*)args.y)[(i64)(work.batch + row) * args.n + work.first_tile * 16 + column] = pair_of(value, 0);
     }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, Config::BLOCKS_PER_SM)
+aoquant_gemv(const __grid_constant__ Args args) {
+  extern __shared__ uint4 smem[];  // the pipelines, x, the norm's squares, partials as [segment + team][warp][row][16]
+  __shared__ int ids[INPUTS];
+  if (!Config::GATED) pdl_launch_dependents();
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  Work work(args);
+  if (!work.tiles) return hold_half_sm();
+  work.split_k(args, warp);
+  u8* const stages = (u8*)smem + warp * NUM_STAGES * RECORD;
+  // The padding of x puts neighbouring rows in different banks.
+  const StagedX x = {(u8*)smem + Config::NUM_WARPS * NUM_STAGES * RECORD, args.k_tiles * Input::BYTES + 64};
+  float* const squares = (float*)(x.data + work.rows * INPUTS * x.row_bytes);
+  float* const partials = squares + Config::RMS_NORM * THREADS / 4;
+  const int partial_vectors = (work.tiles * PARTS + TEAMS) * TEAM_WARPS * work.rows * 4;
+  for (int i = threadIdx.x; i < partial_vectors; i += THREADS) ((uint4*)partials)[i] = {};
+
+  if (!PREFETCHES) wait_for_x();
+  Weights weights = {args, work, ids};
+  weights.load_ids();
+  auto expert = [&](int part) { return weights.expert(part); };
+  if (!PREFETCHES) stage_x(args, x, 1, expert);  // loaded after the weights, x would queue behind them
+  const Cursor first = {work.first_record / args.k_tiles, work.first_record % args.k_tiles};
+  Pipeline pipeline = {stages, first};
+  pipeline.seek(weights);
+  UNROLL for (int stage = 0; stage < NUM_STAGES; stage++) pipeline.load(weights, stage, stage < work.count, lane);
+  if (Config::RMS_NORM) stage_normed_x(args, x, work.rows, squares);
+  else if (PREFETCHES) stage_x(args, x, work.rows * INPUTS, expert);
+  const int outputs = work.rows * (work.tiles * 16);
+  __syncthreads();
+
+  Epilogue epilogue = Epilogue::load(args, work, weights, threadIdx.x);  // now, so that the mainloop hides the latency
+  mainloop(weights, pipeline, first, x, partials, warp);
+  __syncthreads();
+  for (int output = threadIdx.x; output < outputs; output += THREADS) {
+    epilogue.store(args, work, weights, partials, output);
+    epilogue = Epilogue::load(args, work, weights, output + THREADS);
   }
 }

@@ -33,7 +33,7 @@ def _has_integer_x(problem: Problem) -> bool:
 
 
 def smem_bytes(problem: Problem, tiling: Gemv) -> int:
-    """The size of `Smem` in gemv.cu: the warps' pipelines, x, and the partial sums."""
+    """The warps' pipelines, x, the norm's squares and the partial sums, as gemv.cu lays them out."""
     layout, inputs, rows = problem.layout, problem.sum_top_k or 1, 1 if problem.num_experts else problem.m
     segments = -(-problem.out_tiles // (tiling.num_blocks // batch_size(problem))) * (2 if problem.gated else inputs)
     pipelines = tiling.num_warps * tiling.num_stages * layout.record_bytes
@@ -47,7 +47,7 @@ def launch(problem: Problem, tiling: Gemv) -> Launch:
     program = GEMV.program(
         problem.gpu,
         problem.bf16,
-        **layout.config,
+        **problem.config,
         NUM_WARPS=tiling.num_warps,
         TEAM_WARPS=tiling.team_warps,
         NUM_STAGES=tiling.num_stages,
@@ -55,11 +55,7 @@ def launch(problem: Problem, tiling: Gemv) -> Launch:
         INTEGER_X=_has_integer_x(problem),
         MAX_M=1 if rows == 1 else 8,
         ACT_ORDER=layout.spec.reordered,
-        MOE=problem.num_experts > 0,
-        GATED=problem.gated,
         SUM_TOP_K=problem.sum_top_k,
-        FP32_TOPK_WEIGHTS=problem.fp32_topk_weights,
-        MERGED=problem.merged,
         RMS_NORM=problem.norm_eps is not None,
         EPS=float(problem.norm_eps or 0),
         WEIGHTED=problem.weighted,

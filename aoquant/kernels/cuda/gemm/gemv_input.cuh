@@ -1,18 +1,22 @@
 // How gemv.cu holds x in shared memory, and multiplies a record with it. There are two ways, with one interface:
 //
-//   place(column)   where a column's 16 bits go when x has to be reordered first
-//   stage(...)      store 16 columns, one step; called by whole warps, with eight lanes to a record
-//   load(...)       a lane's B operands for one record
-//   multiply(...)   add one record's product to the lane's totals
-//   flush(...)      write the totals as [row][16], and clear them
+//   place(column)   where a column's 16 bits go when x is permuted for act-order
+//   stage(...)      store 16 columns, one k-step; called by whole warps, with eight lanes to a k-tile
+//   load(...)       a lane's B fragments for one k-tile
+//   multiply(...)   add one record's product to the lane's accumulators
+//   flush(...)      write the accumulators as [row][16], and clear them
 #pragma once
 #include "record.cuh"
 
-// x as it came, in the order in which a lane finds the B operands of two steps in 16 bytes.
+constexpr int MAX_M = Config::MAX_M;
+static_assert(MAX_M == 1 || MAX_M == 8);
+static_assert(!Config::INTEGER_X || (ELEMENT == INT4 && GROUP_SIZE == 128 && MAX_M == 1));
+
+// x as it came, in the order in which a lane finds the B fragments of two k-steps in 16 bytes.
 struct FloatInput {
   static constexpr int BYTES = 256;
   uint4 b[4] = {};
-  float total[4] = {};
+  float acc[4] = {};
 
   static INLINE int place(u32 column) { return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2; }
 
@@ -34,30 +38,30 @@ struct FloatInput {
       UNROLL for (int step = j * GROUP_STEPS; step < (j + 1) * GROUP_STEPS; step++) {
         u32 a[4];
         decode<false>(a, codes[step / 4], groups[j], step);
-        mma(Config::GROUP_SIZE ? dot : total, a, word_of(b[step / 2], step % 2 * 2), word_of(b[step / 2], step % 2 * 2 + 1));
+        mma(GROUP_SIZE ? dot : acc, a, word_of(b[step / 2], step % 2 * 2), word_of(b[step / 2], step % 2 * 2 + 1));
       }
-      UNROLL for (int i = 0; Config::GROUP_SIZE && i < 4; i++) total[i] += dot[i] * groups[j].scale[i / 2];
+      UNROLL for (int i = 0; GROUP_SIZE && i < 4; i++) acc[i] += dot[i] * groups[j].scale[i / 2];
     }
   }
 
   INLINE void flush(float2* to, int rows, int lane) {
-    UNROLL for (int e = 0; e < (Config::MAX_M == 1 ? 1 : 2); e++) {
+    UNROLL for (int e = 0; e < (MAX_M == 1 ? 1 : 2); e++) {
       const int row = lane % 4 * 2 + e;
-      if (row < rows) to[row * 8 + lane / 4] = {total[e], total[e + 2]};
+      if (row < rows) to[row * 8 + lane / 4] = {acc[e], acc[e + 2]};
     }
-    UNROLL for (int e = 0; e < 4; e++) total[e] = 0;
+    UNROLL for (int e = 0; e < 4; e++) acc[e] = 0;
   }
 };
 
 // One row of x for int4 codes, which cost too much to turn into floats. Each 128 columns of x become 22-bit integers
 // under one power of two, which is about what a float32 sum would keep of them. An integer is three signed bytes, and
-// those are three of the eight columns of an int8 product, so a code needs one mask and nothing else.
+// those are three of the eight columns of an int8 MMA, so a code needs one mask and nothing else.
 //
-//   | [half][byte][t]: 16 bytes, four steps | the power of two | padding, which spreads the stores over the banks |
+//   | [half][byte][t]: 16 bytes, four k-steps | the power of two | padding, which spreads the stores over the banks |
 struct IntegerInput {
   static constexpr int BYTES = 400;
   uint4 b[2] = {};
-  float unit, total[2] = {};
+  float unit, acc[2] = {};
 
   static INLINE int place(u32 column) { return column / 128 * (BYTES / 2) + column % 128; }
 
@@ -70,7 +74,7 @@ struct IntegerInput {
     UNROLL for (int distance = 1; distance < 8; distance *= 2) {
       largest = max(largest, __shfl_xor_sync(~0u, largest, distance));
     }
-    __syncwarp();  // a reordered x is converted in place
+    __syncwarp();  // a permuted x is converted in place
     if (!wanted) return;
     const u32 exponent = max(__float_as_uint(low(largest)) >> 23 & 255, 21u);
     const float up = __uint_as_float((274 - exponent) << 23);
@@ -108,14 +112,14 @@ struct IntegerInput {
     UNROLL for (int row = 0; row < 2; row++) {
       const int zero = groups[0].zeros >> 8 * row & 255;
       const int exact = dot[2 * row] + 256 * dot[2 * row + 1] - zero * (sum[2 * row] + 256 * sum[2 * row + 1]);
-      total[row] += exact * unit * groups[0].scale[row];
+      acc[row] += exact * unit * groups[0].scale[row];
     }
   }
 
   INLINE void flush(float2* to, int, int lane) {
-    UNROLL for (int row = 0; row < 2; row++) total[row] += 65536 * __shfl_down_sync(~0u, total[row], 1);
-    if (lane % 4 == 0) to[lane / 4] = {total[0] / (TINY ? 64 : 1), total[1] / (TINY ? 1024 : 16)};
-    total[0] = total[1] = 0;
+    UNROLL for (int row = 0; row < 2; row++) acc[row] += 65536 * __shfl_down_sync(~0u, acc[row], 1);
+    if (lane % 4 == 0) to[lane / 4] = {acc[0] / (TINY ? 64 : 1), acc[1] / (TINY ? 1024 : 16)};
+    acc[0] = acc[1] = 0;
   }
 };
 

@@ -1,21 +1,23 @@
-// How gemv.cu brings x into shared memory.
+// The prologue of gemv.cu, which stages x in shared memory. A thread takes one k-step, of 16 columns, at a time.
 #pragma once
 #include "gemv_input.cuh"
 #include "rms.cuh"
 
-constexpr int THREADS = Config::NUM_WARPS * 32;
-constexpr int INPUTS = Config::SUM_TOP_K ? Config::SUM_TOP_K : 1;  // experts that a block reads, each with its own row of x
+constexpr int THREADS = Config::NUM_WARPS * 32, SHARED_SLOTS = Config::SHARED_SLOTS;
+constexpr int INPUTS = Config::SUM_TOP_K ? Config::SUM_TOP_K : 1;  // experts that a block reads, each with its row of x
 
-// A gated launch lets the next one start only once all before it have ended.
+struct StagedX { u8* data; int row_bytes; };
+
+// A gated kernel lets the next one start only once all before it have ended.
 INLINE void wait_for_x() {
   pdl_wait();
   if (Config::GATED) pdl_launch_dependents();
 }
 
-// With experts the blocks are dealt out into args.m lines, as evenly as can be.
-INLINE int line_of(const Args& args) { return Config::MOE ? blockIdx.x * args.m / gridDim.x : 0; }
+// With experts the blocks are dealt out over args.m GEMVs, as evenly as can be.
+INLINE int batch_index(const Args& args) { return Config::MOE ? blockIdx.x * args.m / gridDim.x : 0; }
 
-// Where the 16 columns of one step of x go. With a column order they are scattered, and `settle` then converts them.
+// Where the columns of one k-step go. With act-order they are scattered, and `convert_in_place` follows.
 struct Step {
   u32 places[8];  // 16 bits each
 
@@ -29,32 +31,32 @@ struct Step {
     UNROLL for (int j = 0; Config::ACT_ORDER && j < 8; j++) pin(places[j]);
   }
 
-  INLINE void put(u8* row, int step, uint4 near, uint4 far, bool wanted) const {
+  INLINE void store(u8* row, int step, uint4 near, uint4 far, bool wanted) const {
     if (!Config::ACT_ORDER) Input::stage(row + step / 8 * Input::BYTES, step % 8, near, far, wanted);
     UNROLL for (int j = 0; Config::ACT_ORDER && wanted && j < 8; j++) {
       const u32 pair = word_of(j < 4 ? near : far, j % 4);
-      ((u16*)row)[places[j] & 0xffff] = pair, ((u16*)row)[places[j] >> 16] = pair >> 16;
-    }
-  }
-
-  static INLINE void settle(const Args& args, u8* staged, int row_bytes, int rows) {
-    if (!Config::ACT_ORDER || !Config::INTEGER_X) return;
-    const int steps = args.k_tiles * 8, lane = threadIdx.x % 32;
-    __syncthreads();
-    for (int at = threadIdx.x; at - lane < rows * steps; at += THREADS) {
-      const int row = INPUTS == 1 ? 0 : at / steps, step = at - row * steps;
-      uint4* const record = (uint4*)(staged + row * row_bytes + step / 8 * Input::BYTES);
-      const bool wanted = at < rows * steps;
-      const uint4 near = wanted ? record[step % 8 * 2] : uint4{}, far = wanted ? record[step % 8 * 2 + 1] : uint4{};
-      Input::stage((u8*)record, step % 8, near, far, wanted);
+      ((u16*)row)[places[j] & 0xffff] = pair;
+      ((u16*)row)[places[j] >> 16] = pair >> 16;
     }
   }
 };
 
-// Waits for x and brings `rows` rows of it into shared memory, each in the column order of its `expert`.
-template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int row_bytes, int rows, Expert expert) {
+INLINE void convert_in_place(const Args& args, const StagedX& x, int rows) {
+  const int steps = args.k_tiles * 8, lane = threadIdx.x % 32;
+  __syncthreads();
+  for (int at = threadIdx.x; at - lane < rows * steps; at += THREADS) {
+    const int row = INPUTS == 1 ? 0 : at / steps, step = at - row * steps;
+    uint4* const k_tile = (uint4*)(x.data + row * x.row_bytes + step / 8 * Input::BYTES);
+    const bool wanted = at < rows * steps;
+    const uint4 near = wanted ? k_tile[step % 8 * 2] : uint4{}, far = wanted ? k_tile[step % 8 * 2 + 1] : uint4{};
+    Input::stage((u8*)k_tile, step % 8, near, far, wanted);
+  }
+}
+
+// Waits for x and stages `rows` rows of it, each in the column order of its `expert`.
+template <typename Expert> INLINE void stage_x(const Args& args, const StagedX& x, int rows, Expert expert) {
   const int steps = args.k_tiles * 8, all_steps = rows * steps, lane = threadIdx.x % 32;
-  auto row_of = [&](int at) { return Config::MAX_M * INPUTS == 1 ? 0 : at / steps; };
+  auto row_of = [&](int at) { return MAX_M * INPUTS == 1 ? 0 : at / steps; };
   for (int base = threadIdx.x - lane; base < all_steps; base += 2 * THREADS) {
     uint4 values[2][2];
     Step own[2];
@@ -65,7 +67,7 @@ template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int
     wait_for_x();
     UNROLL for (int i = 0; i < 2; i++) {
       const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
-      const u8* from = args.x + (Config::MOE ? (line_of(args) * INPUTS + row) / args.top_k : row) * args.x_stride;
+      const u8* from = args.x + (Config::MOE ? (batch_index(args) * INPUTS + row) / args.top_k : row) * args.x_stride;
       UNROLL for (int h = 0; h < 2; h++) {
         const bool inside = at < all_steps && step * 16 + h * 8 < args.k;
         values[i][h] = inside ? __ldcg((const uint4*)from + 2 * step + h) : uint4{};
@@ -74,15 +76,15 @@ template <typename Expert> INLINE void stage_x(const Args& args, u8* staged, int
     UNROLL for (int i = 0; i < 2; i++) {
       if (base + i * THREADS >= all_steps) break;
       const int at = base + i * THREADS + lane, row = row_of(at);
-      own[i].put(staged + row * row_bytes, at - row * steps, values[i][0], values[i][1], at < all_steps);
+      own[i].store(x.data + row * x.row_bytes, at - row * steps, values[i][0], values[i][1], at < all_steps);
     }
   }
-  wait_for_x();  // for the warps that had nothing to bring
-  Step::settle(args, staged, row_bytes, rows);
+  wait_for_x();  // for the warps that had nothing to load
+  if (Config::ACT_ORDER && Config::INTEGER_X) convert_in_place(args, x, rows);
 }
 
-// The same through an RMS norm, for an x of which no thread holds more than HELD steps. `squares` has a float a record.
-INLINE void stage_normed_x(const Args& args, u8* staged, int row_bytes, int rows, float* squares) {
+// The same through an RMSNorm, where no thread has more than HELD k-steps of x. `squares` has a float a k-tile.
+INLINE void stage_normed_x(const Args& args, const StagedX& x, int rows, float* squares) {
   constexpr int HELD = Config::ACT_ORDER ? 1 : 2;
   const int steps = args.k_tiles * 8, lane = threadIdx.x % 32;
   int row[HELD], step[HELD];
@@ -95,7 +97,8 @@ INLINE void stage_normed_x(const Args& args, u8* staged, int row_bytes, int rows
   };
   UNROLL for (int i = 0; i < HELD; i++) {
     const int at = i * THREADS + threadIdx.x;
-    row[i] = Config::MAX_M == 1 ? at >= steps : at / steps, step[i] = at - row[i] * steps;
+    row[i] = MAX_M == 1 ? at >= steps : at / steps;
+    step[i] = at - row[i] * steps;
     load(weights[i], args.norm_weight, i);
     if (row[i] < rows) own[i].look_up(args, 0, step[i]);
   }
@@ -113,8 +116,8 @@ INLINE void stage_normed_x(const Args& args, u8* staged, int row_bytes, int rows
     float sum = 0;
     for (int at = lane % 8; at < args.k_tiles && row[i] < rows; at += 8) sum += squares[row[i] * args.k_tiles + at];
     const float scale = rms_scale(warp_sum<8>(sum), args.k);
-    own[i].put(staged + row[i] * row_bytes, step[i], normed(values[i][0], scale, weights[i][0]),
-               normed(values[i][1], scale, weights[i][1]), row[i] < rows);
+    own[i].store(x.data + row[i] * x.row_bytes, step[i], normed(values[i][0], scale, weights[i][0]),
+                 normed(values[i][1], scale, weights[i][1]), row[i] < rows);
   }
-  Step::settle(args, staged, row_bytes, rows);
+  if (Config::ACT_ORDER && Config::INTEGER_X) convert_in_place(args, x, rows);
 }

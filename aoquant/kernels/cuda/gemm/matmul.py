@@ -16,7 +16,7 @@ from aoquant.kernels.cuda.gemm.gemv import Gemv
 from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N
 from aoquant.kernels.cuda.gemm.plan import Cublas, Tiling, best_gemm
 from aoquant.kernels.cuda.gemm.problem import MATRIX, Problem
-from aoquant.kernels.cuda.runtime import Launch, Launcher, bind
+from aoquant.kernels.cuda.runtime import Launch, bind
 
 
 class FusedInputs(NamedTuple):
@@ -31,6 +31,7 @@ class FusedInputs(NamedTuple):
 
 
 _PLAIN = FusedInputs()
+_Activations = tuple[Tensor, int, Tensor | None]  # x, its stride in bytes, and its scales if it is quantized
 
 
 def pack_matrices(matrices: Sequence[tuple[Packed, Tensor | None, int]]) -> bytes:
@@ -63,8 +64,9 @@ class Matmul:
 
     def __init__(self, problem: Problem, tiling: Tiling, device: int, shape: tuple[int, ...]) -> None:
         self.problem, self.tiling, self.shape = problem, tiling, shape
-        self._steps = {role: bind(launch, device) for role, launch in launches(problem, tiling).items()}
-        self._only_step = self._steps.get("matmul") if len(self._steps) == 1 else None
+        steps = {role: bind(launch, device) for role, launch in launches(problem, tiling).items()}
+        self._prepare, self._dequantize = steps.get("permute") or steps.get("quantize"), steps.get("dequantize")
+        self._matmul, self._sum = steps.get("matmul"), steps.get("sum")
         self._fallback: Matmul | None = None  # our own GEMM, once cuBLAS has refused
         self._k = problem.layout.spec.in_features
 
@@ -75,10 +77,32 @@ class Matmul:
             stride = 2 * x.stride(0)
         if bias is not None:
             bias = bias.contiguous()
-        if self._only_step is None:
-            return self._in_steps(x, stride, packed, bias, fused)
-        y = x.new_empty(self.shape)
-        _launch(self._only_step, x, stride, None, y, packed, bias, fused)
+        if self._matmul is None:
+            return self._cublas(x, stride, packed, bias, fused)
+        out = y = x.new_empty(self.shape)
+        x, stride, x_scales = self._prepared(x, stride, packed, fused) if self._prepare else (x, stride, None)
+        if self._sum:
+            assert isinstance(self.tiling, Gemm)
+            dtype = y.dtype if self.problem.sum_top_k else torch.float32
+            out = x.new_empty(self.problem.m, self.tiling.split_k, self.problem.n, dtype=dtype)
+        self._matmul(
+            x=x,
+            x_stride=stride,
+            y=out,
+            codes=packed.codes,
+            row_scales=packed.scales,
+            order=packed.order,
+            bias=bias,
+            x_scales=x_scales,
+            topk_ids=fused.topk_ids,
+            routes=fused.routes,
+            topk_weights=fused.topk_weights,
+            norm_weight=fused.norm_weight,
+            residual=fused.residual,
+            more_matrices=fused.more_matrices,
+        )
+        if self._sum:
+            self._sum(x=out, y=y)
         return y
 
     def _aligned(self, x: Tensor) -> Tensor:
@@ -90,69 +114,34 @@ class Matmul:
             return x.clone(memory_format=torch.contiguous_format)
         return x
 
-    def _in_steps(self, given: Tensor, stride: int, packed: Packed, bias: Tensor | None, fused: FusedInputs) -> Tensor:
-        problem, steps, layout = self.problem, self._steps, self.problem.layout
-        padded_k, x, x_stride, x_scales = layout.k_tiles * TILE_K, given, stride, None
-        if permute := steps.get("permute"):
-            x, x_stride = given.new_empty(problem.m, padded_k), 2 * padded_k
-            permute(x=given, x_stride=stride, y=x, order=packed.order, topk_ids=fused.topk_ids)
-        elif quantize := steps.get("quantize"):
-            x, x_stride = given.new_empty(problem.m // problem.top_k, padded_k, dtype=torch.uint8), padded_k
-            x_scales = given.new_empty(len(x), 1, dtype=torch.float32)
-            amax = torch.linalg.vector_norm(given, torch.inf) if layout.spec.scheme.per_tensor else None
-            quantize(x=given, x_stride=stride, y=x, x_scales=x_scales, amax=amax)
+    def _prepared(self, x: Tensor, stride: int, packed: Packed, fused: FusedInputs) -> _Activations:
+        """x permuted for act-order, or else quantized."""
+        assert self._prepare is not None
+        problem, layout, padded_k = self.problem, self.problem.layout, self.problem.layout.k_tiles * TILE_K
+        if layout.spec.reordered:
+            y = x.new_empty(problem.m, padded_k)
+            self._prepare(x=x, x_stride=stride, y=y, order=packed.order, topk_ids=fused.topk_ids)
+            return y, 2 * padded_k, None
+        y = x.new_empty(problem.m // problem.top_k, padded_k, dtype=torch.uint8)
+        scales = x.new_empty(len(y), 1, dtype=torch.float32)
+        amax = torch.linalg.vector_norm(x, torch.inf) if layout.spec.scheme.per_tensor else None
+        self._prepare(x=x, x_stride=stride, y=y, x_scales=scales, amax=amax)
+        return y, padded_k, scales
 
-        if dequantize := steps.get("dequantize"):
-            matrix = given.new_empty(layout.n_tiles * TILE_N, padded_k)
-            dequantize(y=matrix, codes=packed.codes, row_scales=packed.scales)
-            x = x.reshape(problem.m, -1)
+    def _cublas(self, given: Tensor, stride: int, packed: Packed, bias: Tensor | None, fused: FusedInputs) -> Tensor:
+        problem, layout = self.problem, self.problem.layout
+        x, _, x_scales = self._prepared(given, stride, packed, fused) if self._prepare else (given, stride, None)
+        if self._dequantize:
+            matrix, x = x.new_empty(layout.n_tiles * TILE_N, layout.k_tiles * TILE_K), x.reshape(problem.m, -1)
+            self._dequantize(y=matrix, codes=packed.codes, row_scales=packed.scales)
             return torch.nn.functional.linear(x, matrix[: problem.n, : x.shape[1]], bias).view(self.shape)
-        if isinstance(self.tiling, Cublas):
-            assert x_scales is not None and packed.scales is not None
-            x, codes = x.view(torch.float8_e4m3fn), packed.codes.view(torch.float8_e4m3fn).view(-1, padded_k)
-            scales = x_scales, packed.scales[None]
-            try:
-                return torch._scaled_mm(x, codes.T, *scales, bias, None, given.dtype, True).view(self.shape)
-            except RuntimeError as error:
-                if not is_refused_shape(error):
-                    raise
-            self._fallback = self._fallback or Matmul(problem, best_gemm(problem, True), x.get_device(), self.shape)
-            return self._fallback._in_steps(given, stride, packed, bias, fused)
-
-        assert isinstance(self.tiling, Gemm)
-        partials = y = given.new_empty(self.shape)
-        if sum_partials := steps.get("sum"):
-            dtype = given.dtype if problem.sum_top_k else torch.float32
-            partials = given.new_empty(problem.m, self.tiling.split_k, problem.n, dtype=dtype)
-        _launch(steps["matmul"], x, x_stride, x_scales, partials, packed, bias, fused)
-        if sum_partials:
-            sum_partials(x=partials, y=y)
-        return y
-
-
-def _launch(
-    launcher: Launcher,
-    x: Tensor,
-    x_stride: int,
-    x_scales: Tensor | None,
-    y: Tensor,
-    packed: Packed,
-    bias: Tensor | None,
-    fused: FusedInputs,
-) -> None:
-    launcher(
-        x=x,
-        x_stride=x_stride,
-        y=y,
-        codes=packed.codes,
-        row_scales=packed.scales,
-        order=packed.order,
-        bias=bias,
-        x_scales=x_scales,
-        topk_ids=fused.topk_ids,
-        routes=fused.routes,
-        topk_weights=fused.topk_weights,
-        norm_weight=fused.norm_weight,
-        residual=fused.residual,
-        more_matrices=fused.more_matrices,
-    )
+        assert x_scales is not None and packed.scales is not None
+        x, codes = x.view(torch.float8_e4m3fn), packed.codes.view(torch.float8_e4m3fn).view(-1, x.shape[1])
+        scales = x_scales, packed.scales[None]
+        try:
+            return torch._scaled_mm(x, codes.T, *scales, bias, None, given.dtype, True).view(self.shape)
+        except RuntimeError as error:
+            if not is_refused_shape(error):
+                raise
+        self._fallback = self._fallback or Matmul(problem, best_gemm(problem, True), x.get_device(), self.shape)
+        return self._fallback(given[..., : self._k], packed, bias, fused)

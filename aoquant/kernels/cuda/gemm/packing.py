@@ -1,4 +1,4 @@
-"""Between a `Weight` and the records that record.cuh draws."""
+"""The packed layout of a `Weight`: the records that record.cuh draws."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from aoquant.kernels.base import Packed
 
 TILE_N, TILE_K = 16, 128  # a record's output rows and input columns
 Element = Enum("Element", "INT4 INT8 FP8 FP4")  # all that record.cuh decodes
+ELEMENTS = [name.lower() for name in Element.__members__]
 ScaleType = Enum("ScaleType", "FLOAT16 BFLOAT16 FLOAT32")
 
 # A matrix of codes, split along every boundary of the layout, and the order of those axes in memory.
@@ -32,7 +33,7 @@ class Layout:
 
     spec: Spec
     n_tiles: int
-    k_tiles: int  # records a tile
+    k_tiles: int  # records for each tile
     group_size: int  # columns that share a scale inside a record; 0 where each row's one scale is kept apart
 
     @staticmethod
@@ -96,10 +97,10 @@ class Layout:
 def pack(weight: Weight) -> Packed:
     """Codes as `[n_tiles, k_tiles, record bytes]`, then row scales and the column order where the layout has them."""
     layout = Layout.of(Spec.of(weight))
-    device, width = weight.codes.device, layout.k_tiles * TILE_K
+    device, padded_k = weight.codes.device, layout.k_tiles * TILE_K
     more_rows = layout.n_tiles * TILE_N - weight.out_features
     sizes, axes = layout.axes
-    codes = pad(weight.codes, (0, width - weight.in_features, 0, more_rows)).reshape(sizes).permute(axes)
+    codes = pad(weight.codes, (0, padded_k - weight.in_features, 0, more_rows)).reshape(sizes).permute(axes)
     if weight.scheme.bits == 4:
         codes = codes[..., 0] | codes[..., 1] << 4
     elif weight.scheme.is_integer:
@@ -108,7 +109,7 @@ def pack(weight: Weight) -> Packed:
 
     row_scales = order = None
     if layout.group_size:
-        source = torch.arange(0, width, layout.group_size, device=device).clamp_(max=weight.in_features - 1)
+        source = torch.arange(0, padded_k, layout.group_size, device=device).clamp_(max=weight.in_features - 1)
         source //= weight.group_size
 
         def by_record(values: Tensor) -> Tensor:
@@ -119,7 +120,7 @@ def pack(weight: Weight) -> Packed:
     else:
         row_scales = pad(weight.scales[:, 0].float(), (0, more_rows))
     if weight.order is not None:
-        inputs = torch.cat([weight.order, torch.arange(weight.in_features, width, dtype=torch.int32, device=device)])
+        inputs = torch.cat([weight.order, torch.arange(weight.in_features, padded_k, dtype=torch.int32, device=device)])
         order = torch.stack([inputs, inputs.argsort().int()])
     return Packed(records, row_scales, None, order)
 

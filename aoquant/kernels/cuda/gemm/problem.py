@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from aoquant.kernels.cuda.gemm.packing import Layout
-from aoquant.kernels.cuda.runtime import Gpu, Struct
+from aoquant.kernels.cuda.runtime import Constant, Gpu, Struct
 
 # One of up to three matrices that are multiplied as if they were stacked, wherever each lies.
 MATRIX = Struct("Matrix", codes="const u8*", row_scales="const float*", bias="const u16*", first_tile="i64")
@@ -76,6 +76,12 @@ class Problem:
     @property
     def prefers_half_sm(self) -> bool:
         return self.gpu.prefers_half_sm(self.hidden_size, self.m)
+
+    @property
+    def config(self) -> dict[str, Constant]:
+        """The members of `Config` that every kernel on packed weights has."""
+        flags = {"MOE": self.num_experts > 0, "GATED": self.gated, "MERGED": self.merged}
+        return {**self.layout.config, **flags, "FP32_TOPK_WEIGHTS": self.fp32_topk_weights}
 
     @property
     def sizes(self) -> dict[str, int]:

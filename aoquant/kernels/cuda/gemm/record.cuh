@@ -1,4 +1,4 @@
-// A record is 16 output rows (a tile) by 128 input columns, stored as the A operands of eight m16n8k16 steps.
+// A record is 16 output rows (a tile) by 128 input columns (a k-tile), as the A fragments of eight m16n8k16 k-steps.
 //
 //   | codes: 16 bytes a lane, so each read is one conflict-free load | scales: 16 a group | zeros: 16 a group |
 //
@@ -9,37 +9,39 @@
 //
 // so one shift and one mask leave a pair of codes in the two halves of a register. packing.py writes this layout.
 //
-// ELEMENT: INT4, INT8, FP8 or FP4.  GROUP: columns that share a scale, or 0 for one scale a row, kept elsewhere.
-// SCALE: the scales' type.  ZEROS: whether zero points are stored.
-// MERGED: the tiles belong to several matrices.
+// Config: ELEMENT, SCALE_TYPE.  GROUP_SIZE: columns that share a scale, or 0 for one scale a row, kept elsewhere.
+// ZERO_POINTS: whether those are stored.  MERGED: the tiles belong to several matrices.
 // ROW_MAJOR: in global memory the lanes' 16 bytes lie in [N, K] order, so that cuBLAS can read them too.
 #pragma once
 #include "ptx.cuh"
 
-constexpr int BITS = Config::ELEMENT == INT4 || Config::ELEMENT == FP4 ? 4 : 8;
-constexpr int GROUPS = Config::GROUP_SIZE ? 128 / (Config::GROUP_SIZE ? Config::GROUP_SIZE : 1) : 0;
-constexpr int GROUP_STEPS = Config::GROUP_SIZE ? Config::GROUP_SIZE / 16 : 8;
+constexpr Element ELEMENT = Config::ELEMENT;
+constexpr ScaleType SCALE_TYPE = Config::SCALE_TYPE;
+constexpr int GROUP_SIZE = Config::GROUP_SIZE, BITS = ELEMENT == INT4 || ELEMENT == FP4 ? 4 : 8;
+constexpr int GROUPS = GROUP_SIZE ? 128 / (GROUP_SIZE ? GROUP_SIZE : 1) : 0;
+constexpr int GROUP_STEPS = GROUP_SIZE ? GROUP_SIZE / 16 : 8;
 constexpr int SCALES_AT = 256 * BITS;
-constexpr int ZEROS_AT = SCALES_AT + GROUPS * (Config::SCALE_TYPE == FLOAT32 ? 64 : 32);
+constexpr int ZEROS_AT = SCALES_AT + GROUPS * (SCALE_TYPE == FLOAT32 ? 64 : 32);
 constexpr int RECORD = ZEROS_AT + GROUPS * Config::ZERO_POINTS * 16;
 constexpr int RECORD_STRIDE = Config::ROW_MAJOR ? 128 : RECORD;
 // In bfloat16, int4 codes are decoded 64 times too small, and their scales make up for it.
-constexpr bool TINY = Config::ELEMENT == INT4 && BF16;
+constexpr bool TINY = ELEMENT == INT4 && BF16;
 // fp8's scales are so small that float16 would round them coarsely, so they take over the codes' factor of 256.
-constexpr bool SHIFTED = Config::ELEMENT == FP8 && Config::GROUP_SIZE && !BF16;
+constexpr bool SHIFTED = ELEMENT == FP8 && GROUP_SIZE && !BF16;
+static_assert(GROUP_SIZE % 16 == 0 && (!GROUP_SIZE || GROUPS * GROUP_SIZE == 128), "a k-step lies in one group");
+static_assert(RECORD % 16 == 0 && (!Config::ROW_MAJOR || RECORD == 16 * 128));
 
-INLINE float share_of(const Args& args, int slot) {
-  return Config::FP32_TOPK_WEIGHTS ? ((const float*)args.topk_weights)[slot] : low(((const u16*)args.topk_weights)[slot]);
+INLINE float topk_weight(const Args& args, int slot) {
+  const void* const all = args.topk_weights;
+  return Config::FP32_TOPK_WEIGHTS ? ((const float*)all)[slot] : low(((const u16*)all)[slot]);
 }
 
 INLINE Matrix matrix_of(const Args& args, int tile) {
-  if (Config::MERGED && tile >= args.more_matrices[0].first_tile) return args.more_matrices[tile >= args.more_matrices[1].first_tile];
+  const Matrix* const more = args.more_matrices;
+  if (Config::MERGED && tile >= more[0].first_tile) return more[tile >= more[1].first_tile];
   return {args.codes, args.row_scales, args.bias, 0};
 }
-struct Tile {
-  const u8* codes;
-  const float* row_scales;
-};
+struct Tile { const u8* codes; const float* row_scales; };
 INLINE Tile tile_at(const Args& args, int tile) {
   const Matrix matrix = matrix_of(args, tile);
   const i64 own = tile - matrix.first_tile;
@@ -50,12 +52,12 @@ INLINE Tile tile_at(const Args& args, int tile) {
 INLINE void copy_record(const Args& args, u32 to, const u8* from, int lane) {
   UNROLL for (int i = 0; i * 512 < RECORD; i++) {
     const int offset = Config::ROW_MAJOR ? (lane / 4 * 2 + i % 2) * args.k_tiles * 128 + i / 2 * 64 + lane % 4 * 16
-                                 : i * 512 + lane * 16;
+                                         : i * 512 + lane * 16;
     if ((i + 1) * 512 <= RECORD || lane * 16 < RECORD % 512) cp_async(to + i * 512 + lane * 16, from + offset);
   }
 }
 
-// A lane's codes for four steps.
+// A lane's codes for four k-steps.
 struct Codes {
   uint4 words[BITS / 4];
 
@@ -74,30 +76,33 @@ struct Group {
 
   INLINE void load(const u8* record, int group, int lane) {
     const int at = group * 8 + lane / 4;
-    if (Config::GROUP_SIZE && Config::SCALE_TYPE == FLOAT32) {
+    if (GROUP_SIZE && SCALE_TYPE == FLOAT32) {
       const float2 both = ((const float2*)(record + SCALES_AT))[at];
-      scale[0] = both.x, scale[1] = both.y;
-    } else if (Config::GROUP_SIZE) {
+      scale[0] = both.x;
+      scale[1] = both.y;
+    } else if (GROUP_SIZE) {
       const u32 both = ((const u32*)(record + SCALES_AT))[at];
-      scale[0] = low<Config::SCALE_TYPE == BFLOAT16>(both), scale[1] = high<Config::SCALE_TYPE == BFLOAT16>(both);
-      head[0] = prmt(both, 0, 0x1010), head[1] = prmt(both, 0, 0x3232);
+      scale[0] = low<SCALE_TYPE == BFLOAT16>(both);
+      scale[1] = high<SCALE_TYPE == BFLOAT16>(both);
+      head[0] = prmt(both, 0, 0x1010);
+      head[1] = prmt(both, 0, 0x3232);
     }
     zeros = Config::ZERO_POINTS ? ((const u16*)(record + ZEROS_AT))[at] : 0x0101 << (BITS - 1);
     UNROLL for (int row = 0; row < 2; row++) {
       if (SHIFTED || TINY) scale[row] *= SHIFTED ? 256 : 64;
-      if (TINY && Config::SCALE_TYPE == BFLOAT16) head[row] = mul2(head[row], 0x42804280);
-      if (SHIFTED || (Config::GROUP_SIZE && Config::SCALE_TYPE != (BF16 ? BFLOAT16 : FLOAT16))) {
+      if (TINY && SCALE_TYPE == BFLOAT16) head[row] = mul2(head[row], 0x42804280);
+      if (SHIFTED || (GROUP_SIZE && SCALE_TYPE != (BF16 ? BFLOAT16 : FLOAT16))) {
         head[row] = pair_of(scale[row], scale[row]);
         const float rest = scale[row] - low(head[row]);
         tail[row] = pair_of(rest, rest);
       }
       const u32 which = row ? 0x4141 : 0x4040;
-      if (Config::ELEMENT == INT8 && BF16) {
+      if (ELEMENT == INT8 && BF16) {
         const float centre = 128 - (int)(zeros >> 8 * row & 255);
         offset[row] = pair_of(centre, centre);
       } else if (TINY) {
         offset[row] = mul2(prmt(zeros, 0, which), 0xff00ff00);
-      } else if (Config::ELEMENT == INT4 && row) {
+      } else if (ELEMENT == INT4 && row) {
         offset[row] = prmt(zeros << 4, 0xd4, which);
       } else {
         offset[row] = prmt(zeros, 0xe4, which);
@@ -106,28 +111,28 @@ struct Group {
   }
 
   INLINE u32 scaled(u32 values, int row) const {
-    constexpr bool ROUNDED = Config::SCALE_TYPE == FLOAT32 || (BF16 && Config::SCALE_TYPE == FLOAT16);
-    return !Config::GROUP_SIZE ? values : ROUNDED ? fma2(values, head[row], mul2(values, tail[row])) : mul2(values, head[row]);
+    constexpr bool ROUNDED = SCALE_TYPE == FLOAT32 || (BF16 && SCALE_TYPE == FLOAT16);
+    return !GROUP_SIZE ? values : ROUNDED ? fma2(values, head[row], mul2(values, tail[row])) : mul2(values, head[row]);
   }
 };
 
 // Two codes as 16-bit floats, less their zero point and without rounding. An integer is written into the mantissa of a
 // power of two, which is then subtracted. A float's bits are moved into place, and a product mends the exponent's bias.
 INLINE u32 decode_pair(u32 word, int h, int row, u32 offset) {
-  if (Config::ELEMENT == INT4) {
+  if (ELEMENT == INT4) {
     const u32 mask = row ? 0x00f000f0 : 0x000f000f;
     // The upper code reaches into bfloat16's exponent, which only a subnormal number bears. 2^127 brings one to 1 / 64.
     if (TINY) return fma2(word >> 8 * h & mask, row ? 0x7d007d00 : 0x7f007f00, offset);
     return add2(mask_xor(word >> 8 * h, mask, row ? 0x54005400 : 0x64006400), offset);
   }
-  if (Config::ELEMENT == INT8) {  // stored in two's complement
+  if (ELEMENT == INT8) {  // stored in two's complement
     word >>= 8 * h;
     if (!BF16) return add2(mask_xor(word, 0x00ff00ff, 0x64806480), offset);
     // bfloat16 has room for seven bits. The eighth lands in an exponent, and turns -128 into -256.
     const u32 values = add2(mask_xor(word, 0x007f007f, 0x43004300), mask_xor(word, 0x00800080, 0xc300c300));
     return Config::ZERO_POINTS ? add2(values, offset) : values;
   }
-  if (Config::ELEMENT == FP8) {
+  if (ELEMENT == FP8) {
     const u32 extended = prmt(word, 0, h ? 0xb391 : 0xa280);
     if (BF16) return mul2(extended * 16 & 0x87f087f0, 0x7b807b80);
     return SHIFTED ? extended * 128 & 0xbf80bf80 : mul2(extended * 128 & 0xbf80bf80, 0x5c005c00);
@@ -137,7 +142,7 @@ INLINE u32 decode_pair(u32 word, int h, int row, u32 offset) {
   return mul2(bits, BF16 ? 0x7e807e80 : 0x74007400);
 }
 
-// The A operand of one step.
+// The A fragment of one k-step.
 template <bool SCALED> INLINE void decode(u32* a, const Codes& codes, const Group& group, int step) {
   UNROLL for (int i = 0; i < 4; i++) {
     const u32 values = decode_pair(codes.word(step, i % 2), i / 2, i % 2, group.offset[i % 2]);

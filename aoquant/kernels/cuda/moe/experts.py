@@ -15,9 +15,8 @@ from aoquant.kernels.cuda.gemm.plan import Tiling
 from aoquant.kernels.cuda.gemm.problem import Problem
 from aoquant.kernels.cuda.runtime import Launch, Source, Struct, bind
 
-MOE_SORT = Source(
-    __file__, "moe_sort", Struct(topk_ids="const i64*", routes="int*", m="int", num_experts="int", max_m_blocks="int")
-)
+_ARGS = Struct(topk_ids="const i64*", routes="int*", m="int", num_experts="int", max_m_blocks="int")
+MOE_SORT = Source(__file__, "moe_sort", _ARGS)
 
 
 def sort_launch(problem: Problem, block_m: int) -> Launch:

@@ -3,6 +3,6 @@
 from aoquant.kernels.cuda.runtime.arguments import Struct
 from aoquant.kernels.cuda.runtime.gpu import Gpu
 from aoquant.kernels.cuda.runtime.launch import Launch, Launcher, TmaBox, bind, on_half_sm
-from aoquant.kernels.cuda.runtime.source import Program, Source
+from aoquant.kernels.cuda.runtime.source import Constant, Program, Source
 
-__all__ = ["Gpu", "Launch", "Launcher", "Program", "Source", "Struct", "TmaBox", "bind", "on_half_sm"]
+__all__ = ["Constant", "Gpu", "Launch", "Launcher", "Program", "Source", "Struct", "TmaBox", "bind", "on_half_sm"]

@@ -46,17 +46,17 @@ def build(program: Program, *more_options: str) -> tuple[bytes, str]:
 
     files, name = program.files(), f"{program.source.name}.cu"
     texts, names = [text.encode() for text in files.values()], [each.encode() for each in files]
-    handle = _checked(nvrtc.nvrtcCreateProgram(files[name].encode(), name.encode(), len(texts), texts, names))
+    handle = checked(nvrtc.nvrtcCreateProgram(files[name].encode(), name.encode(), len(texts), texts, names))
     try:
         options = [option.encode() for option in (*_options(program), *more_options)]
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
-        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(handle)))
-        _checked(nvrtc.nvrtcGetProgramLog(handle, log))
+        log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(handle)))
+        checked(nvrtc.nvrtcGetProgramLog(handle, log))
         text = log.decode(errors="replace").strip("\0\n")
         if status:
             raise RuntimeError(f"NVRTC could not compile {name}: {text}\n{_options(program)}, {dict(program.config)}")
-        code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(handle)))
-        _checked(nvrtc.nvrtcGetCUBIN(handle, code))
+        code = bytearray(checked(nvrtc.nvrtcGetCUBINSize(handle)))
+        checked(nvrtc.nvrtcGetCUBIN(handle, code))
         return bytes(code), text
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
@@ -71,7 +71,7 @@ def _nearest_arch(major: int, minor: int) -> int:
     """The GPU's own architecture or, if NVRTC is older, the nearest lower one of the same major, which also runs."""
     from cuda.bindings import nvrtc
 
-    own, known = 10 * major + minor, _checked(nvrtc.nvrtcGetSupportedArchs())
+    own, known = 10 * major + minor, checked(nvrtc.nvrtcGetSupportedArchs())
     usable = [arch for arch in known if arch == own or (10 * major <= arch < own and arch not in _TEGRA)]
     if not usable:
         version = ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
@@ -79,7 +79,8 @@ def _nearest_arch(major: int, minor: int) -> int:
     return max(usable)
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value from a call to NVRTC or the driver, whose first result is a status."""
     if result[0]:
-        raise RuntimeError(f"NVRTC failed with {result[0].name}")
+        raise RuntimeError(f"CUDA failed with {result[0].name}")
     return result[-1]

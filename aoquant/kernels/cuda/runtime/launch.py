@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from aoquant.kernels.cuda.runtime.compiler import machine_code
+from aoquant.kernels.cuda.runtime.compiler import checked, machine_code
 from aoquant.kernels.cuda.runtime.gpu import Gpu
 from aoquant.kernels.cuda.runtime.source import Program
 
@@ -74,7 +74,7 @@ def _sender(launch: Launch, device: int, buffer: ctypes.Array[ctypes.c_char]) ->
         # The plain launch fails in a thread that has not used CUDA yet, and so has no context.
         if torch._C._cuda_getDevice() != device or launch_kernel(config, function, address, 0)[0]:
             with _context(device):
-                _checked(launch_kernel(config, function, address, 0))
+                checked(launch_kernel(config, function, address, 0))
 
     return send
 
@@ -82,16 +82,12 @@ def _sender(launch: Launch, device: int, buffer: ctypes.Array[ctypes.c_char]) ->
 def _driver_config(launch: Launch) -> Any:
     from cuda.bindings import driver
 
-    attributes = []
-    if launch.program.hopper:
-        attributes.append(pdl := driver.CUlaunchAttribute())
-        pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        pdl.value.programmaticStreamSerializationAllowed = 1
-    if launch.cluster > 1:
-        attributes.append(cluster := driver.CUlaunchAttribute())
-        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        shape = cluster.value.clusterDim
-        shape.x, shape.y, shape.z = launch.cluster, 1, 1
+    pdl, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
+    cluster.id, shape = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster.value.clusterDim
+    shape.x, shape.y, shape.z = launch.cluster, 1, 1
+    attributes = [pdl] * launch.program.hopper + [cluster] * (launch.cluster > 1)
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid[0], launch.grid[1], 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
@@ -100,25 +96,19 @@ def _driver_config(launch: Launch) -> Any:
     return config
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
-    return result[-1]
-
-
 @cache
 def _primary_context(device: int) -> Any:
     from cuda.bindings import driver
 
-    _checked(driver.cuInit(0))
-    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
+    checked(driver.cuInit(0))
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device))))
 
 
 @contextlib.contextmanager
 def _context(device: int) -> Iterator[None]:
     from cuda.bindings import driver
 
-    _checked(driver.cuCtxPushCurrent(_primary_context(device)))
+    checked(driver.cuCtxPushCurrent(_primary_context(device)))
     try:
         yield
     finally:
@@ -143,7 +133,7 @@ def _tensor_map(device: int, box: TmaBox, address: int, stride: int) -> bytes:
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-    return ctypes.string_at(_checked(result).getPtr(), 128)
+    return ctypes.string_at(checked(result).getPtr(), 128)
 
 
 @cache
@@ -152,13 +142,13 @@ def _function(program: Program, device: int) -> Any:
 
     code, attribute = machine_code(program), driver.CUfunction_attribute
     with _context(device):
-        module = _checked(driver.cuModuleLoadData(code))
-        function = _checked(driver.cuModuleGetFunction(module, program.source.function.encode()))
-        static = _checked(driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+        module = checked(driver.cuModuleLoadData(code))
+        function = checked(driver.cuModuleGetFunction(module, program.source.function.encode()))
+        static = checked(driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         # Every kernel asks for the same shared memory carveout: kernels with different ones cannot overlap.
         for name, value in (
             (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, Gpu.of(device).smem_bytes - 1024 - static),
             (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ):
-            _checked(driver.cuFuncSetAttribute(function, name, value))
+            checked(driver.cuFuncSetAttribute(function, name, value))
     return function
