@@ -23,7 +23,7 @@ from aoquant.core.spec import Spec
 from aoquant.hub.atomic import output_path
 from aoquant.models.origin import folder_of
 from aoquant.quantize.calibration import blocks, data
-from aoquant.quantize.report import report
+from aoquant.quantize.report import report, uncalibrated
 
 
 @contextmanager
@@ -69,9 +69,10 @@ def convert(
         with blocks.using_gpu(device != "cpu"):
             plain = partial(loader.load, name, **options)
             model = calibrated.load_and_apply(plain, torchao_config, items, device, move=False, **choices)
-        found = report(model)
-        gaps = [f"{w.name}: {note}" for w in found.weights for note in w.notes if "plain rounding" in note]
-        contents, notes = saver.contents_of(model, source=folder_of(model)), [*found.notes, *gaps]
+        contents, notes = (
+            saver.contents_of(model, source=folder_of(model)),
+            [*report(model).notes, *uncalibrated(model)],
+        )
     notes += saver.write(contents, destination, format, max_shard_size, saver.companions(contents.source))
     return contents.specs, notes
 

@@ -19,8 +19,9 @@ from aoquant.checkpoint.load.loader import load
 from aoquant.embedding.pooling import Recipe, read_recipe
 from aoquant.hub import file_stamps, repo
 from aoquant.hub.tokenizer import check_texts, load_tokenizer
-from aoquant.models.origin import folder_of
+from aoquant.models.origin import folder_of, revision_of
 from aoquant.models.running import evaluating
+from aoquant.models.state import loaded_state
 from aoquant.utils.progress import progress
 from aoquant.utils.texts import numbered
 
@@ -185,11 +186,11 @@ def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
             f"embed got {', '.join(load_options)} with a model that is already loaded. "
             "Options of aoquant.load need the model's name; to quantize this one, call apply_quant."
         )
-    if (known := getattr(model, repo.SOURCE, None)) and Path(known).is_dir():
+    if (known := loaded_state(model).source) and Path(known).is_dir():
         return Path(known)
     if not model.name_or_path:
         return None
-    return folder_of(model) or repo.locate(model.name_or_path, revision=repo.revision_of(model))  # for its error
+    return folder_of(model) or repo.locate(model.name_or_path, revision=revision_of(model))  # for its error
 
 
 def _overridden(recipe: Recipe, pooling: str | None, normalize: bool | None) -> Recipe:

@@ -30,9 +30,11 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_p
 EMBEDDING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 _CONFIG_FILES = (*CONFIG_FILES, "generation_config.json")
 _MODULE_FILES = ("config.json", "model.safetensors")  # in the folder of a pooling or dense module
-SOURCE = "_aoquant_source"  # the attribute in which a loaded model keeps its folder
-STAMPS = "_aoquant_stamps"  # and the one for the stamps that the folder's files had then, by name
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+
+
+class GatedModelError(PermissionError, FileNotFoundError):
+    """A hub model that needs access. Callers may catch it as either of its bases."""
 
 
 class _Patient(tqdm):
@@ -79,12 +81,6 @@ def locate(name: str | os.PathLike[str], *, code: bool = False, **options: Any) 
     return folder
 
 
-def revision_of(model: Any) -> str | None:
-    """The commit on the hub that a model was loaded from, if it was noted."""
-    folder = Path(getattr(model, SOURCE, ""))
-    return folder.name if folder.parent.name == "snapshots" else getattr(model.config, "_commit_hash", None)
-
-
 def weights(name: str | os.PathLike[str], folder: Path, **options: Any) -> Path:
     """The weights file or index in the `folder` that `locate` gave, with all its shards fetched."""
     if Path(name).expanduser().is_dir():
@@ -125,7 +121,7 @@ def _fetch(name: str, patterns: list[str], options: dict[str, Any], required: bo
 
 def _gated(name: str, error: GatedRepoError) -> OSError:
     advice = " ".join(str(error).split())
-    return PermissionError(f"{name} is a gated model. Ask for access on its page, and run `hf auth login`. {advice}")
+    return GatedModelError(f"{name} is a gated model. Ask for access on its page, and run `hf auth login`. {advice}")
 
 
 def stamps(folder: Path) -> dict[str, file_stamps.Stamp]:

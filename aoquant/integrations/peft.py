@@ -17,13 +17,12 @@ from peft.tuners.lora import dora, layer, model, variants
 from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
 from torch import Tensor, nn
 
-from aoquant.models.state import drop_note, method_of, record_notes
+from aoquant.models.state import drop_note, method_of, record_notes, state_of, update_state
 from aoquant.models.structure import float_class
 from aoquant.nn import moe
 from aoquant.nn.tensor import QuantTensor
 from aoquant.quantize import merging
 
-_BEFORE = "_aoquant_unmerged"  # on a merged LoRA layer: the weight as it was, in a tuple so that it is no parameter
 _MERGED = "an adapter was merged into {} weights, which were quantized again: that adds rounding noise"
 _RESCALING = ("awq", "best")
 
@@ -151,7 +150,7 @@ def _merge(original: Any, self: Any, safe_merge: bool = False, adapter_names: li
     setattr(base, name, nn.Parameter(merged, requires_grad=False))
     record_notes(base, [note])
     if not earlier:
-        vars(self)[_BEFORE] = (weight,)
+        update_state(self, unmerged=weight)
     return None
 
 
@@ -160,7 +159,8 @@ def _merge(original: Any, self: Any, safe_merge: bool = False, adapter_names: li
 @_wraps(layer.Linear, "unmerge")
 def _unmerge(original: Any, self: Any) -> None:
     base, name, weight = _target(self)
-    (before,) = vars(self).pop(_BEFORE, [None])
+    before = state_of(self).unmerged
+    update_state(self, unmerged=None)
     if weight is None or not self.merged:
         return original(self)
     if before is None:

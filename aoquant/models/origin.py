@@ -23,7 +23,7 @@ from aoquant.core import lossless
 from aoquant.core.weight import Weight
 from aoquant.hub import file_stamps, repo, tensor_files
 from aoquant.models.key_renaming import Incoming, Match
-from aoquant.models.state import method_of
+from aoquant.models.state import loaded_state, method_of
 from aoquant.models.structure import sites
 from aoquant.nn.tensor import QuantTensor
 
@@ -48,7 +48,7 @@ class Origin:
     @classmethod
     def open(cls, model: Any, folder: Path | None) -> Origin | None:
         """None if the folder's weights are gone, cannot be read, or have been replaced by another model's."""
-        if recorded := getattr(model, repo.SOURCE, None):  # with cache_dir=, the tokenizer's folder has no weights
+        if recorded := loaded_state(model).source:  # with cache_dir=, the tokenizer's folder has no weights
             folder = Path(recorded)
         with suppress(OSError, ValueError):
             if folder:
@@ -144,13 +144,19 @@ class Origin:
         return lossless.recall(weight, self.files.metadata.get(module))
 
 
+def revision_of(model: Any) -> str | None:
+    """The commit on the hub that a model was loaded from, if it was noted."""
+    folder = Path(loaded_state(model).source or "")
+    return folder.name if folder.parent.name == "snapshots" else getattr(model.config, "_commit_hash", None)
+
+
 def folder_of(model: Any, offline: bool = False) -> Path | None:
     """The folder that a model was loaded from, if it can still be found."""
-    known = Path(path) if (path := getattr(model, repo.SOURCE, None)) and Path(path).is_dir() else None
+    known = Path(path) if (path := loaded_state(model).source) and Path(path).is_dir() else None
     # The hub's cache holds only what was asked for so far, which need not include the tokenizer.
     if known and (known.parent.name != "snapshots" or Path(model.name_or_path).is_dir()):
         return known
-    revision = repo.revision_of(model)
+    revision = revision_of(model)
     if not revision and not path and model.name_or_path and (folder := cached_folder(model, offline)):
         return folder
     try:
@@ -161,12 +167,12 @@ def folder_of(model: Any, offline: bool = False) -> Path | None:
 
 def source_folder(model: Any, offline: bool = False) -> Path | None:
     """The folder of the very revision that a model was loaded from, or None if that cannot be told."""
-    name = model.name_or_path
-    if hasattr(model, repo.STAMPS) and not _is_unchanged(model):
+    name, state = model.name_or_path, loaded_state(model)
+    if state.source and state.stamps and not _is_unchanged(model):
         with suppress(OSError, ValueError):
-            if not Origin(model, Path(getattr(model, repo.SOURCE))).fits():  # another model has taken its place
+            if not Origin(model, Path(state.source)).fits():  # another model has taken its place
                 return None
-    if not name or repo.revision_of(model) or hasattr(model, repo.SOURCE) or os.path.isdir(os.path.expanduser(name)):
+    if not name or revision_of(model) or state.source or os.path.isdir(os.path.expanduser(name)):
         return folder_of(model, offline)
     return cached_folder(model, offline)
 
@@ -185,8 +191,9 @@ def cached_folder(model: Any, offline: bool) -> Path | None:
 
 def _is_unchanged(model: Any) -> bool:
     """Whether the weights that `load` read are known to be as they were. Nothing is known of other models."""
-    stamps = {name: stamp for name, stamp in getattr(model, repo.STAMPS, {}).items() if ".safetensors" in name}
-    return bool(stamps) and not file_stamps.changed(Path(getattr(model, repo.SOURCE)), stamps)
+    state = loaded_state(model)
+    stamps = {name: stamp for name, stamp in state.stamps.items() if ".safetensors" in name}
+    return bool(stamps and state.source and not file_stamps.changed(Path(state.source), stamps))
 
 
 def _snapshots_of(model: Any) -> Iterator[Path]:

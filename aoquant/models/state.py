@@ -1,57 +1,128 @@
-"""A model's quantization state: why a weight was skipped, which method or config made it, and notes."""
+"""`State`, the record of what a module's tensors cannot tell: why a weight is float, what made it, where it is from.
+
+A module keeps the fields that differ from their defaults in one attribute, as plain data. So the record follows it
+through copies and pickles, and a pickle of a float model opens without aoquant. A new field needs only a default.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict, TypeVar
 
 from torch import nn
 
-# What the tensors cannot tell is kept on the modules as plain text, so that it follows them through copies and pickles.
-SKIPS, STOCK, NOTES, METHODS = "_aoquant_skips", "_aoquant_stock", "_aoquant_notes", "_aoquant_methods"
+from aoquant.hub.file_stamps import Stamp
+from aoquant.nn.tensor import QuantTensor
+
+Value = TypeVar("Value")
+
+
+class Method(TypedDict):
+    """How a calibration method treated one weight."""
+
+    name: str  # "awq", "gptq" or "best"
+    outcome: str  # in words, for the report
+    fell_back: bool  # whether the weight, or some of its experts, got plain rounding instead
+
+
+@dataclass(frozen=True)
+class State:
+    # Of the module's own parameters, by name
+    skips: Mapping[str, str] = field(default_factory=dict)  # why it is float, where the model's structure does not say
+    torchao_configs: Mapping[str, str] = field(default_factory=dict)  # the repr of the torchao config that made it
+    methods: Mapping[str, Method] = field(default_factory=dict)
+    # Of a LoRA layer
+    unmerged: QuantTensor | None = None  # the weight as it was before an adapter was merged into it
+    # Of a whole model
+    notes: tuple[str, ...] = ()  # remarks for the report, such as what a checkpoint held that is not used
+    source: str | None = None  # the folder that it was loaded from
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)  # of that folder's files then, by name
+    sharded: bool = False  # whether it holds one rank's slices
+
+
+_ATTRIBUTE = "_aoquant_state"
+_DEFAULTS = vars(State())
+
+
+def state_of(module: nn.Module) -> State:
+    """A module's record. Reading it changes nothing."""
+    held = vars(module)
+    old = {new: convert(held[name]) for name, (new, convert) in _OLD_ATTRIBUTES.items() if name in held}
+    return State(**old | held.get(_ATTRIBUTE, {}))
+
+
+def update_state(module: nn.Module, **changes: Any) -> None:
+    """Set some fields of a module's record. A shallow copy of the module keeps the record that it had."""
+    fields = vars(replace(state_of(module), **changes))
+    for name in (_ATTRIBUTE, *_OLD_ATTRIBUTES):
+        vars(module).pop(name, None)
+    if kept := {name: value for name, value in fields.items() if not _is_default(name, value)}:
+        vars(module)[_ATTRIBUTE] = kept
+
+
+def loaded_state(model: Any) -> State:
+    """The record of the model that `load` made, which a wrapper such as PEFT's may hold. Empty for any other model."""
+    states = (state_of(module) for module in model.modules() if vars(module).get("config") is model.config)
+    return next((state for state in states if state.source), State())
 
 
 def record_skip(module: nn.Module, parameter: str, reason: str | None) -> None:
-    """Say why a module's parameter stays float, where the model's structure does not. None takes it back."""
-    _record(module, SKIPS, parameter, reason)
+    """Say why a module's parameter stays float. None takes it back."""
+    update_state(module, skips=_with(state_of(module).skips, parameter, reason))
 
 
-def record_stock(module: nn.Module, parameter: str, config: str | None) -> None:
-    """Say which of torchao's own configs made a parameter."""
-    _record(module, STOCK, parameter, config)
+def record_torchao_config(module: nn.Module, parameter: str, config: str) -> None:
+    update_state(module, torchao_configs=_with(state_of(module).torchao_configs, parameter, config))
 
 
-def stock_config(module: nn.Module, parameter: str) -> str | None:
-    return vars(module).get(STOCK, {}).get(parameter)
-
-
-def record_method(module: nn.Module, parameter: str, method: str, how: str) -> None:
-    """Say which method a parameter was quantized under, and what that came to. Plain rounding needs no record."""
-    _record(module, METHODS, parameter, None if method == "rtn" else f"{method}: {how}")
+def record_method(module: nn.Module, parameter: str, method: Method) -> None:
+    """Say which method a parameter was quantized under. Plain rounding needs no record."""
+    kept = None if method["name"] == "rtn" else method
+    update_state(module, methods=_with(state_of(module).methods, parameter, kept))
 
 
 def method_of(module: nn.Module, parameter: str) -> str | None:
-    return vars(module).get(METHODS, {}).get(parameter, "").partition(":")[0] or None
+    return method["name"] if (method := state_of(module).methods.get(parameter)) else None
 
 
 def record_notes(model: nn.Module, notes: Iterable[str]) -> None:
-    """Add remarks on the model as a whole, such as what a checkpoint held that is not used."""
-    if notes := [*vars(model).get(NOTES, ()), *notes]:
-        vars(model)[NOTES] = notes
+    update_state(model, notes=(*state_of(model).notes, *notes))
 
 
 def drop_note(model: nn.Module, note: str) -> None:
-    if note in (notes := vars(model).get(NOTES, [])):
+    if note in (notes := list(state_of(model).notes)):
         notes.remove(note)
+        update_state(model, notes=tuple(notes))
 
 
 def forget(model: nn.Module) -> None:
-    """Drop all that was recorded, for a model that is float again."""
+    """Drop what was recorded of quantizing, for a model that is float again."""
     for module in model.modules():
-        for kind in (SKIPS, STOCK, NOTES, METHODS):
-            vars(module).pop(kind, None)
+        update_state(module, skips={}, torchao_configs={}, methods={}, notes=())
 
 
-def _record(module: nn.Module, kind: str, parameter: str, text: str | None) -> None:
-    records = {name: old for name, old in vars(module).pop(kind, {}).items() if name != parameter}
-    if records := records | ({} if text is None else {parameter: text}):
-        vars(module)[kind] = records
+def _is_default(name: str, value: object) -> bool:
+    return type(value) is type(_DEFAULTS[name]) and value == _DEFAULTS[name]
+
+
+def _with(records: Mapping[str, Value], parameter: str, value: Value | None) -> dict[str, Value]:
+    others = {name: old for name, old in records.items() if name != parameter}
+    return others if value is None else others | {parameter: value}
+
+
+def _old_method(text: str) -> Method:
+    name, _, outcome = text.partition(": ")
+    return Method(name=name, outcome=outcome, fell_back="plain rounding" in outcome)
+
+
+# The attributes that pickles of 0.1.0 hold, each with its field and the conversion to it
+_OLD_ATTRIBUTES: dict[str, tuple[str, Any]] = {
+    "_aoquant_skips": ("skips", dict),
+    "_aoquant_stock": ("torchao_configs", dict),
+    "_aoquant_methods": ("methods", lambda texts: {name: _old_method(text) for name, text in texts.items()}),
+    "_aoquant_unmerged": ("unmerged", lambda weights: weights[0]),
+    "_aoquant_notes": ("notes", tuple),
+    "_aoquant_source": ("source", str),
+    "_aoquant_sharded": ("sharded", bool),
+}

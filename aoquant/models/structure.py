@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from aoquant.models import families
+from aoquant.models.state import state_of
 from aoquant.models.weight_uses import weights_read
 from aoquant.nn.tensor import QuantTensor
 
@@ -19,7 +20,6 @@ HEAD = "the output head"
 ROUTER = "a router or expert gate"
 TABLE = "an embedding table"
 CONVOLUTION = "a convolution"
-SHARDED = "_aoquant_sharded"  # the attribute that marks a model which holds one rank's slices
 
 
 @dataclass(eq=False)
@@ -97,7 +97,7 @@ def foreign_type(tensor: Tensor) -> str | None:
 
 
 def require_whole(model: nn.Module, done: str) -> None:
-    if any(SHARDED in vars(module) for module in model.modules()):
+    if any(state_of(module).sharded for module in model.modules()):
         raise ValueError(f"this model holds one rank's slices, and cannot be {done}. Start from the whole model.")
 
 

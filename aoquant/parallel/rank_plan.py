@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from aoquant.models.state import record_notes
-from aoquant.models.structure import SHARDED, require_whole
+from aoquant.models.state import record_notes, update_state
+from aoquant.models.structure import require_whole
 from aoquant.nn import moe
 from aoquant.nn.tensor import QuantTensor
 from aoquant.parallel import candidates, collectives
@@ -143,7 +143,8 @@ class Share:
 
         record_notes(self.model, [*dict.fromkeys(notes), *self._left_whole()])
         for part in (self.model, self.model.base_model):
-            vars(part).update({SHARDED: True, "save_pretrained": _refuse_saving})
+            update_state(part, sharded=True)
+            vars(part)["save_pretrained"] = _refuse_saving
         _share_randomness(self.group, self.model.device)
         for sentence in self._left_whole():
             warnings.warn(f"on every rank, {sentence}.", stacklevel=3)

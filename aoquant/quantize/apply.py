@@ -14,7 +14,7 @@ from aoquant import kernels
 from aoquant.core.budget import parse_budget
 from aoquant.core.scheme import Scheme, parse
 from aoquant.models import running
-from aoquant.models.state import forget, method_of, record_method, record_skip, record_stock, stock_config
+from aoquant.models.state import Method, forget, method_of, record_method, record_skip, record_torchao_config, state_of
 from aoquant.models.structure import CONVOLUTION, TABLE, Site, sites
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
@@ -90,7 +90,9 @@ def apply_quant(
         for places, recipe in work:
             for site in places:
                 if not _is_quantized(site):
-                    record_method(site.module, site.parameter, method, _UNCALIBRATED)
+                    record_method(
+                        site.module, site.parameter, Method(name=method, outcome=_UNCALIBRATED, fell_back=True)
+                    )
             _replace(places, recipe, kernel)
             bar.update(places[0].elements)
     warn_of_gaps(choices)
@@ -200,7 +202,8 @@ def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list
 
 
 def _is_done(site: Site, recipe: Recipe, kernel: str | None) -> bool:
-    if torchao_native.is_stock(site.tensor) and stock_config(site.module, site.parameter) == repr(recipe):
+    made_by = state_of(site.module).torchao_configs.get(site.parameter)
+    if torchao_native.is_stock(site.tensor) and made_by == repr(recipe):
         return True
     return checks.is_done(site, recipe) and kernel in (None, getattr(site.tensor, "kernel", None))
 
@@ -221,7 +224,7 @@ def _replace(places: list[Site], recipe: Recipe, kernel: str | None) -> None:
     else:
         shared = torchao_native.quantize(places[0], recipe)
         for site in places:
-            record_stock(site.module, site.parameter, repr(recipe))
+            record_torchao_config(site.module, site.parameter, repr(recipe))
             setattr(site.module, site.parameter, shared)
     for site in places:
         record_skip(site.module, site.parameter, None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from aoquant.models.state import METHODS, NOTES, SKIPS, stock_config
+from aoquant.models.state import Method, state_of
 from aoquant.models.structure import HEAD, Site, foreign_type, lineage, sites
 from aoquant.nn.tensor import QuantTensor
 from aoquant.quantize.report_view import Report, WeightReport
@@ -23,8 +23,18 @@ def report(model: nn.Module) -> Report:
     weights = [_describe(site, first_names.setdefault(id(site.tensor), site.name), model, quantized) for site in found]
     rest = sum(stored_bytes(p) for p in model.parameters() if id(p) not in first_names and not nn.parameter.is_lazy(p))
     before, after = sum(w.bytes_before for w in weights), sum(w.bytes_after for w in weights)
-    notes = dict.fromkeys(note for module in model.modules() for note in vars(module).get(NOTES, ()))
+    notes = dict.fromkeys(note for module in model.modules() for note in state_of(module).notes)
     return Report(weights, before + rest, after + rest, list(notes))
+
+
+def uncalibrated(model: nn.Module) -> list[str]:
+    """A line for each weight that got plain rounding although a method was asked for."""
+    methods = {site.name: state_of(site.module).methods.get(site.parameter) for site in sites(model)}
+    return [f"{name}: {_method_note(method)}" for name, method in methods.items() if method and method["fell_back"]]
+
+
+def _method_note(method: Method) -> str:
+    return f"method {method['name']}: {method['outcome']}"
 
 
 def _scheme(site: Site) -> str | None:
@@ -35,17 +45,18 @@ def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool
     tensor, scheme = torch.empty(0) if nn.parameter.is_lazy(site.tensor) else site.tensor, _scheme(site)
     before, after = tensor.numel() * tensor.element_size(), stored_bytes(tensor)
     kernel, reason, error, notes = None, None, None, []
+    state = state_of(site.module)
     if isinstance(tensor, QuantTensor):
         kernel, after, notes = tensor.kernel, tensor.packed_bytes, list(tensor.notes)
         error = rounding_error(tensor)
-        if how := vars(site.module).get(METHODS, {}).get(site.parameter):
-            notes.append(f"method {how}")
+        if method := state.methods.get(site.parameter):
+            notes.append(_method_note(method))
     elif is_stock(tensor):
-        config = (stock_config(site.module, site.parameter) or "a torchao config").partition("(")[0]
+        config = state.torchao_configs.get(site.parameter, "a torchao config").partition("(")[0]
         kernel, notes = "torchao", [f"made by {config}: torchao's own tensor and kernels run it, not aoquant's"]
     if scheme is None:
         unexplained = "it was not among the weights chosen" if any_quantized else "the model is not quantized"
-        reason = vars(site.module).get(SKIPS, {}).get(site.parameter) or site.caution or site.obstacle or unexplained
+        reason = state.skips.get(site.parameter) or site.caution or site.obstacle or unexplained
     elif kernel and site.obstacle:
         notes.append(f"it may fail to run: {site.obstacle}")
     elif kernel and site.caution:

@@ -107,8 +107,9 @@ def test_offline_with_what_transformers_cached(hub, monkeypatch, tmp_path, by_ke
 @pytest.mark.parametrize("behind_the_gate", ["/", "/resolve/", ".safetensors"])
 def test_a_gated_model_gets_the_hubs_own_advice(hub, behind_the_gate):
     hub.gated = lambda path: behind_the_gate in path
-    with pytest.raises(OSError, match=f"gated model.*{ADVICE}"):
+    with pytest.raises(PermissionError, match=f"gated model.*{ADVICE}") as caught:
         aoquant.load(NAME)
+    assert isinstance(caught.value, FileNotFoundError)
 
 
 def test_a_name_that_the_hub_does_not_have(hub):

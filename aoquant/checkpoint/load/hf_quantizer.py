@@ -29,6 +29,7 @@ from aoquant.core.scheme import Scheme
 from aoquant.formats import Format
 from aoquant.hub import file_stamps, limits, repo, thread_safety
 from aoquant.hub.tensor_files import CheckpointError, Files, open_paths
+from aoquant.models.state import update_state
 from aoquant.parallel.rank_plan import Share
 from aoquant.quantize.apply import apply_quant, parse_recipes
 from aoquant.quantize.selection import Patterns
@@ -182,8 +183,7 @@ class Quantizer(HfQuantizer):
             if isinstance(part, PreTrainedModel):
                 vars(part.config).pop("quantization_config", None)
         model._weight_conversions = self.conversions
-        setattr(model, repo.SOURCE, str(self.folder))
-        setattr(model, repo.STAMPS, self.stamps)
+        update_state(model, source=str(self.folder), stamps=self.stamps)
         callbacks.model_quantized()
         if self.share:
             self.share.connect()

@@ -13,7 +13,7 @@ from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 from aoquant.models import running
-from aoquant.models.state import record_method, record_notes, record_skip
+from aoquant.models.state import Method, record_method, record_notes, record_skip
 from aoquant.models.structure import Site, sites
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
@@ -132,15 +132,16 @@ class Calibration:
             if not folded[name].isfinite().all():
                 raise ValueError(f"scaling takes {name} out of the range of {old.dtype}. Use method='gptq'")
         for name, site in own.items():
-            notes[name] = f"calibrated on {self.tokens:,} tokens"
+            outcome = f"calibrated on {self.tokens:,} tokens"
             if unseen := fitting.unseen.get(name):
-                notes[name] += f", but {numbered('expert', unseen)} saw none and got plain rounding"
-            if name not in fitting.weights:
+                outcome += f", but {numbered('expert', unseen)} saw none and got plain rounding"
+            if rounded := name not in fitting.weights:
                 stack = fitting.block.get_parameter(name).data.reshape(-1, *site.tensor.shape[-2:])
                 matrices = stack.mT if site.transposed else stack
                 fitting.weights[name] = [round_to_nearest(matrix, self.work[site]) for matrix in matrices]
                 cause = "no token reached it" if site.tensor.ndim == 2 else "its routing cannot be followed"
-                notes[name] = f"plain rounding, as {cause}"
+                outcome = f"plain rounding, as {cause}"
+            notes[name] = Method(name=self.method, outcome=outcome, fell_back=rounded or bool(unseen))
         return BlockResult(folded, fitting.weights, notes)
 
     def _commit(self, block: nn.Module, own: Mapping[str, Site], result: BlockResult, kernel: str | None) -> None:
@@ -159,7 +160,7 @@ class Calibration:
                 if isinstance(value, QuantTensor):
                     layer.install(module, parameter, value)
                     record_skip(module, parameter, None)
-                    record_method(module, parameter, self.method, result.notes[name])
+                    record_method(module, parameter, result.notes[name])
                 else:
                     setattr(module, parameter, value)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 from aoquant.formats import bits
+from aoquant.models.state import Method
 from aoquant.models.structure import Site
 
 _BYTES_A_GROUP = 4  # a float32 scale, or a 16-bit one and a zero point
@@ -23,7 +24,7 @@ class BlockResult:
 
     folded: dict[str, Tensor]  # float parameters that took in scales
     weights: dict[str, list[Weight]]  # one for each expert
-    notes: dict[str, str]
+    notes: dict[str, Method]
 
     def to_entry(self) -> dict[str, Any]:
         weights = {name: list(map(_packed, stack)) for name, stack in self.weights.items()}
