@@ -1,94 +1,168 @@
-"""32 clients at once against `aoquant serve`: its batches, its memory, and whether each answer is the one given alone.
+"""The speed of `aoquant serve` under load, with random weights, and transformers' `generate_batch` beside it.
 
-python -m benchmarks.serving --torchao-config int8wo --dtype float32 --kernel reference
+    python -m benchmarks.serving [--shape llama-3-8b] [--torchao-config int4wo-128] [--peer] [--output FILE]
+
+Prompts have 200 to 1,000 random tokens and share no prefix. Answers have 50 to 400, and are greedy and streamed, over
+HTTP on loopback. Each client sends its next request when the last has ended. `--simulate` needs no GPU: the model's
+steps only take an H100's time, so what it measures is the server's own work.
 """
 
 import argparse
+import asyncio
+import json
+import random
 import re
 import statistics
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import partial
+from contextlib import closing, contextmanager
+from importlib.metadata import version
+from pathlib import Path
 
-import openai
 import psutil
 
-CLIENTS = 32
-TOPICS = ["rain", "the moon", "bread", "a cat", "the Roman empire", "sorting a list in Python", "tea", "jazz"]
-BAD = [{"temperature": -1}, {"logprobs": True}, {"max_tokens": 10**6}, {"model": "another"}, {"user": "a" * 5_000_000}]
+from aoquant.models.shapes import SHAPES
+
+PROMPT_TOKENS, ANSWER_TOKENS = (200, 1000), (50, 400)
+WARM_UP = {1: 2, 8: 8, 64: 64}  # clients: requests
+LOADS = {1: 6, 8: 40, 64: 192}
+TINY = SHAPES["llama-3-8b"] | {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 1024}
 
 
-def ask(client, model, most, turn, number):
-    """The answer and its tokens, or the status of a refusal. Every fourth request is bad, and every other streams."""
-    text = f"Question {turn}.{number}: tell me about {TOPICS[(number // 4 + turn) % len(TOPICS)]}" + ", please" * (
-        number % 5
-    )
-    request = {"model": model, "messages": [{"role": "user", "content": text}], "temperature": 0}
-    request |= {"max_tokens": most - number % (most // 2)} | (BAD[number // 4 % len(BAD)] if number % 4 == 3 else {})
-    try:
-        if number % 2:
-            *chunks, last = client.chat.completions.create(
-                **request, stream=True, stream_options={"include_usage": True}
+def random_prompt(rng, vocab_size):
+    return [rng.randrange(vocab_size) for _ in range(rng.randint(*PROMPT_TOKENS))]
+
+
+def random_request(rng, vocab_size):
+    """Its bytes, and how many tokens it asks for."""
+    fields = {"prompt": random_prompt(rng, vocab_size), "max_tokens": rng.randint(*ANSWER_TOKENS), "temperature": 0}
+    body = json.dumps(fields | {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
+    return (head + body).encode(), fields["max_tokens"]
+
+
+async def client(port, requests):
+    """The seconds to the first token, and the reply, of each request that it takes. It parses nothing meanwhile."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=1 << 24)
+    results = []
+    with closing(writer):
+        for data, max_tokens in requests:
+            start = time.perf_counter()
+            writer.write(data)
+            if not (head := await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200"):
+                raise RuntimeError(f"the server refused a request: {head + await reader.read(1000)}")
+            first = await reader.readuntil(b"\n\n")
+            wait = time.perf_counter() - start
+            results.append((wait, first + await reader.readuntil(b"\r\n0\r\n\r\n"), max_tokens))
+    return results
+
+
+def tokens_of(reply, max_tokens):
+    *events, last = map(json.loads, re.findall(rb"^data: (\{.*)$", reply, re.MULTILINE))
+    usage = last.get("usage")
+    if not usage or usage["completion_tokens"] != max_tokens or usage["prompt_tokens_details"]["cached_tokens"]:
+        raise RuntimeError(f"a request for {max_tokens} tokens, with no cached prefix, ended with {last}")
+    if (words := sum(len(event["choices"][0]["text"].split()) for event in events)) != max_tokens:
+        raise RuntimeError(f"an answer of {max_tokens} tokens, which are a word each, came as {words} words")
+    return usage["completion_tokens"]
+
+
+async def measure(port, process, clients, requests):
+    queue, cpu_before, start = iter(requests), sum(process.cpu_times()[:2]), time.perf_counter()
+    results = [each for own in await asyncio.gather(*(client(port, queue) for _ in range(clients))) for each in own]
+    seconds, cpu = time.perf_counter() - start, sum(process.cpu_times()[:2]) - cpu_before
+    tokens = sum(tokens_of(reply, max_tokens) for _, reply, max_tokens in results)
+    waits = [1e3 * wait for wait, *_ in results]
+    return {
+        "clients": clients,
+        "requests": len(results),
+        "tokens/s": round(tokens / seconds, 1),
+        "median first token, ms": round(statistics.median(waits), 1),
+        "worst first token, ms": round(max(waits), 1),
+        "server's CPU time a token, us": round(1e6 * cpu / tokens, 1),  # with a GPU, much of it is waiting
+    }
+
+
+def child(role, args):
+    return [sys.executable, "-m", "benchmarks.serving_models", role, args.shape, args.device]
+
+
+@contextmanager
+def server(args):
+    """Its process and port, and what it says of itself."""
+    line = [*child("simulate" if args.simulate else "serve", args), "--torchao-config", args.torchao_config]
+    start, log = time.perf_counter(), ""
+    with subprocess.Popen(
+        [*line, "--max-length", "2048", "--max-batch-size", "64"], stderr=subprocess.PIPE, text=True
+    ) as process:
+
+        def show_log():
+            sys.stderr.writelines(row for row in process.stderr if not row.endswith('HTTP/1.1" 200\n'))
+
+        try:
+            while not (found := re.search(r"^Serving .*:(\d+)/v1 .*?\(path (\S+):", log, re.MULTILINE)):
+                if not (row := process.stderr.readline()):
+                    sys.exit("the server did not start")
+                print(row, end="", file=sys.stderr)
+                log += row
+            threading.Thread(target=show_log, daemon=True).start()
+            facts = {"device": re.search("^device: (.*)", log, re.MULTILINE)[1], "path": found[2]}
+            yield (
+                psutil.Process(process.pid),
+                int(found[1]),
+                facts | {"start, s": round(time.perf_counter() - start, 1)},
             )
-            return "".join(chunk.choices[0].delta.content for chunk in chunks), last.usage.completion_tokens
-        reply = client.chat.completions.create(**request)
-        return reply.choices[0].message.content, reply.usage.completion_tokens
-    except openai.APIStatusError as error:
-        return error.status_code, 0
+        finally:
+            process.terminate()
+            process.wait()
 
 
-def measure(client, health, process, args):
-    def memory():
-        time.sleep(1)
-        return f"{process.memory_info().rss / 1e6:,.0f} MB resident"
-
-    print(f"before: {memory()}", flush=True)
-    for turn in range(args.rounds):
-        one, sizes, start = partial(ask, client, args.model, args.max_tokens, turn), [], time.perf_counter()
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            futures = [pool.submit(one, number) for number in range(CLIENTS)]
-            while wait(futures, 0.1).not_done:
-                sizes.append(health()["running"])
-        together, seconds = [future.result() for future in futures], time.perf_counter() - start
-        tokens, batch = (
-            sum(count for _, count in together),
-            f"{statistics.mean(sizes):.1f} on average, {max(sizes)} at most",
-        )
-        print(f"round {turn + 1}: {tokens / seconds:.1f} tokens/s, batches of {batch}; then {memory()}", flush=True)
-    start = time.perf_counter()
-    alone = [one(number) for number in range(CLIENTS)]
-    print(f"one at a time: {sum(count for _, count in alone) / (time.perf_counter() - start):.1f} tokens/s")
-    same = [mine == other for mine, other in zip(together, alone, strict=True) if mine[1]]
-    print(
-        f"the same as alone: {sum(same)} of {len(same)}; refused: {[status for status, count in together if not count]}"
+def peer(args):
+    try:
+        done = subprocess.run(child("peer", args), stdout=subprocess.PIPE, text=True, timeout=args.peer_timeout)
+    except subprocess.TimeoutExpired:
+        return {"error": f"it had not finished after {args.peer_timeout} s"}
+    return (
+        {"error": f"it ended with status {done.returncode}"}
+        if done.returncode
+        else json.loads(done.stdout.splitlines()[-1])
     )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.", allow_abbrev=False)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--max-tokens", type=int, default=24)
-    args, flags = parser.parse_known_args()
-    line = [sys.executable, "-m", "aoquant", "serve", "--model", args.model, "--port", "0", *flags]
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            for row in server.stderr:
-                print(row, end="")
-                if found := re.search(r" at (http://\S+)/v1 ", row):
-                    break
-            else:
-                sys.exit("the server did not start")
-            threading.Thread(target=server.stderr.read, daemon=True).start()
-            http = openai.DefaultHttpxClient(trust_env=False)
-            client = openai.OpenAI(base_url=f"{found[1]}/v1", api_key="none", max_retries=0, http_client=http)
-            measure(client, lambda: http.get(f"{found[1]}/health").json(), psutil.Process(server.pid), args)
-        finally:
-            server.terminate()
-            server.wait()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shape", choices=[*SHAPES, "tiny"], default="llama-3-8b")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--torchao-config", default="int4wo-128")
+    parser.add_argument("--simulate", action="store_true", help="sleep for an H100's steps, with no model")
+    parser.add_argument("--peer", action="store_true", help="then run transformers' generate_batch in bfloat16")
+    parser.add_argument("--peer-timeout", type=float, default=120, metavar="SECONDS")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "serving.json")
+    args = parser.parse_args()
+    if args.simulate:
+        args.shape, args.device = "tiny", "cpu"
+    rng, vocab_size = random.Random(0), SHAPES.get(args.shape, TINY)["vocab_size"]
+    results = {name: version(name) for name in ("torch", "transformers")}
+    results |= {"shape": args.shape, "scheme": args.torchao_config}
+
+    def record(name, figures):
+        results[name] = figures
+        print(f"{name}: {figures}", flush=True)
+        args.output.write_text(json.dumps(results, indent=1) + "\n")
+
+    with server(args) as (process, port, facts):
+        record("server", facts)
+        for load in (WARM_UP, LOADS):
+            for clients, count in load.items():
+                requests = [random_request(rng, vocab_size) for _ in range(count)]
+                figures = asyncio.run(measure(port, process, clients, requests))
+                if load is LOADS:
+                    record(f"{clients} at once", figures)
+    if args.peer:
+        record("generate_batch", peer(args))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def create_app(worker: Generation | Embedding, name: str, *, api_key: str | None
 
 class _Routes:
     def __init__(self, worker: Generation | Embedding, name: str, api_key: str | None, max_request_bytes: int) -> None:
-        self._worker, self._name, self._key, self._most_bytes = worker, name, api_key, max_request_bytes
+        self._worker, self._name, self._key, self._max_bytes = worker, name, api_key, max_request_bytes
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "aoquant"}
         self._card["max_model_len"] = worker.max_length
         # Parsing and tokenizing would hold up the streams, and a tokenizer encodes for one thread at a time.
@@ -114,15 +114,13 @@ class _Routes:
         self._worker.close(job)
 
     async def _read(self, request: Request) -> bytes:
-        message = (
-            f"the request is larger than this server's --max-request-bytes, {self._most_bytes}. Send less at once."
-        )
-        if int(request.headers.get("content-length", 0)) > self._most_bytes:
+        message = f"the request is larger than this server's --max-request-bytes, {self._max_bytes}. Send less at once."
+        if int(request.headers.get("content-length", 0)) > self._max_bytes:
             raise ApiError(413, message, code="request_too_large")
         data = bytearray()
         async for chunk in request.stream():
             data += chunk
-            if len(data) > self._most_bytes:
+            if len(data) > self._max_bytes:
                 raise ApiError(413, message, code="request_too_large")
         return bytes(data)
 

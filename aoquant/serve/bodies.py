@@ -10,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from aoquant.serve.errors import ApiError
 
-MOST_CHOICES = 128  # prompts times `n`, in one request
-MOST_INPUTS = 2048
+MAX_CHOICES = 128  # prompts times `n`, in one request
+MAX_INPUTS = 2048
 # They serve OpenAI's own bookkeeping, or matter only beside a field that is refused.
 _IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
@@ -107,7 +107,7 @@ class Generating(Body):
     top_k: int | None = Field(None, ge=-1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = None
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     stop: Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=32), BeforeValidator(_stops)] = []
     ignore_eos: bool = False
     stream: bool = False
@@ -136,7 +136,7 @@ class Completion(Generating):
 
 
 class Embeddings(Body):
-    input: Annotated[list[Any], Field(max_length=MOST_INPUTS), BeforeValidator(_texts_or_ids)]
+    input: Annotated[list[Any], Field(max_length=MAX_INPUTS), BeforeValidator(_texts_or_ids)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
     truncate_prompt_tokens: int | None = Field(None, ge=-1)

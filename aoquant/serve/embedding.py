@@ -8,27 +8,27 @@ from aoquant.embedding.embedder import Embedder
 from aoquant.engine import causal
 from aoquant.serve import bodies
 from aoquant.serve.errors import ApiError, not_finite, too_long
-from aoquant.serve.worker import Job, Row, Worker, check_ids
+from aoquant.serve.worker import MAX_PADDED_TOKENS, Job, Row, Worker, check_ids
 
 _SPARE_TOKENS = 256  # between those that are kept and the cut, which changes the tokens next to it
 _TOKEN_CHARACTERS = 8  # few texts average more
 
 
 class Embedding(Worker[Row]):
-    """Sends each row's job `(index, vector)`."""
+    """The worker for an embedding model. Each row's job gets `(index, vector)`."""
 
     def __init__(self, embedder: Embedder, *, max_batch_size: int, max_requests: int) -> None:
         super().__init__(embedder.limit, max_batch_size, max_requests)
-        self._embedder, self._vocabulary = embedder, causal.vocabulary(embedder.body)
-        self.width = embedder.width()
+        self._embedder, self._vocab_size = embedder, causal.vocabulary(embedder.body)
+        self.dimensions = embedder.width()
 
-    def warm_up(self) -> None:
+    def _probe(self) -> None:
         self._embedder.width()
 
     def rows(self, job: Job, body: bodies.Embeddings) -> tuple[list[Row], int]:
         """A row for each input, and how many tokens they have."""
-        if (body.dimensions or 0) > self.width:
-            raise ApiError(400, f"dimensions: this model's vectors have only {self.width}.", "dimensions")
+        if (body.dimensions or 0) > self.dimensions:
+            raise ApiError(400, f"dimensions: this model's vectors have only {self.dimensions}.", "dimensions")
         cut = self.max_length if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
         least = max(self._embedder.tokenizer.num_special_tokens_to_add(), self._embedder.first) + 1
         if cut is not None and not least <= cut <= self.max_length:
@@ -53,7 +53,7 @@ class Embedding(Worker[Row]):
             raise too_long(f"{param} has more than {cut or self.max_length} tokens. {remedy}", param)
         if len(ids) <= self._embedder.first:
             raise ApiError(400, f"{param} has no tokens.", param)
-        check_ids(ids, self._vocabulary, param)
+        check_ids(ids, self._vocab_size, param)
         return ids
 
     def _enough_of(self, text: str, limit: int) -> str:
@@ -72,10 +72,14 @@ class Embedding(Worker[Row]):
         (empty,) = self._embedder.tokenize([""], self.max_length)
         return {*empty} & {*self._embedder.tokenizer.all_special_ids} <= {*ids[: len(empty)], *ids[-len(empty) :]}
 
-    def _work(self, batch: list[Row], may_grow: bool) -> None:
+    def _has_room(self, batch: list[Row], row: Row) -> bool:
+        padded = (len(batch) + 1) * max(len(each.tokens) for each in (*batch, row))
+        return not batch or (super()._has_room(batch, row) and padded <= MAX_PADDED_TOKENS)
+
+    def _step(self, batch: list[Row]) -> None:
         for row, vector in zip(batch, self._embedder.forward([row.tokens for row in batch]), strict=True):
             row.done = True
             if np.isfinite(vector).all():
-                row.job.send((row.index, vector))
+                row.job.call_soon(row.job.put, (row.index, vector))
             else:
                 row.job.fail(not_finite())

@@ -1,78 +1,54 @@
-"""Completions: a request as rows, and batches of rows through the decoder.
+"""Completions: a request as sequences, and continuous batching of these through the engine.
 
-A decoder's batch is fixed. So that nobody waits for a long answer to end, a batch is given up when other rows could
-join it or half of it is idle, and its live rows are read again, with their answers so far, as prompts of the next.
+The model's thread only runs steps. It hands each step's tokens to the event loop at once, which makes text of them.
 """
 
 from __future__ import annotations
 
 import inspect
-import time
 import warnings
-from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from aoquant.engine import causal, settings
 from aoquant.engine.batch_invariance import why_not_batched
 from aoquant.engine.chat import chat_text, end_tokens
-from aoquant.engine.decoder import RowDecoder
-from aoquant.engine.sampler import NOT_FINITE
-from aoquant.engine.settings import Sampling, Settings
+from aoquant.engine.engine import Engine
+from aoquant.engine.pages import PAGE_SIZE, pages_for
+from aoquant.engine.request import Request, Sampling
 from aoquant.serve import bodies
-from aoquant.serve.errors import ApiError, not_finite, too_long
+from aoquant.serve.answer import Answer, deliver
+from aoquant.serve.errors import ApiError, too_long
 from aoquant.serve.text import TextStream
-from aoquant.serve.worker import Job, Row, Worker, check_ids, live
+from aoquant.serve.worker import MAX_PADDED_TOKENS, Job, Worker, check_ids
 
-_PATIENCE = 3  # a batch is kept for this many times as long as its prompts took to read, which bounds the waste
+_BATCH_SIZE, _PAGED_GPU_BATCH_SIZE = 16, 64  # the defaults
+_CPU_CACHED_SEQUENCES = 2  # a CPU's memory is shared with other programs, so it keeps few prefixes
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _LONG_TOKEN = 16  # characters; few texts average more
 
 
-class Piece(NamedTuple):
-    """More text of one choice. Its last piece has the reason for its end, and its length in tokens."""
-
-    choice: int
-    text: str
-    finish_reason: str | None = None
-    tokens: int = 0
-
-
-@dataclass(eq=False)
-class Answer(Row):
-    """`tokens` is the prompt, and grows."""
-
-    most: int
-    ends: frozenset[int]
-    sampling: Sampling
-    text: TextStream
-    made: int = 0
-
-    def add(self, token: int) -> None:
-        if token == NOT_FINITE:
-            return self.job.fail(not_finite())
-        self.tokens.append(token)
-        self.made += 1
-        text = "" if token in self.ends else self.text.add(token)
-        stopped = token in self.ends or self.text.stopped
-        if stopped or self.made == self.most:
-            self.done = True
-            self.job.send(Piece(self.index, text + self.text.rest(), "stop" if stopped else "length", self.made))
-        elif text:
-            self.job.send(Piece(self.index, text))
-
-
 class Generation(Worker[Answer]):
+    """The worker for a causal language model. A `max_batch_size` of None is chosen to suit the runner."""
+
     def __init__(
-        self, model: Any, tokenizer: Any, *, max_length: int, max_batch_size: int, max_requests: int, compile: bool
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        max_length: int,
+        max_batch_size: int | None,
+        max_requests: int,
+        compile: bool,
     ) -> None:
-        self.decoder = RowDecoder(model, max_length, compile=compile)
-        if max_batch_size > 1 and (obstacle := why_not_batched(model, self.decoder.max_length)):
-            warnings.warn(f"{obstacle}, so the server runs one sequence at a time.", stacklevel=2)
-            max_batch_size = 1
-        super().__init__(self.decoder.max_length, max_batch_size, max_requests)
-        self._tokenizer, self._vocabulary = tokenizer, causal.vocabulary(model)
-        self._ends = frozenset(end_tokens(model, tokenizer))
+        causal.check_model(model)
+        max_length = min(max_length, causal.length_limit(model.config) or max_length)
+        self._model = model  # the engine does not keep it alive
+        self.engine = _engine_for(model, max_length, max_batch_size, compile)
+        super().__init__(max_length, self.engine.limits.max_num_seqs, max_requests)
+        self._answers: dict[Request, Answer] = {}  # of the requests that are in the engine
+        self._tokenizer, self._vocab_size = tokenizer, causal.vocabulary(model)
+        self._eos_token_ids = frozenset(end_tokens(model, tokenizer))
         self._special = {str(token): id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         config = vars(model.generation_config)
         lacking = [*settings.unsupported(config), *["min_new_tokens"] * bool(config.get("min_new_tokens"))]
@@ -87,30 +63,38 @@ class Generation(Worker[Answer]):
         tokenizer("")  # the first call resets what the tokenizer's file says, which must not happen beside a decode
 
     def warm_up(self) -> None:
-        # A static cache is made for the largest batch so far, and each growth would throw every graph away.
-        size = 1 if self.decoder.path == "plain" else self.max_batch_size
-        list(self.decoder.columns([[0]] * size, Settings(min(2, self.max_length - 1))))
+        """Do now what the first requests would wait for, and raise if the model cannot run."""
+        with self.engine.running():
+            self._probe()  # first, since a runner that cannot run gives way to the next only in a step
+            self.engine.warm_up()
+
+    def run(self) -> None:
+        with self.engine.running():
+            if self.engine.runner.paged:
+                self.engine.warm_up()  # reserved pages last only as long as `running`
+            super().run()
 
     def rows(self, job: Job, body: bodies.Chat | bodies.Completion) -> tuple[list[Answer], int]:
         """A row for each choice, and how many tokens the prompts have."""
         chat = isinstance(body, bodies.Chat)
         param, given = ("messages", [self._chat(body)]) if isinstance(body, bodies.Chat) else ("prompt", body.prompt)
-        if len(given) * body.n > bodies.MOST_CHOICES:
+        if len(given) * body.n > bodies.MAX_CHOICES:
             message = (
-                f"{len(given)} prompts with n={body.n} make over {bodies.MOST_CHOICES} choices. Send fewer at once."
+                f"{len(given)} prompts with n={body.n} make over {bodies.MAX_CHOICES} choices. Send fewer at once."
             )
             raise ApiError(400, message, param)
         prompts = [self._encode(prompt, param, add_special_tokens=not chat) for prompt in given]
         # A special token leaves no text for its stop string to match.
         stop_tokens = {self._special[stop] for stop in body.stop if stop in self._special}
-        ends = frozenset(stop_tokens if body.ignore_eos else stop_tokens | self._ends)
+        eos_token_ids = frozenset(stop_tokens if body.ignore_eos else stop_tokens | self._eos_token_ids)
         rows: list[Answer] = []
         for prompt in prompts:
-            most, sampling = self._settings(body, len(prompt), param)
+            max_tokens, sampling = self._settings(body, len(prompt), param)
             for choice in range(body.n):
                 own = replace(sampling, seed=None if body.seed is None else hash((body.seed % 2**64, choice)))
+                request = Request(list(prompt), max_tokens, own, eos_token_ids)
                 text = TextStream(self._tokenizer, body.stop, [] if chat else prompt)
-                rows.append(Answer(job, len(rows), list(prompt), most, ends, own, text))
+                rows.append(Answer(job, len(rows), request.tokens, request, text, counts_prompt=not choice))
         return rows, sum(map(len, prompts))
 
     def _chat(self, body: bodies.Chat) -> str:
@@ -143,46 +127,73 @@ class Generation(Worker[Answer]):
             prompt = ids
         if not prompt:
             raise ApiError(400, "the prompt is empty.", param)
-        check_ids(prompt, self._vocabulary, param)
+        check_ids(prompt, self._vocab_size, param)
         return prompt
 
     def _settings(self, body: bodies.Chat | bodies.Completion, length: int, param: str) -> tuple[int, Sampling]:
-        most = getattr(body, "max_completion_tokens", None) or body.max_tokens
-        if length + (most or 1) > self.max_length:
+        max_tokens = getattr(body, "max_completion_tokens", None) or body.max_tokens
+        if length + (max_tokens or 1) > self.max_length:
             raise too_long(
-                f"the prompt's {length} tokens and {most or 1!s:.30} new exceed this server's {self.max_length}. "
-                f"Shorten the prompt{', or lower max_tokens' * bool(most)}.",
+                f"the prompt's {length} tokens and {max_tokens or 1!s:.30} new exceed this server's {self.max_length}. "
+                f"Shorten the prompt{', or lower max_tokens' * bool(max_tokens)}.",
                 param,
             )
-        if most is None and isinstance(body, bodies.Completion):
-            most = min(_COMPLETION_TOKENS, self.max_length - length)
+        if max_tokens is None and isinstance(body, bodies.Completion):
+            max_tokens = min(_COMPLETION_TOKENS, self.max_length - length)
         asked = body.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty"}, exclude_none=True)
-        asked |= {"max_new_tokens": most} if most else {}
+        asked |= {"max_new_tokens": max_tokens} if max_tokens else {}
         asked |= {"do_sample": True} if body.n > 1 else {}
         wanted = settings.resolve(settings.merge(self._defaults, asked), length, self.max_length)
-        assert isinstance(wanted.sampling, Sampling)
         return wanted.max_new_tokens, wanted.sampling
 
-    def _work(self, batch: list[Answer], may_grow: bool) -> None:
-        size = self._padded(len(batch))
-        spare = size - len(batch)
-        room = self.max_length - max(len(row.tokens) for row in batch)
-        sampling = (*(row.sampling for row in batch), *[Sampling()] * spare)
-        wanted = Settings(min(room, max(row.most - row.made for row in batch)), sampling=sampling)
-        began, reading = time.monotonic(), None
-        with closing(self.decoder.columns([row.tokens for row in batch] + [[0]] * spare, wanted)) as columns:
-            for column in columns:
-                elapsed = time.monotonic() - began
-                reading = reading or elapsed
-                for row, token in zip(batch, column, strict=False):
-                    if row.live:
-                        row.add(token)
-                if not (left := live(batch)):
-                    return
-                regroup = 2 * self._padded(len(left)) <= size or (may_grow and self._can_grow(left))
-                if regroup and elapsed >= _PATIENCE * reading:
-                    return
+    def _step(self, batch: list[Answer]) -> None:
+        engine, answers = self.engine, self._answers
+        for request in [request for request, answer in answers.items() if not answer.live]:
+            engine.cancel(request)
+            del answers[request]
+        for answer in batch:
+            if answer.request not in answers and answer.live:
+                answers[answer.request] = answer
+                engine.add(answer.request)
+        if not (changed := engine.step()):
+            return
+        outputs = [(answers[request], request.tokens[-1], request.finish_reason) for request in changed]
+        for request in changed:
+            if request.finish_reason:
+                answers.pop(request).done = True
+        batch[0].job.call_soon(deliver, outputs)
 
-    def _padded(self, count: int) -> int:
-        """Each batch size has graphs of its own, so there are few sizes wherever there are graphs."""
-        return count if self.decoder.path == "plain" else min(1 << (count - 1).bit_length(), self.max_batch_size)
+    def _drop_batch(self) -> None:
+        for request, answer in self._answers.items():
+            self.engine.cancel(request)
+            answer.set_back()
+        self._answers = {}
+
+    def _trim(self) -> None:
+        if (pool := self.engine.scheduler.pool) and pool.size > pool.retain:
+            pool.shrink()
+            self.engine.runner.shrink(pool.size)
+
+    def _probe(self) -> None:
+        self.engine.add(Request([0], min(2, self.max_length - 1)))
+        while self.engine.busy:
+            self.engine.step()
+
+
+def _engine_for(model: Any, max_length: int, max_batch_size: int | None, compile: bool) -> Engine:
+    on_gpu = model.device.type == "cuda"
+
+    def build(size: int) -> Engine:
+        cached_tokens = (size if on_gpu else _CPU_CACHED_SEQUENCES) * pages_for(max_length) * PAGE_SIZE
+        limits: dict[str, Any] = {"max_padded_tokens": MAX_PADDED_TOKENS, "cached_tokens": cached_tokens}
+        return Engine(model, max_length, compile, max_num_seqs=size, **limits)
+
+    engine = build(max_batch_size or (_PAGED_GPU_BATCH_SIZE if on_gpu else _BATCH_SIZE))
+    with engine.running():  # a paged runner may yet fail its trial
+        if engine.runner.paged:
+            return engine
+    size = max_batch_size or _BATCH_SIZE
+    if size > 1 and (reason := why_not_batched(model, max_length)):
+        warnings.warn(f"{reason}, so the server runs one sequence at a time.", stacklevel=3)
+        size = 1
+    return engine if size == engine.limits.max_num_seqs else build(size)

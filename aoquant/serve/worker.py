@@ -7,6 +7,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -14,7 +15,7 @@ from typing import Any, Generic, TypeVar
 from aoquant.serve.errors import ApiError
 from aoquant.utils.heap import Heap
 
-_BATCH_TOKENS = 32768  # with padding; no row joins a batch that would then hold more
+MAX_PADDED_TOKENS = 32768  # where rows are padded, none joins a batch that would then hold more
 _TOKEN_ELEMENTS = 4096  # about what one token leaves in temporaries
 _NAP = 0.2  # seconds; a signal that another thread took does not end a wait
 _STOPPING = "the server is shutting down."
@@ -22,26 +23,41 @@ _log = logging.getLogger("aoquant.serve")
 
 
 class Job:
-    """One request. Any thread may send it events, which its handler awaits."""
+    """One request, with the events that its handler awaits. `put` and `receive` are for the event loop's thread."""
 
     def __init__(self) -> None:
         self.over = False
-        self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Any] = asyncio.Queue()
+        self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()
+        self._events: list[Any] = []
+        self._error: ApiError | None = None
 
-    def send(self, event: object) -> None:
+    def call_soon(self, callback: Callable[[Any], None], argument: object) -> None:
+        """Have the event loop make a call, from any thread."""
         with suppress(RuntimeError):  # the loop has ended, and so nobody waits
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+            self._loop.call_soon_threadsafe(callback, argument)
+
+    def put(self, event: object) -> None:
+        self._events.append(event)
+        self._ready.set()
 
     def fail(self, error: ApiError) -> None:
         if not self.over:
             self.over = True
-            self.send(error)
+            self.call_soon(self._put_error, error)
 
-    async def receive(self) -> Any:
-        if isinstance(event := await self._events.get(), ApiError):
-            raise event
-        return event
+    async def receive(self) -> list[Any]:
+        """All the events that are waiting, of which there is at least one. After the last, an error is raised."""
+        while not self._events:
+            if self._error:
+                raise self._error
+            self._ready.clear()
+            await self._ready.wait()
+        events, self._events = self._events, []
+        return events
+
+    def _put_error(self, error: ApiError) -> None:
+        self._error = error
+        self._ready.set()
 
 
 @dataclass(eq=False)
@@ -56,6 +72,11 @@ class Row:
     @property
     def live(self) -> bool:
         return not (self.done or self.job.over)
+
+    @property
+    def running(self) -> bool:
+        """Whether the model is at work on it, given that it is in the batch."""
+        return True
 
 
 R = TypeVar("R", bound=Row)
@@ -73,12 +94,21 @@ class Worker(ABC, Generic[R]):
         self._stopped = False
 
     @abstractmethod
-    def warm_up(self) -> None:
+    def _probe(self) -> None:
         """Run the model on an input that cannot be at fault."""
 
     @abstractmethod
-    def _work(self, batch: list[R], may_grow: bool) -> None:
+    def _step(self, batch: list[R]) -> None:
         """Take the rows some way or all the way. Those that are then still live come again."""
+
+    def _has_room(self, batch: list[R], row: R) -> bool:
+        return len(batch) < self.max_batch_size
+
+    def _drop_batch(self) -> None:
+        """Free what the rows of the last step hold."""
+
+    def _trim(self) -> None:
+        """Give back the memory that a burst of requests took."""
 
     def open(self) -> Job:
         """A place for one request, until it is closed."""
@@ -112,52 +142,57 @@ class Worker(ABC, Generic[R]):
 
     def load(self) -> dict[str, int]:
         with self._changed:
-            return {"requests": len(self._jobs), "running": len(live(self._batch)), "waiting": len(self._waiting)}
+            batch = live(self._batch)
+            running = sum(row.running for row in batch)
+            return {
+                "requests": len(self._jobs),
+                "running": running,
+                "waiting": len(self._waiting) + len(batch) - running,
+            }
 
     def run(self) -> None:
         heap, tokens = Heap(), 0
         while not self._stopped:
             with self._changed:
-                self._batch = live(self._batch)
-                while self._can_grow(self._batch):
-                    self._batch.append(self._waiting.popleft())
-                idle = not self._batch and not self._changed.wait(_NAP)
-            if idle:
+                batch = self._batch = live(self._batch)
+                while self._waiting and self._has_room(batch, self._waiting[0]):
+                    batch.append(self._waiting.popleft())
+                    tokens += len(batch[-1].tokens)
+            if batch:
+                tokens += len(batch)
+                self._attempt(batch)
+                continue
+            self._drop_batch()
+            with self._changed:
+                woken = self._waiting or self._changed.wait(_NAP)
+            if tokens and not woken:
+                self._trim()
                 heap.worked_on(tokens * _TOKEN_ELEMENTS)
-            tokens = 0 if idle else tokens + sum(len(row.tokens) for row in self._batch)
-            self._attempt(live(self._batch), may_grow=True)
+                tokens = 0
 
-    def _can_grow(self, batch: list[R]) -> bool:
-        with self._changed:
-            if not self._waiting or len(batch) >= self.max_batch_size:
-                return False
-            longest = max(len(row.tokens) for row in (*batch, self._waiting[0]))
-        return not batch or (len(batch) + 1) * longest <= _BATCH_TOKENS
-
-    def _attempt(self, batch: list[R], may_grow: bool) -> None:
+    def _attempt(self, batch: list[R]) -> None:
         """A batch that fails is finished in halves, so that only a row that also fails alone ends its request."""
-        if not batch:
-            return
         try:
-            return self._work(batch, may_grow)
+            return self._step(batch)
         except Exception as error:
             cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:300]
         # Out here the traceback is gone, and with it the memory that the failure may have been about.
         _log.warning("a batch of %d failed (%s)", len(batch), cause)
+        self._drop_batch()
         if len(batch) == 1:
             batch[0].job.fail(ApiError(500, f"the model failed on this request ({cause})."))
-            return self.warm_up()  # after some faults a GPU does nothing more, and then the server had better end
+            return self._probe()  # after some faults a GPU does nothing more, and then the server had better end
         for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
             while half := live(half):
-                self._attempt(half, may_grow=False)
+                self._attempt(half)
 
 
 def live(rows: list[R]) -> list[R]:
     return [row for row in rows if row.live]
 
 
-def check_ids(ids: list[int], vocabulary: int, param: str) -> None:
+def check_ids(ids: list[int], vocab_size: int, param: str) -> None:
     for token in ids:
-        if not 0 <= token < vocabulary:
-            message = f"{param}: token {token!s:.30} is not among the model's {vocabulary}. Is it the right tokenizer?"
+        if not 0 <= token < vocab_size:
+            message = f"{param}: token {token!s:.30} is not among the model's {vocab_size}. Is it the right tokenizer?"
             raise ApiError(400, message, param)

@@ -1,0 +1,72 @@
+"""An answer: one choice of a completion, and how the engine's tokens become pieces of its text."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from aoquant.engine.request import FinishReason, Request
+from aoquant.serve.errors import ApiError, not_finite
+from aoquant.serve.text import TextStream
+from aoquant.serve.worker import Row
+
+_log = logging.getLogger("aoquant.serve")
+
+
+class Piece(NamedTuple):
+    """More text of one choice. Its last piece has the reason for its end, and its share of the usage."""
+
+    choice: int
+    text: str
+    finish_reason: str | None = None
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+
+@dataclass(eq=False)
+class Answer(Row):
+    """`tokens` is the request's own list, which the engine appends to. `add` is for the event loop's thread."""
+
+    request: Request
+    text: TextStream
+    counts_prompt: bool  # the usage counts a prompt once, with the first of its choices
+    completion_tokens: int = 0
+
+    @property
+    def running(self) -> bool:
+        return self.request.computed > 0
+
+    def set_back(self) -> None:
+        """Replace the request, which was cancelled, by one that goes on from its tokens so far."""
+        old = self.request
+        new = replace(old, max_new_tokens=old.max_new_tokens - len(old.new_tokens))
+        new.cached_tokens = old.cached_tokens if old.new_tokens else None
+        self.request = new
+
+    def add(self, token: int, finish_reason: FinishReason | None) -> None:
+        if self.text.stopped:  # the engine had gone on by the time that the stop string was seen
+            return
+        if finish_reason == "not_finite":
+            return self.job.fail(not_finite())
+        if finish_reason == "out_of_memory":
+            message = f"the server's memory cannot hold the KV cache of {len(self.tokens)} tokens. Ask for fewer."
+            return self.job.fail(ApiError(500, message))
+        self.completion_tokens += 1
+        text = "" if finish_reason == "stop" else self.text.add(token)
+        if reason := "stop" if self.text.stopped else finish_reason:
+            self.done = True
+            cached_tokens = (self.request.cached_tokens or 0) * self.counts_prompt
+            self.job.put(Piece(self.index, text + self.text.rest(), reason, self.completion_tokens, cached_tokens))
+        elif text:
+            self.job.put(Piece(self.index, text))
+
+
+def deliver(outputs: list[tuple[Answer, int, FinishReason | None]]) -> None:
+    """Give each answer its token of one step."""
+    for answer, token, finish_reason in outputs:
+        try:
+            answer.add(token, finish_reason)
+        except Exception as error:  # or the answers after it would miss a token
+            _log.exception("token %d could not be decoded", token)
+            answer.job.fail(ApiError(500, f"the tokenizer failed on this answer ({type(error).__name__})."))
