@@ -6,6 +6,7 @@ takes several milliseconds; instead the snapshot keeps their own dicts, and comp
 
 from __future__ import annotations
 
+import weakref
 from itertools import chain, filterfalse
 from operator import attrgetter, is_
 from typing import Any
@@ -30,7 +31,7 @@ class Snapshot:
 
     def __init__(self, model: Any) -> None:
         modules = list(model.modules())
-        self._modules, self._top = modules[1:], vars(model)
+        self._modules, self._model = modules[1:], weakref.ref(model)
         self._classes = list({type(module) for module in modules})
         self._settings = [*map(vars, self._modules), vars(model.config)]
         tables = [*chain.from_iterable(map(_TABLES, modules)), _global_forward_hooks, _global_forward_pre_hooks]
@@ -93,7 +94,7 @@ class Snapshot:
             *chain.from_iterable(map(dict.values, self._tables)),
             *map(type, self._modules),
             *map(attrgetter("forward"), self._classes),
-            *map(self._top.get, _TOP_SETTINGS),
+            *map(vars(self._model()).get, _TOP_SETTINGS),
             *map(getattr, self._owners, self._names),
         ]
 

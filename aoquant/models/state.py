@@ -39,6 +39,7 @@ class State:
     source: str | None = None  # the folder that it was loaded from
     stamps: Mapping[str, Stamp] = field(default_factory=dict)  # of that folder's files then, by name
     sharded: bool = False  # whether it holds one rank's slices
+    fast_generate: bool | None = None  # whether `generate` may use the engine; None for a model that is not ours
 
 
 _ATTRIBUTE = "_aoquant_state"

@@ -13,7 +13,7 @@ from torchao.quantization import FqnToConfig
 from aoquant import kernels
 from aoquant.core.budget import parse_budget
 from aoquant.core.scheme import Scheme, parse
-from aoquant.models import running
+from aoquant.models import generate_state, running
 from aoquant.models.state import Method, forget, method_of, record_method, record_skip, record_torchao_config, state_of
 from aoquant.models.structure import CONVOLUTION, TABLE, Site, sites
 from aoquant.nn import layer
@@ -45,6 +45,7 @@ def apply_quant(
     exclude: Patterns = None,
     include: Patterns = None,
     kernel: str | None = None,
+    fast_generate: bool | None = None,
 ) -> Model:
     """Quantize a model's linear layers and experts in place, and return the model.
 
@@ -59,12 +60,15 @@ def apply_quant(
         exclude: Name patterns to leave float, besides the output head, routers, towers and keep-in-fp32 modules.
         include: Name patterns to quantize although they are among those defaults.
         kernel: The name of a kernel to use, instead of the best one that can run.
+        fast_generate: False keeps `model.generate` in transformers' own loop. Otherwise, on a GPU, it takes the fused
+            step whenever that honours all of a call's arguments. The default keeps an earlier False.
 
     Raises:
         ValueError: For a bad string, pattern, kernel, weight or text. The model is then unchanged.
             Also if calibration meets numbers that are not finite: the blocks before that one are then quantized.
     """
     _check_model(model)
+    generate_state.check_fast_generate(fast_generate)
     method, samples = parse_method(method), Samples(model, calibration)
     check_method(config, method, calibration)
     kernel = None if kernel is None else kernels.named(kernel).name
@@ -73,11 +77,16 @@ def apply_quant(
         config = allocation.plan(model, budget, samples.few, exclude=exclude, include=include, kernel=kernel)
     recipes = parse_recipes(config)
     if not any(recipes.values()):
+        if fast_generate is not None:
+            generate_state.record_fast_generate(model, fast_generate)
         return model
     choices: list[Choice[Recipe]] = select(model, recipes, exclude=exclude, include=include)
     work = _check(choices, kernel)
     calibrating = _prepare(model, choices, work, method, samples)
 
+    generate_state.record_fast_generate(model, fast_generate)
+    if work:
+        generate_state.drop_engines(model)
     for choice in choices:
         _record(choice.site, None if choice.reason == (choice.site.caution or choice.site.obstacle) else choice.reason)
     for places, _ in work:
@@ -109,6 +118,7 @@ def dequantize(model: Model) -> Model:
                 f"{site.name} is of type {type(site.tensor).__name__}, which torchao cannot dequantize. "
                 "Reload the float model."
             )
+    generate_state.forget_generating(model)
     with progress("Dequantizing", sum(site.elements for site in quantized)) as bar:
         for site in quantized:
             if _is_quantized(site):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from aoquant.models.generate_state import OWN_LOOP
 from aoquant.utils.table import Table, paragraph, size
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ class Report:
     bytes_before: int
     bytes_after: int
     notes: list[str]
+    generate_path: str | None = None  # what ran the last `model.generate`: "fused" or "transformers"
+    generate_reason: str | None = None
 
     @property
     def coverage(self) -> float:
@@ -87,6 +90,11 @@ def table(report: Report) -> Table:
         f"{report.coverage:.1%} of the bytes are quantized"
     )
     footnotes = [f"[{number}] {text}" for text, number in remarks.items()]
+    if report.generate_path:
+        loop = (
+            "in transformers' own loop" if report.generate_path == OWN_LOOP else f"on the {report.generate_path} step"
+        )
+        footnotes.append(f"The last model.generate ran {loop}, because {report.generate_reason}.")
     return Table(rows, "<><<>><", [summary, *footnotes, *(f"Note: {note}" for note in report.notes)])
 
 

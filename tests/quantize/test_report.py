@@ -60,7 +60,15 @@ def test_a_plan_that_names_each_layer_still_folds():
 def test_to_dict_is_plain_data():
     data = report(apply_quant(tiny("mixtral"), "fp8dq")).to_dict()
     assert json.loads(json.dumps(data)) == data
-    assert set(data) == {"weights", "bytes_before", "bytes_after", "coverage", "notes"}
+    assert set(data) == {
+        "weights",
+        "bytes_before",
+        "bytes_after",
+        "coverage",
+        "notes",
+        "generate_path",
+        "generate_reason",
+    }
 
 
 def test_it_follows_the_model_through_copies_and_changes():

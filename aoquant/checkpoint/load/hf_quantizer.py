@@ -29,6 +29,7 @@ from aoquant.core.scheme import Scheme
 from aoquant.formats import Format
 from aoquant.hub import file_stamps, limits, repo, thread_safety
 from aoquant.hub.tensor_files import CheckpointError, Files, open_paths
+from aoquant.models import generate_state
 from aoquant.models.state import update_state
 from aoquant.parallel.rank_plan import Share
 from aoquant.quantize.apply import apply_quant, parse_recipes
@@ -46,6 +47,8 @@ class AoQuantConfig(QuantizationConfigMixin):
     The arguments are those of `apply_quant`.
     """
 
+    fast_generate: bool | None = None  # for older pickles, which lack it
+
     def __init__(
         self,
         torchao_config: str | AOBaseConfig | Mapping[str, Any] | None = None,
@@ -53,16 +56,20 @@ class AoQuantConfig(QuantizationConfigMixin):
         exclude: Patterns = None,
         include: Patterns = None,
         kernel: str | None = None,
+        fast_generate: bool | None = None,
     ) -> None:
+        generate_state.check_fast_generate(fast_generate)
         parse_recipes(torchao_config)  # a typo fails here, before any download
         self.quant_method = _METHOD  # type: ignore[assignment]
         self.torchao_config = torchao_config
         self.exclude, self.include = (_kept(patterns) for patterns in (exclude, include))
         self.kernel = None if kernel is None else kernels.named(kernel).name
+        self.fast_generate = fast_generate
 
     def to_dict(self) -> dict[str, Any]:
         names = ("quant_method", "torchao_config", "exclude", "include", "kernel")
-        return {name: _plain(getattr(self, name)) for name in names}
+        choice = {} if self.fast_generate is None else {"fast_generate": self.fast_generate}
+        return {name: _plain(getattr(self, name)) for name in names} | choice
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -184,6 +191,7 @@ class Quantizer(HfQuantizer):
                 vars(part.config).pop("quantization_config", None)
         model._weight_conversions = self.conversions
         update_state(model, source=str(self.folder), stamps=self.stamps)
+        generate_state.record_fast_generate(model, request.fast_generate)
         callbacks.model_quantized()
         if self.share:
             self.share.connect()

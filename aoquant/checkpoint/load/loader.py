@@ -53,6 +53,7 @@ def load(
     exclude: Patterns = None,
     include: Patterns = None,
     kernel: str | None = None,
+    fast_generate: bool | None = None,
     dtype: torch.dtype | str | None = None,
     device_map: Any = None,
     tp_size: int = 1,
@@ -68,6 +69,7 @@ def load(
         name: A hub name or a folder. AWQ, GPTQ, compressed-tensors, FP8 and MXFP4 checkpoints are detected.
         torchao_config: How to quantize float weights, as in `apply_quant`. So are `exclude`, `include` and `kernel`.
         method: As in `apply_quant`, with its `calibration`. Any but `"rtn"` needs the whole float model in memory.
+        fast_generate: As in `apply_quant`: False keeps `model.generate` in transformers' own loop.
         quantization: The format that the checkpoint must have, such as `"awq"`. It is never required.
         dtype: Of the activations and float weights. The default is the checkpoint's own.
         device_map: As in transformers. `"auto"` plans with the quantized sizes. The default is the CPU.
@@ -96,10 +98,11 @@ def load(
             )
         device_map = process_group.join(tp_size, device_map)
     if whole:
-        unquantized = partial(run, Request(), name, quantization, revision=revision, **settings, **options)
+        floats = Request(fast_generate=fast_generate)
+        unquantized = partial(run, floats, name, quantization, revision=revision, **settings, **options)
         choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include, "kernel": kernel}
         return calibrated.load_and_apply(unquantized, torchao_config, calibration, device_map, **choices)
-    request = Request(torchao_config, exclude=exclude, include=include, kernel=kernel)
+    request = Request(torchao_config, exclude=exclude, include=include, kernel=kernel, fast_generate=fast_generate)
     request.ep_size = ep_size if split else None
     return run(request, name, quantization, device_map=device_map, revision=revision, **settings, **options)
 

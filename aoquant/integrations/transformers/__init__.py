@@ -5,9 +5,11 @@
 
 from __future__ import annotations
 
+from aoquant.integrations.transformers.generate import wrap_generate
 from aoquant.integrations.transformers.save_pretrained import wrap_save_pretrained
 
 
 def install() -> None:
     """Wrap the methods. Calling it again changes nothing."""
     wrap_save_pretrained()
+    wrap_generate()

@@ -1,0 +1,72 @@
+"""`model.generate` on the engine's fused step, for the models that `apply_quant` and `load` have marked.
+
+transformers reads, checks and expands all arguments as ever, and then calls `_sample`, its loop for greedy search and
+sampling. That loop is what is replaced. A `custom_generate` callable would not do: it is given neither the streamer nor
+the tokenizer for stop strings. The methods are wrapped on their classes, so that models still copy and pickle.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from aoquant.models import generate_state
+from aoquant.models.state import state_of
+
+
+@functools.cache
+def wrap_generate() -> None:
+    mixin: Any = transformers.GenerationMixin
+    mixin.generate = _noting_other_loops(mixin.generate)
+    mixin._sample = _on_engine(mixin._sample)
+    transformers.PreTrainedModel._apply = _apply  # type: ignore[method-assign, assignment]
+
+
+def _noting_other_loops(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if state_of(self).fast_generate is None or torch.compiler.is_compiling():
+            return original(self, *args, **kwargs)
+        before = generate_state.last_loop(self)
+        result = original(self, *args, **kwargs)
+        if generate_state.last_loop(self) is before:
+            reason = "the call asked for another method than greedy search or sampling, such as beams or an assistant"
+            generate_state.record_loop(self, generate_state.OWN_LOOP, reason)
+        return result
+
+    return generate
+
+
+def _on_engine(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (wanted := state_of(self).fast_generate) is None or torch.compiler.is_compiling():
+            return original(self, *args, **kwargs)
+        if wanted:
+            from aoquant.engine import fast_generate  # with the kernels, which most models never need
+
+            try:
+                return fast_generate.sample(self, *args, **kwargs)
+            except fast_generate.NoRunnerError as error:
+                reason = str(error)
+        else:
+            reason = "fast_generate=False was given"
+        generate_state.record_loop(self, generate_state.OWN_LOOP, reason)
+        return original(self, *args, **kwargs)
+
+    return _sample
+
+
+def _apply(self: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    """What `.to()` and its kin call. A move to where the model is already keeps the engine, whose graphs are dear."""
+    if generate_state.engine_owners(self):
+        probe = torch.zeros(1, dtype=self.dtype, device=self.device)
+        if fn(probe) is not probe:
+            generate_state.drop_engines(self)
+    parent: Any = super(transformers.PreTrainedModel, self)
+    return parent._apply(fn, *args, **kwargs)
