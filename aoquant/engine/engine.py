@@ -199,7 +199,7 @@ class Engine:
         self._start_runner()
         self.scheduler.waiting = waiting
         following = f"the {self.runner.path} step" if self._runners else "transformers' own loop"
-        warnings.warn(f"{failure}, so decoding goes on with {following}.", stacklevel=2)
+        warnings.warn(f"{failure}, so decoding goes on with {following}.", stacklevel=3)
         if not self._runners:
             raise NoRunnerError(self.reason)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from torch.nn import functional
 from aoquant.engine import trial
 from aoquant.engine.batch import Batch, Chunk
 from aoquant.engine.pages import PAGE_SIZE
-from aoquant.engine.spec import Attention, LayerSpec, Mlp, ModelSpec, is_split
+from aoquant.engine.spec import LayerSpec, Mlp, ModelSpec, is_split
 from aoquant.kernels.cuda.norm.rms_norm import Norm
 from aoquant.nn.tensor import QuantTensor
 
@@ -25,7 +26,7 @@ class _Span(NamedTuple):
     """What one chunk attends to."""
 
     rows: slice  # its own tokens, among the batch's
-    slots: slice | Tensor  # the cache's rows for the tokens that it sees
+    slots: range | Tensor  # the cache's rows for the tokens that it sees
     mask: Tensor | None
     causal: bool
 
@@ -37,7 +38,7 @@ class TorchRunner:
         self._spec = spec
         self._layers = [_Layer(layer) for layer in spec.layers]
         self._head = _linear(spec.head)
-        self._cos = self._sin = torch.empty(0)
+        self._cos_sin_cache = torch.empty(0)
         self._num_pages = 0
 
     def prepare(self, model: Any) -> None:
@@ -80,56 +81,73 @@ class TorchRunner:
     def read_kv(self, pages: list[int], length: int) -> list[Tensor]:
         """Each layer's `[2, num_kv_heads, length, head_dim]` keys and values of one request."""
         slots = [page * PAGE_SIZE + offset for page in pages for offset in range(PAGE_SIZE)][:length]
-        return [layer.cache[:, :, slots] for layer in self._layers]
+        return [layer.read_kv(slots) for layer in self._layers]
 
     def _resize(self, num_pages: int) -> None:
         for layer in self._layers:
-            old, own = layer.cache, layer.attention
-            shape = 2, own.num_kv_heads, num_pages * PAGE_SIZE, own.head_dim
-            layer.cache, kept = old.new_empty(shape), min(old.shape[2], shape[2])
-            layer.cache[:, :, :kept] = old[:, :, :kept]
+            layer.resize(num_pages * PAGE_SIZE)
         self._num_pages = num_pages
 
     def _rope(self, positions: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        """`[tokens, 1, head_dim]` factors for a head, and for the head with its halves swapped."""
-        if length > len(self._cos):
-            cos, sin = self._spec.cos_sin_cache(length)[:, None].unbind(3)
-            self._cos, self._sin = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
-        return self._cos[positions], self._sin[positions]
+        """Factors for q, k and v as `[tokens, heads, 2, head_dim / 2]`, and for the same with the halves swapped."""
+        if length > len(self._cos_sin_cache):
+            self._cos_sin_cache = self._spec.cos_sin_cache(length)
+        own, (cos, sin) = self._spec.layers[0].attention, self._cos_sin_cache[positions, None, None].unbind(4)
+        cos, sin = (
+            torch.cat(halves, 2).repeat(1, own.num_heads + 2 * own.num_kv_heads, 1, 1)
+            for halves in ((cos, cos), (-sin, sin))
+        )
+        cos[:, -own.num_kv_heads :], sin[:, -own.num_kv_heads :] = 1, 0  # values are not turned
+        return cos, sin
 
 
 class _Layer:
     def __init__(self, spec: LayerSpec) -> None:
-        self._spec, self.attention = spec, spec.attention
-        self._qkv, self._output = [_linear(layer) for layer in spec.attention.qkv], _linear(spec.attention.output)
-        self._heads = self.attention.num_heads
+        own = self.attention = spec.attention
+        self._attention_norm, self._mlp_norm = spec.attention_norm, spec.mlp_norm
+        self._qkv, self._output = [_linear(layer) for layer in own.qkv], _linear(own.output)
+        self._heads, self._kv_heads = own.num_heads, own.num_kv_heads
         self._mlp = _mlp(spec.mlp) if isinstance(spec.mlp, Mlp) else partial(_own_forward, spec.mlp.module)
-        self.cache = spec.attention_norm.weight.new_empty(2, self.attention.num_kv_heads, 0, self.attention.head_dim)
+        self._cache = spec.attention_norm.weight.new_empty(1, 2 * self._kv_heads, 0, own.head_dim)  # keys, then values
+
+    def resize(self, slots: int) -> None:
+        old, kept = self._cache, min(self._cache.shape[2], slots)
+        self._cache = old.new_empty(*old.shape[:2], slots, old.shape[3])
+        self._cache[:, :, :kept] = old[:, :, :kept]
+
+    def read_kv(self, slots: list[int]) -> Tensor:
+        return self._cache[0, :, slots].unflatten(0, (2, -1))
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, written: Tensor, spans: list[_Span]) -> Tensor:
-        own, x = self.attention, _rms_norm(hidden, self._spec.attention_norm)
-        q, k, v = (project(x).view(len(x), -1, own.head_dim) for project in self._qkv)
-        if own.qk_norms:
-            q, k = _rms_norm(q, own.qk_norms[0]), _rms_norm(k, own.qk_norms[1])
-        qk = torch.cat([q, k], 1)
-        qk = (qk * cos + qk.roll(own.head_dim // 2, 2) * sin).transpose(0, 1)
-        self.cache.index_copy_(2, written, torch.stack([qk[self._heads :], v.transpose(0, 1)]))
-        outs = [_attend(own, qk[: self._heads, span.rows], self.cache, span) for span in spans]
-        hidden = hidden + self._output(outs[0] if len(outs) == 1 else torch.cat(outs))
-        return hidden + self._mlp(_rms_norm(hidden, self._spec.mlp_norm))
+        own, x = self.attention, _rms_norm(hidden, self._attention_norm)
+        parts = [project(x) for project in self._qkv]
+        for index, norm in enumerate(own.qk_norms):
+            parts[index] = _rms_norm(parts[index].reshape(-1, own.head_dim), norm).view_as(parts[index])
+        qkv = torch.cat(parts, 1).view(cos.shape)
+        qkv = (qkv * cos).addcmul_(qkv.flip(2), sin).view(1, hidden.shape[0], -1, own.head_dim).transpose(1, 2)
+        q, kv = qkv.split_with_sizes([self._heads, 2 * self._kv_heads], 1)
+        self._cache.index_copy_(2, written, kv)
+        if len(spans) == 1:
+            attended = self._attend(q, spans[0])
+        else:
+            attended = torch.cat([self._attend(q[:, :, span.rows], span) for span in spans])
+        hidden = hidden + self._output(attended)
+        return hidden.add_(self._mlp(_rms_norm(hidden, self._mlp_norm)))
 
-
-def _attend(own: Attention, q: Tensor, cache: Tensor, span: _Span) -> Tensor:
-    """`[heads, tokens, head_dim]` queries to `[tokens, heads * head_dim]`."""
-    seen = cache[:, :, span.slots] if isinstance(span.slots, slice) else cache.index_select(2, span.slots)
-    keys, values, count = seen[:1], seen[1:], q.shape[1]
-    if count == 1:  # the heads that share their keys pass as rows of one head
-        q = q.view(1, keys.shape[1], -1, own.head_dim)
-        return functional.scaled_dot_product_attention(q, keys, values, scale=own.scale).reshape(1, -1)
-    out = functional.scaled_dot_product_attention(
-        q[None], keys, values, span.mask, is_causal=span.causal, scale=own.scale, enable_gqa=True
-    )
-    return out[0].transpose(0, 1).reshape(count, -1)
+    def _attend(self, q: Tensor, span: _Span) -> Tensor:
+        """`[1, heads, tokens, head_dim]` queries to `[tokens, heads * head_dim]`."""
+        slots, scale, (_, _, count, head_dim) = span.slots, self.attention.scale, q.shape
+        if isinstance(slots, range):
+            keys, values = self._cache.narrow(2, slots.start, len(slots)).chunk(2, 1)
+        else:
+            keys, values = self._cache.index_select(2, slots).chunk(2, 1)
+        if count == 1:  # the heads that share their keys pass as rows of one head
+            q = q.view(1, self._kv_heads, -1, head_dim)
+            return functional.scaled_dot_product_attention(q, keys, values, scale=scale).reshape(1, -1)
+        out = functional.scaled_dot_product_attention(
+            q, keys, values, span.mask, is_causal=span.causal, scale=scale, enable_gqa=True
+        )
+        return out.transpose(1, 2).reshape(count, -1)
 
 
 def _slots(chunk: Chunk, first: int) -> list[int]:
@@ -143,9 +161,9 @@ def _spans(chunks: list[Chunk], window: int, device: torch.device) -> list[_Span
         first = max(0, chunk.start + 1 - window) if window else 0
         pages = chunk.request.pages[first // PAGE_SIZE : (chunk.end - 1) // PAGE_SIZE + 1]
         offset, seen = first % PAGE_SIZE, chunk.end - first
-        slots: slice | Tensor
+        slots: range | Tensor
         if pages == list(range(pages[0], pages[0] + len(pages))):
-            slots = slice(pages[0] * PAGE_SIZE + offset, pages[0] * PAGE_SIZE + offset + seen)
+            slots = range(pages[0] * PAGE_SIZE + offset, pages[0] * PAGE_SIZE + offset + seen)
         else:
             whole = torch.tensor(pages, device=device)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)
             slots = whole.flatten()[offset : offset + seen]
@@ -159,7 +177,12 @@ def _spans(chunks: list[Chunk], window: int, device: torch.device) -> list[_Span
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return torch.rms_norm(x, x.shape[-1:], None, norm.eps).mul_(norm.weight)  # rounded twice, as transformers does
+    """Of a matrix's rows. It rounds after the scale and after the weight, as transformers does."""
+    rows, size = x.shape
+    if rows > 1 or x.dtype is torch.float64:
+        return torch.rms_norm(x, [size], None, norm.eps).mul_(norm.weight)
+    mean_square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 / size + norm.eps
+    return (x * (mean_square**-0.5 if mean_square else math.nan)).mul_(norm.weight)  # half as many operations
 
 
 def _linear(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
@@ -168,7 +191,7 @@ def _linear(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
     if type(weight) is not QuantTensor or is_split(layer):
         return layer
     kernel, packed, spec, *_ = weight.plan
-    return partial(kernel.linear, packed=packed, spec=spec, bias=layer.bias)
+    return kernel.bind_linear(packed, spec, layer.bias)
 
 
 def _mlp(mlp: Mlp) -> Callable[[Tensor], Tensor]:

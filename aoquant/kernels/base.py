@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -59,6 +60,10 @@ class Kernel(ABC):
     @abstractmethod
     def linear(self, x: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias` as a new contiguous tensor, for `x` of shape `[..., K]` with any strides."""
+
+    def bind_linear(self, packed: Packed, spec: Spec, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """`linear` for one layer and `[M, K]` inputs, with whatever does not depend on the input worked out once."""
+        return partial(self.linear, packed=packed, spec=spec, bias=bias)
 
     def rows(self, packed: Packed, spec: Spec, ids: Tensor) -> Weight:
         """The rows that a vector of valid ids names, without touching the others or waiting for the device.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
@@ -75,6 +75,20 @@ class Cpu(Kernel):
                 product = product.float().mul_(scales[part, 0])
             out[:, part] = product if bias is None else product + bias[part]
         return out.view(*x.shape[:-1], spec.out_features)
+
+    def bind_linear(self, packed: Packed, spec: Spec, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        layout, general = layout_of(spec.key), super().bind_linear(packed, spec, bias)
+        unpadded = (layout.rows, layout.columns) == (spec.out_features, spec.in_features)
+        if not (layout.has_matmul and unpadded) or layout.by_row or packed.order is not None:
+            return general
+        matmul, few, strides = layout.matmul, _few_rows(layout, torch.bfloat16), (layout.columns, 1)
+
+        def linear(x: Tensor) -> Tensor:
+            if x.dtype is not torch.bfloat16 or not 0 < x.shape[0] <= few or x.stride() != strides or x.data_ptr() % 32:
+                return general(x)
+            return matmul(x, packed) if bias is None else matmul(x, packed).add_(bias)
+
+        return linear
 
     def experts(self, x: Tensor, ids: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
         # Sorting in Python leaves one gather and one scatter in all, which counts when a token's products are so short.

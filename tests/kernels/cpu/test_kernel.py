@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import aoquant
 from aoquant.core.scheme import Scheme, parse
 from aoquant.core.spec import Spec
 from aoquant.kernels import KERNELS
@@ -135,3 +136,15 @@ def test_rows_that_a_checkpoint_padded_with_zero_scales_give_exact_zeros(zero_po
 def test_autocast_does_not_reach_inside():
     with torch.autocast("cpu", torch.bfloat16):
         check("int4wo-128", 60, torch.float32)
+
+
+@pytest.mark.parametrize("string", ["int4wo-32", "int8wo"])
+@pytest.mark.parametrize("shape", [(128, 96), (70, 96), (128, 80)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_bound_linear_gives_what_linear_gives(string, shape, biased):
+    layer = aoquant.apply_quant(torch.nn.Linear(*shape[::-1], biased, dtype=torch.bfloat16), string, kernel="cpu")
+    kernel, packed, spec, *_ = layer.weight.plan
+    bound, wide = kernel.bind_linear(packed, spec, layer.bias), torch.randn(200, shape[1] + 1).bfloat16()
+    with torch.no_grad():
+        for x in wide[:1, 1:], wide[:3, 1:].clone(), wide[:3, 1:], wide[:0, 1:], wide[:, 1:].clone():
+            assert torch.equal(bound(x), layer(x))
