@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-Element = Literal["int4", "int8", "fp8", "fp4"]
+from aoquant.core.elements import ELEMENTS, ElementName, ElementType
 
 
 @dataclass(frozen=True)
@@ -17,19 +17,23 @@ class Scheme:
     Checkpoints bring schemes that no config string asks for, such as symmetric int4 or fp8 with block scales.
     """
 
-    element: Element  # fp8 is e4m3, fp4 is e2m1
+    element: ElementName  # fp8 is e4m3, fp4 is e2m1
     group_size: int | None = None  # input columns that share a scale; None is the whole row
     symmetric: bool = True  # False where each group has its own zero point
     activation: Literal["int8", "fp8"] | None = None
     per_tensor: bool = False  # one scale for the matrix and one for the batch, instead of one a row
 
     @property
+    def element_type(self) -> ElementType:
+        return ELEMENTS[self.element]
+
+    @property
     def bits(self) -> int:
-        return int(self.element[-1])
+        return self.element_type.bits
 
     @property
     def is_integer(self) -> bool:
-        return self.element.startswith("int")
+        return self.element_type.is_integer
 
     def __str__(self) -> str:
         parts = [self.element + ("dq" if self.activation else "wo")]
@@ -37,10 +41,12 @@ class Scheme:
             parts.append(str(self.group_size))
         elif self.per_tensor:
             parts.append("per_tensor")
-        elif self.element == "int4" or self.activation == "fp8":
+        elif self.element_type.asymmetric or self.activation == "fp8":
             parts.append("per_row")
-        if self.symmetric == (self.element == "int4"):
+        if self.symmetric == self.element_type.asymmetric:
             parts.append("sym" if self.symmetric else "asym")
+        if self.activation not in (None, self.element):  # W4A8
+            parts.append(f"act_{self.activation}")
         return "-".join(parts)
 
 

@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from aoquant.core.elements import ELEMENTS
+from aoquant.core.elements import has_fp8 as has_fp8
 from aoquant.core.scheme import Scheme
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+encode_fp8, decode_fp8 = ELEMENTS["fp8"].encode, ELEMENTS["fp8"].decode
 FINEST_GROUP = 32  # the smallest that every fast kernel takes
 
 
@@ -114,8 +116,7 @@ class Weight:
         places = torch.arange(len(stored), device=stored.device) + (filling.cumsum(0) - filling).repeat_interleave(
             counts
         )
-        nothing = self.zero_points() if self.scheme.is_integer else torch.zeros_like(self.scales, dtype=torch.uint8)
-        codes = nothing[:, source].repeat_interleave(size, 1)
+        codes = self.zero_points()[:, source].repeat_interleave(size, 1)
         codes[:, places] = self.codes[:, stored]
         inputs = order.new_full(codes.shape[1:], -1).index_copy_(0, places, order)
         inputs[inputs < 0] = torch.arange(len(stored), len(inputs), device=inputs.device)
@@ -132,16 +133,16 @@ class Weight:
         return replace(self, scheme=scheme, scales=self.scales[..., source], zeros=zeros)
 
     def zero_points(self) -> Tensor:
-        """An integer scheme's zero points, also where symmetry leaves them implied."""
+        """The zero points, also where a symmetric scheme only implies them. Those of float codes are 0."""
         if self.zeros is not None:
             return self.zeros
-        return torch.full_like(self.scales, 1 << self.scheme.bits - 1, dtype=torch.uint8)
+        return torch.full_like(self.scales, self.scheme.element_type.midpoint, dtype=torch.uint8)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The float matrix, with its columns in input order, rounded once to `dtype`."""
         exact = torch.promote_types(dtype, torch.float32)
         codes = torch.nn.functional.pad(self.codes, (0, -self.in_features % self.group_size))
-        values = _decode(codes, self.scheme, exact).unflatten(-1, (-1, self.group_size))
+        values = self.scheme.element_type.decode(codes, exact).unflatten(-1, (-1, self.group_size))
         if self.scheme.is_integer:
             values -= self.zero_points().unsqueeze(-1)
         values *= self.scales.unsqueeze(-1)
@@ -170,32 +171,6 @@ class Weight:
             plain = torch.arange(experts[0].in_features, dtype=torch.int32, device=experts[0].codes.device)
             order = torch.stack([plain if expert.order is None else expert.order for expert in experts])
         return _combine(experts, torch.stack, order)
-
-
-def has_fp8(device: torch.device) -> bool:
-    """Whether a device has the float8 dtypes. Apple's GPUs hold such codes only as bytes."""
-    return device.type != "mps"
-
-
-def encode_fp8(values: Tensor) -> Tensor:
-    """The bytes of the nearest e4m3 numbers."""
-    source = values if has_fp8(values.device) else values.cpu()
-    return source.to(torch.float8_e4m3fn).view(torch.uint8).to(values.device)
-
-
-def decode_fp8(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    if has_fp8(codes.device):
-        return codes.view(torch.float8_e4m3fn).to(dtype)
-    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).to(dtype)
-    return table.to(codes.device)[codes.int()]
-
-
-def _decode(codes: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
-    if scheme.element == "fp8":
-        return decode_fp8(codes, dtype)
-    if scheme.element == "fp4":
-        return torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=dtype, device=codes.device)[codes.int()]
-    return codes.to(dtype)
 
 
 def _equal(a: Tensor | None, b: Tensor | None) -> bool:

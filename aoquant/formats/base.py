@@ -15,8 +15,9 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from aoquant.core.elements import ScaleFormat, has_fp8
 from aoquant.core.scheme import Scheme
-from aoquant.core.weight import Weight, has_fp8
+from aoquant.core.weight import Weight
 from aoquant.formats import fused_modules, known_keys
 from aoquant.formats.module_tensors import FormatError, Stored
 from aoquant.formats.quant_config import Settings
@@ -180,7 +181,7 @@ class Writer(ABC):
         ):
             raise ValueError(f"{module} is not the weight that was planned for")
         tensors = {suffix: tensor.contiguous() for suffix, tensor in self._write(module, weight).items()}
-        if weight.scheme.element != "fp4":
+        if weight.scheme.element_type.scale_format is not ScaleFormat.E8M0:
             self._check_cast(module, weight.scales)
         return tensors
 

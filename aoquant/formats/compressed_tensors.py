@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from aoquant.core.scheme import Element, Scheme
+from aoquant.core.elements import ElementName
+from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 from aoquant.formats import bits, groups, known_keys
 from aoquant.formats.base import Format
@@ -18,7 +19,7 @@ from aoquant.formats.mxfp4 import MXFP4
 from aoquant.formats.quant_config import Settings
 from aoquant.formats.regexes import Patterns
 
-_ELEMENTS: dict[tuple[str, int], Element] = {
+_ELEMENTS: dict[tuple[str, int], ElementName] = {
     ("int", 4): "int4",
     ("int", 8): "int8",
     ("float", 8): "fp8",
@@ -240,7 +241,7 @@ def _read_zeros(
             zeros = _unsigned(stored, suffix, stored.take(suffix, shape, (torch.int8,), layout).view(grid), scheme.bits)
         if not scheme.symmetric:
             return zeros
-        idle = bool((zeros == 1 << scheme.bits - 1).all())
+        idle = bool((zeros == scheme.element_type.midpoint).all())
     if not idle:
         raise stored.error(suffix, "holds zero points, but the config says that the weights are symmetric")
     return None

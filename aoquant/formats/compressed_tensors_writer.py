@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aoquant.core.elements import ELEMENTS, ElementName
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 from aoquant.formats import bits, fused_modules, groups, module_names
@@ -50,9 +51,9 @@ class _Form:
         return {"targets": targets, "weights": weights, "input_activations": inputs, "format": self.layout}
 
 
-def _arguments(element: str, strategy: str, **more: bool) -> dict[str, Any]:
-    kind = "int" if element.startswith("int") else "float"
-    return {"num_bits": int(element[-1]), "type": kind, "strategy": strategy, **more}
+def _arguments(name: ElementName, strategy: str, **more: bool) -> dict[str, Any]:
+    element = ELEMENTS[name]
+    return {"num_bits": element.bits, "type": "int" if element.is_integer else "float", "strategy": strategy, **more}
 
 
 class CompressedTensorsWriter(Writer):

@@ -162,7 +162,7 @@ class GptqWriter(HalfScaleWriter):
             return weight
         self._note("groups whose zero point is 0 are stored mirrored, with a negative scale and the same values")
         mirrored = weight.zeros == 0
-        flips = mirrored.to(torch.uint8) * ((1 << weight.scheme.bits) - 1)
+        flips = mirrored.to(torch.uint8) * weight.scheme.element_type.max_code
         codes = weight.codes ^ flips.repeat_interleave(weight.group_size, -1)
         scales = torch.where(mirrored, -weight.scales, weight.scales)
         return replace(weight, codes=codes, scales=scales, zeros=weight.zeros ^ flips)

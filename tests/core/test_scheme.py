@@ -88,6 +88,11 @@ def test_schemes_from_checkpoints_print_apart_from_ours():
     assert list(map(str, others)) == ["int4wo-128-sym", "int8wo-asym", "fp8wo-128", "fp4wo-32"]
 
 
+def test_w4a8_schemes_print_apart():
+    schemes = [Scheme("int4", 128, activation=activation) for activation in (None, "int8", "fp8")]
+    assert list(map(str, schemes)) == ["int4wo-128-sym", "int4dq-128-sym-act_int8", "int4dq-128-sym-act_fp8"]
+
+
 def test_a_scheme_is_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         parse("int4wo").group_size = 64

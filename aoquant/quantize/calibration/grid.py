@@ -9,9 +9,9 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from aoquant.core.rounding import round_scales_up, round_to_nearest
+from aoquant.core.rounding import encode_symmetric, round_scales_up, round_to_nearest, scale_dtype
 from aoquant.core.scheme import Scheme
-from aoquant.core.weight import Weight, decode_fp8, encode_fp8
+from aoquant.core.weight import Weight
 
 _CHUNK = {"cpu": 1 << 18}  # elements searched at once, so that they stay in the cache
 
@@ -33,8 +33,7 @@ class Grid:
 
     def snap(self, steps: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """Round steps in place."""
-        steps.clamp_(low, high)
-        return steps.round_() if self.scheme.is_integer else steps.copy_(decode_fp8(encode_fp8(steps), steps.dtype))
+        return self.scheme.element_type.round_(steps.clamp_(low, high))
 
     def nearest(self, matrices: Tensor) -> Tensor:
         steps = grouped(matrices, self.scheme) / self.scales.unsqueeze(-1)
@@ -42,13 +41,11 @@ class Grid:
 
     def weight(self, steps: Tensor) -> Weight:
         """The stack whose weights lie at these steps."""
-        if self.scheme.element == "fp8":
-            return Weight(self.scheme, encode_fp8(steps).contiguous(), self.scales)
-        if self.scheme.element == "int8":
-            return Weight(self.scheme, (steps + 128).to(torch.uint8).contiguous(), self.scales)
+        scales = self.scales.to(scale_dtype(self.scheme))
+        if self.scheme.symmetric:
+            return Weight(self.scheme, encode_symmetric(steps.clone(), self.scheme).contiguous(), scales)
         codes = (grouped(steps, self.scheme) - self.low.unsqueeze(-1)).flatten(-2)[..., : steps.shape[-1]]
-        scales, zeros = self.scales.to(torch.bfloat16), (-self.low).to(torch.uint8)
-        return Weight(self.scheme, codes.to(torch.uint8).contiguous(), scales, zeros)
+        return Weight(self.scheme, codes.to(torch.uint8).contiguous(), scales, (-self.low).to(torch.uint8))
 
 
 def grouped(values: Tensor, scheme: Scheme) -> Tensor:
@@ -63,8 +60,8 @@ def plain(matrices: Tensor, scheme: Scheme) -> Grid:
     weight = Weight.stack([round_to_nearest(matrix, scheme) for matrix in matrices])
     scales = weight.scales.float()
     if weight.zeros is not None:
-        return Grid(scheme, scales, -weight.zeros.float(), 15 - weight.zeros.float())
-    high = torch.full_like(scales, 127 if scheme.is_integer else 448)
+        return Grid(scheme, scales, -weight.zeros.float(), scheme.element_type.max_code - weight.zeros.float())
+    high = torch.full_like(scales, scheme.element_type.qmax)
     return Grid(scheme, scales, -high, high)
 
 
@@ -82,25 +79,26 @@ def clipped_for_outputs(matrices: Tensor, scheme: Scheme, hessians: Tensor) -> G
 
 
 def _search(matrices: Tensor, scheme: Scheme, costs: Tensor, shares: list[tuple[float, float]]) -> Grid:
-    if scheme.element != "int4":  # with 256 steps, clipping loses more than it gains
+    if scheme.symmetric:  # these have 8 bits, where clipping loses more than it gains
         return plain(matrices, scheme)
+    max_code = scheme.element_type.max_code
     largest = matrices.abs().amax((1, 2), keepdim=True).unsqueeze(-1)
     rows = max(1, _CHUNK.get(matrices.device.type, 1 << 25) // matrices[:, 0].numel())
-    parts = [_search_rows(grouped(part, scheme), largest, costs, shares) for part in matrices.split(rows, 1)]
+    parts = [_search_rows(grouped(part, scheme), largest, costs, shares, max_code) for part in matrices.split(rows, 1)]
     scales, low = (torch.cat(column, 1) for column in zip(*parts, strict=True))
-    return Grid(scheme, scales, low, low + 15)
+    return Grid(scheme, scales, low, low + max_code)
 
 
 def _search_rows(
-    groups: Tensor, largest: Tensor, costs: Tensor, shares: Iterable[tuple[float, float]]
+    groups: Tensor, largest: Tensor, costs: Tensor, shares: Iterable[tuple[float, float]], max_code: int
 ) -> tuple[Tensor, Tensor]:
     least, most = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
     best: list[Tensor] = []
     for below, above in shares:
-        scales = round_scales_up((most * above - least * below) / 15, largest)
-        low = (least * below / scales).round_().clamp_(-15, 0)
+        scales = round_scales_up((most * above - least * below) / max_code, largest)
+        low = (least * below / scales).round_().clamp_(-max_code, 0)
         steps = groups / scales
-        errors = steps.round().clamp_(min=low).clamp_(max=low + 15).sub_(steps)  # [B, N, G, group_size]
+        errors = steps.round().clamp_(min=low).clamp_(max=low + max_code).sub_(steps)  # [B, N, G, group_size]
         if costs.ndim == 3:
             losses = errors.square_().mul_(costs.unsqueeze(1)).sum(-1, keepdim=True)
         else:

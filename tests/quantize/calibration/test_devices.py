@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import aoquant
-from aoquant.core import rounding, weight
+from aoquant.core import elements, rounding
 from aoquant.core.scheme import STRINGS
 from tests.tiny_models import tiny
 
@@ -45,13 +45,13 @@ def test_scales_are_those_of_float64_maths():
     a, b = torch.rand(2, 200_000, generator=generator) * 2.0 ** torch.randint(-90, 128, (200_000,), generator=generator)
     a[0] = b[0] = torch.finfo(torch.float32).max
     for other in (b, b / 1000, b * 0):
-        assert torch.equal(rounding._fifteenth(a, other), ((a.double() + other) / 15).float())
+        assert torch.equal(rounding._min_max_scale(a, other, 15), ((a.double() + other) / 15).float())
     assert torch.equal(rounding._divide(a, 127), (a.double() / 127).float())
 
 
 def test_fp8_codes_are_decoded_by_table_where_there_is_no_such_dtype(monkeypatch):
-    assert not weight.has_fp8(torch.device("mps")) and weight.has_fp8(torch.device("cuda"))
+    assert not elements.has_fp8(torch.device("mps")) and elements.has_fp8(torch.device("cuda"))
     values = torch.randn(4, 500) * 100
     expected = values.to(torch.float8_e4m3fn).float()
-    monkeypatch.setattr(weight, "has_fp8", lambda device: False)
-    assert torch.equal(weight.decode_fp8(weight.encode_fp8(values), torch.float32), expected)
+    monkeypatch.setattr(elements, "has_fp8", lambda device: False)
+    assert torch.equal(elements.ELEMENTS["fp8"].round_(values), expected)
