@@ -12,13 +12,7 @@ from aoquant.kernels.cpu.kernel import Cpu
 from aoquant.kernels.cuda.marlin import Marlin
 from aoquant.kernels.reference import Reference
 
-_PREFERENCE: list[Kernel] = [
-    Marlin(),
-    Tinygemm(),
-    ScaledMM(),
-    Cpu(),
-    Reference(),
-]
+_PREFERENCE: list[Kernel] = [Marlin(), Tinygemm(), ScaledMM(), Cpu(), Reference()]
 KERNELS = {kernel.name: kernel for kernel in _PREFERENCE}
 
 

@@ -73,9 +73,8 @@ def group_scales(packed: Packed, spec: Spec, size: int) -> Tensor:
     if packed.scales is None or has_row_scales(spec):
         return packed.zeros[..., 0].float()
     groups, rows, _ = packed.zeros.shape
-    return pad(
-        packed.scales.T[_sources(spec, groups, size, packed.scales.device)].float(), (0, rows - spec.out_features)
-    )
+    scales = packed.scales.T[_sources(spec, groups, size, packed.scales.device)]
+    return pad(scales.float(), (0, rows - spec.out_features))
 
 
 def restore(codes: Tensor, packed: Packed, spec: Spec, size: int) -> Weight:

@@ -98,7 +98,7 @@ def _from_fragments(words: Tensor) -> Tensor:
 
 @cache
 def _why_not_this_build(device: torch.device) -> str | None:
-    """The layout is aten's private affair, and differs on ROCm, so it is tried before a weight is trusted to it."""
+    """The layout is private to aten, and differs on ROCm, so it is tried before a weight is trusted to it."""
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(16, (32, 256), generator=generator, dtype=torch.uint8, device="cpu")
     try:

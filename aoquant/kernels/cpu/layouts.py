@@ -47,7 +47,7 @@ class Layout(ABC):
         """The weight's transpose over its gain, rounded once, in `[columns, height]` tiles that may share memory."""
 
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
-        """aten's packed product, from aligned bfloat16 `[M, columns]` to bfloat16 `[M, rows]`."""
+        """aten's packed matmul, from aligned bfloat16 `[M, columns]` to bfloat16 `[M, rows]`."""
         raise NotImplementedError
 
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from aoquant.core.spec import Spec
-from aoquant.core.weight import Weight
 from aoquant.kernels.aten.scaled_mm import has_arithmetic, why_no_rowwise
 from aoquant.kernels.base import Kernel, Packed, why_not_element
 from aoquant.kernels.cuda.gemm import auxiliary, packing, plan
@@ -27,6 +26,9 @@ from aoquant.kernels.cuda.runtime import Gpu, bind
 class Marlin(Kernel):
     name = "marlin"
     device_types = ("cuda",)
+    pack = staticmethod(packing.pack)
+    unpack = staticmethod(packing.unpack)
+    rows = staticmethod(packing.rows)
 
     def __init__(
         self, describe: Callable[[int], Gpu] = Gpu.of, choose: Callable[[Problem], plan.Tiling] = plan.choose
@@ -58,15 +60,6 @@ class Marlin(Kernel):
         if Layout.of(spec).row_major and dtype == torch.bfloat16 and (reason := why_no_rowwise(device)):
             return f"large batches of {spec.scheme} run on aoquant's GEMM in place of torch's faster one: {reason}"
         return None
-
-    def pack(self, weight: Weight) -> Packed:
-        return packing.pack(weight)
-
-    def unpack(self, packed: Packed, spec: Spec) -> Weight:
-        return packing.unpack(packed, spec)
-
-    def rows(self, packed: Packed, spec: Spec, ids: Tensor) -> Weight:
-        return packing.rows(packed, spec, ids)
 
     def written(self, packed: Packed) -> None:
         # With PDL, a kernel prefetches its weights before it waits for the previous kernel.

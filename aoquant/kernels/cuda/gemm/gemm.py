@@ -86,15 +86,11 @@ def launch(problem: Problem, tiling: Gemm) -> Launch:
     header = "".join(_wgmma(height, layout.element if tiling.quantized else None) for height in heights)
     top_k = 1 if layout.spec.reordered else problem.top_k  # permute_columns gives each slot a row of its own
     row_bytes = layout.k_tiles * TILE_K if tiling.quantized else 2 * layout.k
-    whole = Launch(
-        replace(program, headers=(("wgmma.cuh", header),)),
-        (blocks, 1),
-        threads,
-        problem.sizes | {"max_m_blocks": max_m_blocks(problem, tiling.block_m), "top_k": top_k},
-        num_stages(problem, tiling) * stage_bytes(layout, tiling),
-        cluster=tiling.split_k if gpu.hopper else 1,
-        tma_box=TmaBox(row_bytes, problem.m, tiling.block_m) if use_tma else None,
-    )
+    program = replace(program, headers=(("wgmma.cuh", header),))
+    sizes = problem.sizes | {"max_m_blocks": max_m_blocks(problem, tiling.block_m), "top_k": top_k}
+    smem_bytes, cluster = num_stages(problem, tiling) * stage_bytes(layout, tiling), tiling.split_k if gpu.hopper else 1
+    tma_box = TmaBox(row_bytes, problem.m, tiling.block_m) if use_tma else None
+    whole = Launch(program, (blocks, 1), threads, sizes, smem_bytes, cluster, tma_box)
     return on_half_sm(gpu, whole, problem.widens) if tiling.spread and tiling.blocks_per_sm == 2 else whole
 
 

@@ -48,9 +48,8 @@ class Layout:
 
     @property
     def takes_quantized_input(self) -> bool:
-        return (
-            self.spec.scheme.activation == self.spec.scheme.element and not self.group_size and not self.spec.reordered
-        )
+        scheme = self.spec.scheme
+        return scheme.activation == scheme.element and not self.group_size and not self.spec.reordered
 
     @property
     def row_major(self) -> bool:
@@ -141,10 +140,8 @@ def unpack(packed: Packed, spec: Spec) -> Weight:
         starts = torch.arange(0, spec.in_features, spec.scheme.group_size or spec.in_features, device=raw.device)
         return values[: spec.out_features, starts // layout.group_size].contiguous()
 
-    if packed.scales is None:
-        scales = by_row(scale_bytes, spec.scale_dtype)
-    else:
-        scales = packed.scales[: spec.out_features, None].to(spec.scale_dtype)
+    own = packed.scales
+    scales = by_row(scale_bytes, spec.scale_dtype) if own is None else own[: len(codes), None].to(spec.scale_dtype)
     zeros = None if spec.scheme.symmetric else by_row(zero_bytes, torch.uint8)
     order = None if packed.order is None else packed.order[0, : spec.in_features]
     return Weight(spec.scheme, codes, scales, zeros, order)

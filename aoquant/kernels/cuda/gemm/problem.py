@@ -24,13 +24,7 @@ ARGS = Struct(
     norm_weight="const u16*",
     residual="const u16*",
     more_matrices=(MATRIX, 2),
-    m="int",
-    n="int",
-    k="int",  # a multiple of 8
-    n_tiles="int",
-    k_tiles="int",
-    num_experts="int",
-    top_k="int",
+    **dict.fromkeys(["m", "n", "k", "n_tiles", "k_tiles", "num_experts", "top_k"], "int"),  # k is a multiple of 8
     max_m_blocks="int",  # that `routes` has room for
 )
 

@@ -10,15 +10,8 @@ from torch import Tensor
 
 from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Source, Struct, bind, on_half_sm
 
-ARGS = Struct(
-    residual="const uint4*",
-    pending=("const uint4*", 2),
-    pending_weights="const float*",
-    weight="const uint4*",
-    new_residual="uint4*",
-    y="uint4*",
-    num_tokens="i64",
-)
+_RESIDUAL = Struct(residual="const uint4*", pending=("const uint4*", 2), pending_weights="const float*")
+ARGS = Struct(**_RESIDUAL.fields, weight="const uint4*", new_residual="uint4*", y="uint4*", num_tokens="i64")
 RMS_NORM = Source(__file__, "rms_norm", ARGS)
 
 

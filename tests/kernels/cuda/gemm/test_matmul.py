@@ -55,7 +55,7 @@ def test_awkward_shapes(marlin, shape, string):
 
 @pytest.mark.parametrize("rows", [32, 64, 80, 96, 112, 128, 144, 160, 176, 208])
 def test_small_products_on_every_tiling(marlin, rows):
-    """Other cards and shapes pick other tilings. Two processors make each block walk through several pieces of work."""
+    """Other cards and shapes pick other tilings. Two SMs make each block walk through several work tiles."""
     if not marlin.gpu.hopper and rows > 80:
         pytest.skip("blocks are at most 64 rows high here")
     weight = own("int4wo-128").weight(1000, 904, device="cuda")
@@ -68,11 +68,11 @@ def test_small_products_on_every_tiling(marlin, rows):
 
 
 @pytest.mark.parametrize(("rows", "warps"), [*itertools.product([7, 15, 31], [8, 12, 16]), (63, 8), (63, 12)])
-def test_small_products_spread_over_the_processors(marlin, rows, warps):
-    """13 tiles leave some of 14 processors idle and some warps of 4, and 9 records leave some teams short."""
+def test_small_products_spread_over_the_sms(marlin, rows, warps):
+    """13 tiles leave some of 14 SMs idle and some warps of 4, and 9 records leave some k-slices short."""
     weight = own("int4wo-128").weight(200, 1096, device="cuda")
-    for processors in 2, 4, 14:
-        gpu = replace(marlin.gpu, num_sms=processors)
+    for num_sms in 2, 4, 14:
+        gpu = replace(marlin.gpu, num_sms=num_sms)
         tilings = plan.spread_tilings(Problem(Layout.of(Spec.of(weight)), gpu, True, rows))
         for tiling in (
             tiling for tiling in tilings if tiling.num_warps == warps and (warps == 8 or tiling.warp_tiles == 2)
@@ -85,7 +85,7 @@ def test_small_products_spread_over_the_processors(marlin, rows, warps):
 @pytest.mark.parametrize("kind", [own("int4wo-128"), own("int8dq"), own("fp8dq"), ACT_ORDER], ids=str)
 def test_small_products_on_every_launch(marlin, kind):
     check_dense(marlin, kind.weight(208, 904, device="cuda"), [1, 5, 16, 300], torch.bfloat16)
-    check_dense(marlin, kind.weight(2048, 2048, device="cuda"), [1, 5], torch.bfloat16)  # on half of each processor
+    check_dense(marlin, kind.weight(2048, 2048, device="cuda"), [1, 5], torch.bfloat16)  # on half of each SM
     check_experts(marlin, kind.weight(41, 200, experts=[9], device="cuda"), 2, [2, 20], torch.bfloat16)
     check_swiglu(marlin, kind, (9, 2, 200, 48), [2, 10, 250, 500, 700], torch.bfloat16)
 
@@ -200,7 +200,7 @@ def test_offsets_past_two_gibibytes(marlin):
 
 @pytest.mark.parametrize("rows", [1, 5, 16, 30, 100])
 def test_chains_on_two_threads_and_streams(marlin, rows):
-    """Launches overlap their neighbours and reuse their buffers, so a missing wait shows as a changed result."""
+    """With PDL, kernels overlap and reuse their buffers, so a missing wait shows as a changed result."""
     packed, spec = pack(marlin, own("int4wo-128").weight(2048, 2048, device="cuda"))
 
     def chain(x, after_each):

@@ -23,7 +23,7 @@ def assert_launchable(each, tiling):
         others = (config.get("BLOCKS_PER_SM", 1) - 1) * (min(launch.smem_bytes, each.gpu.smem_per_block(2)) + 1024)
         assert launch.smem_bytes + 1024 + others <= each.gpu.smem_bytes
         if config.get("K_SLICES", 1) * launch.cluster > 1:
-            assert gemm.max_work_tiles(each, tiling) * launch.cluster <= launch.grid[0], "the sums overwrite the ring"
+            assert gemm.max_work_tiles(each, tiling) * launch.cluster <= launch.grid[0], "split-K overwrites the stages"
             sums = config["NUM_WARPS"] * config["WARP_TILES"] * config["BLOCK_M"] * 64
             assert sums <= config["NUM_STAGES"] * (gemm.stage_bytes(each.layout, tiling) - 16)
         assert bool(launch.tma_box) == bool(config.get("USE_TMA"))
@@ -84,7 +84,7 @@ def test_fp8_is_weight_only_without_fp8_arithmetic():
 
 
 @pytest.mark.parametrize("rows", [1, 2, 16, 32])
-def test_a_chain_takes_one_half_of_each_processor(rows):
+def test_a_chain_takes_one_half_of_each_sm(rows):
     gpu = GPUS["sm_90"]
     for name, shape in DENSE["llama-3-8b"].items():
         each = problem(own("int4wo-128"), "sm_90", rows, shape, gated=name == "gate_up")
