@@ -24,6 +24,7 @@ from aoquant.hub.atomic import output_path
 from aoquant.models.origin import folder_of
 from aoquant.quantize.calibration import blocks, data
 from aoquant.quantize.report import report, uncalibrated
+from aoquant.utils.compat.transformers import ignored_on_save
 
 
 @contextmanager
@@ -101,7 +102,7 @@ def _streamed(
     if parse(torchao_config) is None and not plan.quantized:
         raise ValueError(f"{name} is a float model. Say how to quantize it, such as --torchao-config int4wo-128.")
     specs = {name: spec for name in plan.sources if (spec := plan.spec(name, device))}
-    ignored = model._keys_to_ignore_on_save or ()
+    ignored = ignored_on_save(model) or ()
     contents = Contents(
         model,
         [name for name in model.state_dict() if name in plan.sources and name not in ignored],

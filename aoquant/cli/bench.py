@@ -97,10 +97,10 @@ def _builder(args: argparse.Namespace) -> Callable[[str | None], Any]:
 
     from aoquant.checkpoint.load.dummy import find_config, random_model
     from aoquant.checkpoint.load.loader import load
-    from aoquant.engine.causal import length_limit
+    from aoquant.models.running import context_limit
 
     config = find_config(args.model, dummy=dummy, revision=args.revision, trust_remote_code=args.trust_remote_code)
-    if _length(args) > (limit := length_limit(config) or _length(args)):
+    if _length(args) > (limit := context_limit(config) or _length(args)):
         raise ValueError(f"--input-len and --output-len make {_length(args)} tokens, and the model holds {limit}.")
 
     def build(string: str | None) -> Any:

@@ -95,16 +95,16 @@ def _load(args: argparse.Namespace) -> tuple[Generation | Embedding, str]:
 
     from aoquant.checkpoint.load.loader import load
     from aoquant.embedding.embedder import Embedder
-    from aoquant.engine import causal
     from aoquant.hub import repo
     from aoquant.hub.model_config import read_config
     from aoquant.hub.tokenizer import load_tokenizer
+    from aoquant.models.running import context_limit
     from aoquant.serve.embedding import Embedding
     from aoquant.serve.generation import Generation
 
     folder = repo.locate(args.model, code=args.trust_remote_code, revision=args.revision)
     tokenizer = load_tokenizer(args.model, folder, args.trust_remote_code)
-    limit = causal.length_limit(read_config(folder, args.trust_remote_code, {})[0])
+    limit = context_limit(read_config(folder, args.trust_remote_code, {})[0])
     if limit and limit < (args.max_length or 0):
         raise ValueError(f"--max-length is {args.max_length}, and this model holds only {limit} tokens.")
     model = load(args.model, **load_options)

@@ -20,8 +20,9 @@ from aoquant.embedding.pooling import Recipe, read_recipe
 from aoquant.hub import file_stamps, repo
 from aoquant.hub.tokenizer import check_texts, load_tokenizer
 from aoquant.models.origin import folder_of, revision_of
-from aoquant.models.running import evaluating
+from aoquant.models.running import context_limit, evaluating
 from aoquant.models.state import loaded_state
+from aoquant.utils.compat.transformers import is_from_transformers
 from aoquant.utils.progress import progress
 from aoquant.utils.texts import numbered
 
@@ -216,7 +217,7 @@ def _prefix(recipe: Recipe, prompt: str | None, name: str | None) -> str:
 
 def _body(model: PreTrainedModel) -> Any:
     """The part that turns tokens into states, without a head or a decoder."""
-    if "AutoModel" in getattr(model.config, "auto_map", {}) and type(model).__module__.startswith("transformers."):
+    if "AutoModel" in getattr(model.config, "auto_map", {}) and is_from_transformers(type(model)):
         warnings.warn(
             f"{model.name_or_path} brings its own code, which was not run, so the vectors may differ from its "
             "authors'. Allow it with trust_remote_code.",
@@ -237,7 +238,7 @@ def _guess_pooling(body: PreTrainedModel) -> str:
 
 
 def _length_limit(body: PreTrainedModel, tokenizer: Any, recipe: Recipe, asked: int | None) -> int:
-    positions = max(getattr(body.config, "max_position_embeddings", None) or 0, 0) or _NO_LIMIT
+    positions = context_limit(body.config) or _NO_LIMIT
     table = getattr(getattr(body, "embeddings", None), "position_embeddings", None)
     if (padding := getattr(table, "padding_idx", None)) is not None:
         positions -= padding + 1  # RoBERTa and its kin count positions from after the padding id

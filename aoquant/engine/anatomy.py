@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from aoquant.models.hooks import has_other_hook, is_shard_hook
 from aoquant.nn import moe
+from aoquant.utils.compat.torch import MODULES, own_modules
+from aoquant.utils.compat.transformers import is_from_transformers, is_idle_hook, is_silu
 
 # Their blocks differ only in what `read` looks at. A window holds for the layers that have one in the attention
 # module, or in the families marked True for every layer that the config gives one.
@@ -21,10 +24,6 @@ _WINDOW_IN_CONFIG = {
     "qwen3": False,
     "qwen3_moe": True,
 }
-_PLAIN = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
-_PLAIN_HOMES = ("torch.nn.modules.", "transformers.activations")
-_IDLE_HOOKS = "transformers.utils.output_capturing"  # they act only when outputs are asked for
-_SHARD_HOOKS = "aoquant.parallel."
 
 
 class Attention(NamedTuple):
@@ -81,26 +80,16 @@ def why_not(model: Any) -> str | None:
         return f"it knows the {', '.join(_WINDOW_IN_CONFIG)} families, and not {family}"
     for path, module in model.named_modules():
         cls, where = vars(type(module)).get("float_class", type(module)), path or "the model"
-        plain = cls.__name__ in _PLAIN and cls.__module__.startswith(_PLAIN_HOMES)
-        if not plain and cls.__module__ != f"transformers.models.{family}.modeling_{family}":
+        plain = cls in (nn.Linear, nn.Embedding, nn.ModuleList) or is_silu(module)
+        if not plain and not is_from_transformers(cls, f"models.{family}.modeling_{family}"):
             return f"{where} is a {cls.__name__}, which it does not know"
         may_be_split = isinstance(module, nn.Linear) or hasattr(module, "experts") or moe.follows_convention(cls)
-        known = (_IDLE_HOOKS, _SHARD_HOOKS) if may_be_split else _IDLE_HOOKS
-        if "forward" in vars(module) or not all(home.startswith(known) for home in _hook_homes(module)):
+        known = [is_idle_hook, is_shard_hook] if may_be_split else [is_idle_hook]
+        if "forward" in vars(module) or has_other_hook(module, *known):
             return f"{where} has a hook"
         if moe.follows_convention(cls) and not moe.is_swiglu(module):
             return f"{where} is not gated by SiLU"
     return None if getattr(model.config, "is_causal", True) else "the model's attention is not causal"
-
-
-def is_split(module: nn.Module) -> bool:
-    """Whether it exchanges values with other ranks, so that its weights do not tell all that it does."""
-    return any(home.startswith(_SHARD_HOOKS) for part in module.modules() for home in _hook_homes(part))
-
-
-def _hook_homes(module: nn.Module) -> list[str]:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return [str(getattr(hook, "__module__", "")) for hook in hooks]
 
 
 def read(model: Any) -> Anatomy:
@@ -123,8 +112,8 @@ def shallow(model: Any) -> Any:
     kinds = [type(layer.mlp) for layer in model.model.layers]
     depth = max(2, *(kinds.index(kind) + 1 for kind in kinds))
     whole, body = copy.copy(model), copy.copy(model.model)
-    body._modules = body._modules | {"layers": body.layers[:depth]}
-    whole._modules = whole._modules | {"model": body}
+    vars(body)[MODULES] = own_modules(body) | {"layers": body.layers[:depth]}
+    vars(whole)[MODULES] = own_modules(whole) | {"model": body}
     return whole
 
 

@@ -14,12 +14,13 @@ from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin, Pre
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from aoquant.engine.settings import UnsupportedError
+from aoquant.models.hooks import has_other_hook, is_shard_hook
 from aoquant.nn import moe
+from aoquant.utils.compat import transformers as hf
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version of transformers
 # Families whose own `prepare_inputs_for_generation` does nothing for text under a fixed rotary embedding.
 _USUAL_INPUTS = ("phi3", "phimoe", "gemma3")
-_TRACEABLE_HOOKS = ("transformers.", "aoquant.parallel.")  # by the module that defines them
 PREFILL_CHUNK = 2048  # tokens; a padded batch's attention mask is [batch, chunk, length], not [batch, length, length]
 
 
@@ -38,20 +39,6 @@ def vocabulary(model: Any) -> int:
     return model.get_input_embeddings().weight.shape[0]
 
 
-def length_limit(config: Any) -> int | None:
-    """The most positions that a model holds, or None if it sets no limit."""
-    text = config.get_text_config()
-    limit = getattr(text, "max_position_embeddings", None)
-    if not limit or limit < 0:
-        return None
-    # A rotary model that was stretched may give only its original length here.
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
-        original = rope.get("original_max_position_embeddings") or limit
-        limit = max(limit, int(original * (rope.get("factor") or 1)))
-    return limit
-
-
 def why_not_static(model: Any) -> str | None:
     """Why `StaticCacheForward`, or a recording of it, might not do what the model does. None if it will."""
     text, name = model.config.get_text_config(decoder=True), type(model).__name__
@@ -65,11 +52,10 @@ def why_not_static(model: Any) -> str | None:
     if getattr(model, "peft_config", None):
         return "the model has adapters, which can be switched between calls"
     for path, module in model.named_modules():
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if any(not str(getattr(hook, "__module__", "")).startswith(_TRACEABLE_HOOKS) for hook in hooks):
+        if has_other_hook(module, is_shard_hook, hf.is_from_transformers):
             return f"{path or name} has a hook, which must run for every token"
-    if text._attn_implementation not in ("sdpa", "eager"):
-        return f"{text._attn_implementation} attention cannot mask a static cache; sdpa can"
+    if (attention := getattr(text, hf.ATTENTION)) not in ("sdpa", "eager"):
+        return f"{attention} attention cannot mask a static cache; sdpa can"
     return _why_not_chunked(model)
 
 
@@ -82,9 +68,10 @@ def _why_not_chunked(model: Any) -> str | None:
     if not {type(layer) for layer in DynamicCache(config=text).layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
         return f"{name} keeps other state than keys and values"
     own_inputs = _overrides(model, "prepare_inputs_for_generation") and model.config.model_type not in _USUAL_INPUTS
-    if own_inputs or _overrides(model, "_prepare_position_ids_for_generation"):
+    if own_inputs or _overrides(model, hf.PREPARE_POSITION_IDS):
         return f"{name} prepares each token's inputs in its own way"
-    if not model._can_compile_fullgraph or "position_ids" not in _parameters(model) or getattr(text, "alibi", False):
+    takes_positions = "position_ids" in _parameters(model)
+    if not hf.can_compile_fullgraph(model) or not takes_positions or getattr(text, "alibi", False):
         return f"transformers does not support a static cache for {name}"
     return None
 
@@ -167,14 +154,14 @@ class StaticCacheForward(_Forward):
     @contextmanager
     def experts_without_waits(self) -> Iterator[None]:
         """Run float experts by indexing, whose shapes do not depend on the routing."""
-        before = [(module.config, module.config._experts_implementation) for module in self.float_experts]
+        before = [(module.config, getattr(module.config, hf.EXPERTS)) for module in self.float_experts]
         try:
             for config, _ in before:
-                config._experts_implementation_internal = "batched_mm"
+                setattr(config, hf.STORED_EXPERTS, "batched_mm")
             yield
         finally:
             for config, implementation in before:
-                config._experts_implementation_internal = implementation
+                setattr(config, hf.STORED_EXPERTS, implementation)
 
     def _run(self, ids: Tensor, cache: Any, **placement: Tensor) -> Tensor:
         out = self.model(input_ids=ids, **{self._cache_name: cache}, **placement, **self._fixed, return_dict=True)

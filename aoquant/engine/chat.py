@@ -9,11 +9,11 @@ import jinja2
 import torch
 from transformers import TextStreamer
 
-from aoquant.engine.causal import length_limit
 from aoquant.engine.decoder import Decoder
 from aoquant.engine.settings import UnsupportedError
 from aoquant.hub.model_config import read_config
 from aoquant.hub.tokenizer import check_texts
+from aoquant.models.running import context_limit
 
 
 def encode_prompt(tokenizer: Any, prompt: str, *, system: str | None = None, raw: bool = False) -> list[int]:
@@ -49,7 +49,7 @@ def end_tokens(model: Any, tokenizer: Any) -> list[int]:
 def room_to_answer(folder: Path, prompt_length: int, trust_remote_code: bool = False) -> int | None:
     """How many tokens fit after the prompt, from the config alone; None where the model sets no limit."""
     config, _ = read_config(folder, trust_remote_code, {})
-    if (limit := length_limit(config)) is None:
+    if (limit := context_limit(config)) is None:
         return None
     if prompt_length >= limit:
         raise ValueError(f"the prompt has {prompt_length} tokens, and the model holds {limit} with its answer.")

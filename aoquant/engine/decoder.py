@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aoquant.engine import causal, prompts, settings
 from aoquant.engine.engine import Engine, check_finite
+from aoquant.models.running import context_limit
 
 _RUN_AHEAD = 8  # tokens between two looks at the device: more would waste steps past the end, and stream in bursts
 
@@ -30,7 +31,7 @@ class Decoder:
         max_length = settings.number("max_length", max_length, int, 2)
         if not isinstance(compile, bool | None):
             raise TypeError(f"compile must be True, False or None, not {compile!r:.60}")
-        self._engine = Engine(model, min(max_length, causal.length_limit(model.config) or max_length), compile)
+        self._engine = Engine(model, min(max_length, context_limit(model.config) or max_length), compile)
         self._lock = threading.Lock()
 
     @property

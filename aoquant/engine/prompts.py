@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from aoquant.models.running import check_token_ids
+
 _FORMS = "input_ids must be token ids: a [batch, length] tensor, a list of ids, or a list of such lists"
 
 
@@ -39,9 +41,7 @@ def read(input_ids: Any, attention_mask: Any, pad: int, pad_is_masked: bool) -> 
 
 def align(ids: Tensor, mask: Tensor, vocabulary: int, device: torch.device) -> Prompts:
     """Move the padding to the left, wherever the tokenizer put it, and drop the columns that hold nothing else."""
-    # On a GPU an id outside the table would not raise, but end the process's use of CUDA.
-    if len(unknown := ids[mask & ((ids < 0) | (ids >= vocabulary))]):
-        raise ValueError(f"token {int(unknown[0])} is not among the model's {vocabulary}. Is it the right tokenizer?")
+    check_token_ids(ids[mask], vocabulary)
     lengths = mask.sum(1)
     longest = int(lengths.max())
     order = mask.byte().argsort(dim=1, stable=True)[:, -longest:]

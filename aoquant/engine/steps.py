@@ -14,6 +14,7 @@ from torch import Tensor
 from aoquant.engine import causal, graphs
 from aoquant.engine.prompts import Prompts
 from aoquant.engine.sampler import Sampler
+from aoquant.utils.compat.torch import maybe_mark_dynamic
 
 SHORTEST_SPAN = 256
 _serial = itertools.count()
@@ -109,7 +110,7 @@ class StaticStep:
         if span not in self._spans:
             self._spans[span] = torch.arange(span, device=self._cache[0].device)
             if self._forward is not self._model:
-                torch._dynamo.maybe_mark_dynamic(self._spans[span], 0)
+                maybe_mark_dynamic(self._spans[span], 0)
         return self._spans[span]
 
 

@@ -127,7 +127,7 @@ def _check(models: list[nn.Module], window: int | None, limit: int | None) -> No
 
 
 def _window_length(models: list[nn.Module], asked: int | None) -> int:
-    most = min(filter(None, map(running.positions, models)), default=None)
+    most = min(filter(None, map(running.context_limit, models)), default=None)
     if asked and most and asked > most:
         raise ValueError(f"the window is {asked} tokens, and the model holds {most}.")
     return asked or min(_WINDOW, most or _WINDOW)

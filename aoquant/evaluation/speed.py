@@ -45,7 +45,7 @@ def measure(model: Any, tokenizer: Any, compile: bool | None) -> Speed:
 
 
 def _measure(model: Any, tokenizer: Any, compile: bool | None) -> Speed:
-    room = running.positions(model) or _PROMPT + _ANSWER
+    room = running.context_limit(model) or _PROMPT + _ANSWER
     if not running.predicts_tokens(model):
         embedder = Embedder(model, tokenizer=tokenizer)
         batch = _ids(model, _TEXTS, length := min(_TEXT, embedder.limit)).tolist()

@@ -19,6 +19,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 
+from aoquant.utils.compat import patch
+from aoquant.utils.compat.transformers import FINALIZE_LOADING, READ_CONFIG
+
 BUILDING = threading.RLock()
 
 
@@ -30,8 +33,8 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _process_dtype = torch.get_default_dtype
-_global_dtype = modeling_utils.local_torch_dtype
-_read_config = PreTrainedConfig._dict_from_json_file.__func__  # type: ignore[attr-defined]
+_global_dtype: Any = getattr(modeling_utils, "local_torch_dtype", None)
+_read_config: Any = getattr(getattr(PreTrainedConfig, READ_CONFIG, None), "__func__", None)
 
 
 def expect_own_load() -> None:
@@ -111,14 +114,8 @@ def _remember_config(cls: type, json_file: Any) -> dict[str, Any]:
     return settings
 
 
-def _install() -> None:
-    loader: Any = modeling_utils
-    model: Any = PreTrainedModel
-    config: Any = PreTrainedConfig
-    loader.local_torch_dtype = _local_torch_dtype
-    model.init_weights = _in_turn(model.init_weights)
-    model._finalize_model_loading = staticmethod(_in_turn(model._finalize_model_loading))
-    config._dict_from_json_file = classmethod(_remember_config)
-
-
-_install()
+_RISK = "loading models in several threads at once is not safe"
+patch(modeling_utils, "local_torch_dtype", lambda _: _local_torch_dtype, _RISK)
+patch(PreTrainedModel, "init_weights", _in_turn, _RISK)
+patch(PreTrainedModel, FINALIZE_LOADING, _in_turn, _RISK)
+patch(PreTrainedConfig, READ_CONFIG, lambda _: _remember_config, "a config that changes during a load goes unnoticed")

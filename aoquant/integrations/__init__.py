@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import warnings
 from functools import cache
 
 from aoquant.utils.callbacks import on_quantized
@@ -15,15 +16,21 @@ from aoquant.utils.import_hooks import after_import
 
 def _install() -> None:
     if "transformers.modeling_utils" in sys.modules:
-        from aoquant.integrations.transformers import install
-
-        install()
+        _patch("transformers")
     _install_peft()
 
 
 @cache
 def _install_peft() -> None:
-    after_import("peft", lambda: importlib.import_module("aoquant.integrations.peft"))
+    after_import("peft", lambda: _patch("peft"))
+
+
+def _patch(library: str) -> None:
+    try:
+        getattr(importlib.import_module(f"{__name__}.{library}"), "install", lambda: None)()  # PEFT's patches on import
+    except (ImportError, AttributeError) as error:
+        message = f"aoquant cannot patch this version of {library} for quantized models ({error}). Upgrade both."
+        warnings.warn(message, stacklevel=1)
 
 
 on_quantized(_install)

@@ -22,17 +22,22 @@ from aoquant.models.structure import float_class
 from aoquant.nn import moe
 from aoquant.nn.tensor import QuantTensor
 from aoquant.quantize import merging
+from aoquant.utils.compat import patch
+from aoquant.utils.compat.peft import ACTIVATE_LORA
+from aoquant.utils.compat.torch import own_parameters
 
 _MERGED = "an adapter was merged into {} weights, which were quantized again: that adds rounding noise"
 _RESCALING = ("awq", "best")
 
 
 def _wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Replace `owner.name`, if this release of PEFT has it, by a function that is given the original first."""
+    """Replace `owner.name` by a function that is given the original first."""
 
     def replace(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-        if original := getattr(owner, name, None):
-            setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+        def wrap(original: Any) -> Any:
+            return functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+        patch(owner, name, wrap, "adapters may not work on quantized layers")
         return wrapper
 
     return replace
@@ -45,7 +50,7 @@ def _base(module: nn.Module) -> nn.Module:
 def _target(adapted: Any) -> tuple[nn.Module, str, QuantTensor | None]:
     """The module and the name of the parameter that a LoRA layer adapts, and that parameter if it is ours."""
     base, name = _base(adapted), getattr(adapted, "parameter_name", "weight")
-    weight = base._parameters.get(name)
+    weight = own_parameters(base).get(name)
     return base, name, weight if isinstance(weight, QuantTensor) else None
 
 
@@ -82,7 +87,7 @@ def _float_weight(original: Any, module: nn.Module) -> Tensor:
 # Running one on experts
 
 
-@_wraps(layer.ParamWrapper, "_activate_lora")
+@_wraps(layer.ParamWrapper, ACTIVATE_LORA)
 def _activate(original: Any, self: Any, active: list[str]) -> Any:
     """PEFT would add the adapter to a float copy of all the experts, and keep that for the backward pass."""
     base, name, weight = _target(self)
@@ -106,12 +111,12 @@ def _activate(original: Any, self: Any, active: list[str]) -> Any:
 def _in_float(base: nn.Module, name: str, weight: QuantTensor) -> Iterator[None]:
     """Lend a module its weight in float32, where a small change is not rounded away, for PEFT's own code to work on."""
     values = weight.dequantize_into(torch.empty(weight.shape, dtype=torch.float32, device=weight.device))
-    base._parameters[name] = nn.Parameter(values, requires_grad=False)
+    own_parameters(base)[name] = nn.Parameter(values, requires_grad=False)
     try:
         with torch.no_grad():
             yield
     finally:
-        base._parameters[name] = weight  # type: ignore[assignment]
+        own_parameters(base)[name] = weight
 
 
 def _requantized(weight: QuantTensor, values: Tensor) -> QuantTensor:
@@ -135,7 +140,7 @@ def _merge(original: Any, self: Any, safe_merge: bool = False, adapter_names: li
         return None
     note = _MERGED.format(weight.spec.scheme)
     warnings.warn(f"{note}. For an exact merge, call aoquant.dequantize(model) first.", stacklevel=1)
-    earlier, bias = list(self.merged_adapters), base._parameters.get("bias")
+    earlier, bias = list(self.merged_adapters), own_parameters(base).get("bias")
     old_bias = None if bias is None else bias.detach().clone()
     try:
         with _in_float(base, name, weight):

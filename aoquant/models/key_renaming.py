@@ -22,6 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from aoquant.models.structure import Site
+from aoquant.utils.compat.transformers import WEIGHT_CONVERSIONS, ignored_if_unexpected
 
 _DRAFTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _EXPERT_KEY = re.compile(r"(?P<stack>.+)\.(?P<expert>\d+)\.(?:(?P<leaf>[^.]+)\.)?weight")
@@ -100,7 +101,7 @@ class Incoming:
         return hasattr(module, "base_model_prefix") or bool(self.drafts and isinstance(module, nn.ModuleList))
 
     def is_ignored(self, name: str) -> bool:
-        return any(re.search(pattern, name) for pattern in self.model._keys_to_ignore_on_load_unexpected or ())
+        return any(re.search(pattern, name) for pattern in ignored_if_unexpected(self.model) or ())
 
     def layer_beyond(self, name: str) -> tuple[nn.ModuleList, int] | None:
         """The list of layers past whose end a name lies, and its index there."""
@@ -125,7 +126,7 @@ class Outgoing:
 
     def __init__(self, model: Any, quantized: Iterable[Site], original: bool = True) -> None:
         self.model = model
-        transforms = getattr(model, "_weight_conversions", None)
+        transforms = getattr(model, WEIGHT_CONVERSIONS, None)
         if transforms is None:
             transforms = get_model_conversion_mapping(model, add_legacy=False)
             transforms = [transform for transform in transforms if not isinstance(transform, PrefixChange)]

@@ -26,6 +26,8 @@ from aoquant.models.key_renaming import Incoming, Match
 from aoquant.models.state import loaded_state, method_of
 from aoquant.models.structure import sites
 from aoquant.nn.tensor import QuantTensor
+from aoquant.utils.compat.torch import version_of
+from aoquant.utils.compat.transformers import COMMIT_HASH, WEIGHT_CONVERSIONS
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _SAMPLE = 4096  # elements of each tensor that are compared, to tell one checkpoint from another
@@ -39,7 +41,7 @@ class Origin:
         self.files = tensor_files.open_folder(folder / tensor_files.main_file(os.listdir(folder), str(folder)))
         self.format = formats.detect(folder, None, self.files.entries.keys())
         self._config = formats.read_json(folder / "config.json")
-        transforms = getattr(model, "_weight_conversions", None)
+        transforms = getattr(model, WEIGHT_CONVERSIONS, None)
         self._names = Incoming(model, copy.deepcopy(transforms or get_model_conversion_mapping(model)))
         self._places = {key: self._names.find(key) for key in self.files.entries}
         # The key of each parameter that is one stored tensor
@@ -76,7 +78,7 @@ class Origin:
             stored, held = self.files.read(self.keys[name], box=[rows]), tensor.detach()[rows].cpu()
             if any(stored.to(dtype).to(held.dtype).equal(held) for dtype in _FLOATS):
                 same += bool(stored.min() != stored.max())  # a norm of all ones could be any model's
-            elif (tensor.is_inference() or not tensor._version) and not (rescaled and re.search(r"\.\d+\.", name)):
+            elif (tensor.is_inference() or not version_of(tensor)) and not (rescaled and re.search(r"\.\d+\.", name)):
                 different += 1  # training would have counted up its version
         return same, different
 
@@ -147,7 +149,7 @@ class Origin:
 def revision_of(model: Any) -> str | None:
     """The commit on the hub that a model was loaded from, if it was noted."""
     folder = Path(loaded_state(model).source or "")
-    return folder.name if folder.parent.name == "snapshots" else getattr(model.config, "_commit_hash", None)
+    return folder.name if folder.parent.name == "snapshots" else getattr(model.config, COMMIT_HASH, None)
 
 
 def folder_of(model: Any, offline: bool = False) -> Path | None:

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from aoquant.utils.compat.transformers import is_masked_lm
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
@@ -31,7 +33,7 @@ def predicts_tokens(model: Any) -> bool:
         return True
     if model.can_generate() and model.config.is_encoder_decoder:
         raise ValueError(f"a {type(model).__name__} has an encoder and a decoder, so plain text cannot measure it.")
-    return bool(model.can_generate()) and not type(model).__name__.endswith("MaskedLM")
+    return bool(model.can_generate()) and not is_masked_lm(model)
 
 
 def own_tokenizer(model: Any) -> Any:
@@ -45,11 +47,19 @@ def own_tokenizer(model: Any) -> Any:
     raise ValueError("the model was not loaded from files, so its tokenizer is unknown. Pass tokenizer=, or token ids.")
 
 
-def positions(model: Any) -> int | None:
-    """The most tokens that the model holds, if it says."""
-    config = getattr(model, "config", None)
-    config = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
-    return max(getattr(config, "max_position_embeddings", None) or 0, 0) or None
+def context_limit(model_or_config: Any) -> int | None:
+    """The most positions that a model holds, or None if it does not say."""
+    config = getattr(model_or_config, "config", model_or_config)
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    limit = getattr(text, "max_position_embeddings", None)
+    if not limit or limit < 0:
+        return None
+    # With RoPE scaling, the config may give only the original length there.
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+        original = rope.get("original_max_position_embeddings") or limit
+        limit = max(limit, int(original * (rope.get("factor") or 1)))
+    return limit
 
 
 def token_table(model: Any) -> nn.Embedding | None:
@@ -59,12 +69,16 @@ def token_table(model: Any) -> nn.Embedding | None:
     return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
 
 
+def check_token_ids(ids: Tensor | list[int], vocab_size: int) -> None:
+    """Refuse an id outside the embedding table. On a GPU it would not raise, but end the process's use of CUDA."""
+    for token in ids[(ids < 0) | (ids >= vocab_size)][:1].tolist() if isinstance(ids, Tensor) else ids:
+        if not 0 <= token < vocab_size:
+            raise ValueError(f"token {token!s:.30} is not among the model's {vocab_size}. Is it the right tokenizer?")
+
+
 def check_ids(model: nn.Module, ids: Tensor) -> None:
-    """On a GPU, an id outside the table would end the process's use of it."""
-    if (table := token_table(model)) is not None and len(bad := ids[(ids < 0) | (ids >= table.num_embeddings)]):
-        raise ValueError(
-            f"token id {bad[0]} is not among the model's {table.num_embeddings}. Is the tokenizer the model's own?"
-        )
+    if (table := token_table(model)) is not None:
+        check_token_ids(ids, table.num_embeddings)
 
 
 def forward(model: nn.Module, ids: Tensor, parameters: Mapping[str, Tensor] | None = None) -> Any:

@@ -4,18 +4,14 @@ A module keeps the fields that differ from their defaults in one attribute, as p
 through copies and pickles, and a pickle of a float model opens without aoquant. A new field needs only a default.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 from torch import nn
 
 from aoquant.hub.file_stamps import Stamp
 from aoquant.nn.tensor import QuantTensor
-
-Value = TypeVar("Value")
 
 
 class Method(TypedDict):
@@ -57,7 +53,8 @@ def update_state(module: nn.Module, **changes: Any) -> None:
     fields = vars(replace(state_of(module), **changes))
     for name in (_ATTRIBUTE, *_OLD_ATTRIBUTES):
         vars(module).pop(name, None)
-    if kept := {name: value for name, value in fields.items() if not _is_default(name, value)}:
+    # A tensor cannot be compared with a default, so the types go first.
+    if kept := {k: v for k, v in fields.items() if type(v) is not type(_DEFAULTS[k]) or v != _DEFAULTS[k]}:
         vars(module)[_ATTRIBUTE] = kept
 
 
@@ -67,19 +64,18 @@ def loaded_state(model: Any) -> State:
     return next((state for state in states if state.source), State())
 
 
+def record(module: nn.Module, kind: str, parameter: str, value: str | Method | None) -> None:
+    """Set a parameter's entry in the field `kind`. None takes it back."""
+    others = {name: old for name, old in getattr(state_of(module), kind).items() if name != parameter}
+    update_state(module, **{kind: others if value is None else others | {parameter: value}})
+
+
 def record_skip(module: nn.Module, parameter: str, reason: str | None) -> None:
-    """Say why a module's parameter stays float. None takes it back."""
-    update_state(module, skips=_with(state_of(module).skips, parameter, reason))
-
-
-def record_torchao_config(module: nn.Module, parameter: str, config: str) -> None:
-    update_state(module, torchao_configs=_with(state_of(module).torchao_configs, parameter, config))
+    record(module, "skips", parameter, reason)
 
 
 def record_method(module: nn.Module, parameter: str, method: Method) -> None:
-    """Say which method a parameter was quantized under. Plain rounding needs no record."""
-    kept = None if method["name"] == "rtn" else method
-    update_state(module, methods=_with(state_of(module).methods, parameter, kept))
+    record(module, "methods", parameter, None if method["name"] == "rtn" else method)  # plain rounding needs none
 
 
 def method_of(module: nn.Module, parameter: str) -> str | None:
@@ -100,15 +96,6 @@ def forget(model: nn.Module) -> None:
     """Drop what was recorded of quantizing, for a model that is float again."""
     for module in model.modules():
         update_state(module, skips={}, torchao_configs={}, methods={}, notes=())
-
-
-def _is_default(name: str, value: object) -> bool:
-    return type(value) is type(_DEFAULTS[name]) and value == _DEFAULTS[name]
-
-
-def _with(records: Mapping[str, Value], parameter: str, value: Value | None) -> dict[str, Value]:
-    others = {name: old for name, old in records.items() if name != parameter}
-    return others if value is None else others | {parameter: value}
 
 
 def _old_method(text: str) -> Method:

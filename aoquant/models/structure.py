@@ -15,6 +15,8 @@ from aoquant.models import families
 from aoquant.models.state import state_of
 from aoquant.models.weight_uses import weights_read
 from aoquant.nn.tensor import QuantTensor
+from aoquant.utils.compat.torch import ConvNd
+from aoquant.utils.compat.transformers import KEEP_IN_FP32
 
 HEAD = "the output head"
 ROUTER = "a router or expert gate"
@@ -127,7 +129,7 @@ def _transposed(module: nn.Module, parameter: str) -> bool | None:
 def _unknown(module: nn.Module) -> str:
     if is_table(module):
         return TABLE
-    if isinstance(module, nn.modules.conv._ConvNd):
+    if isinstance(module, ConvNd):
         return CONVOLUTION
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return "a parametrized weight, computed anew on each call"
@@ -225,7 +227,7 @@ def _has_text(module: nn.Module) -> bool:
 
 def _kept_in_fp32(modules: dict[str, nn.Module]) -> Iterator[str]:
     for path, module in modules.items():
-        lists = (getattr(module, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
+        lists = (getattr(module, name, None) for name in KEEP_IN_FP32)
         if kept := [pattern for patterns in lists for pattern in patterns or ()]:
             for name, _ in module.named_parameters(remove_duplicate=False):
                 if any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in kept):

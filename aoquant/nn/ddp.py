@@ -6,7 +6,6 @@ tensor subclasses, so that one function of torch is wrapped. It is unchanged for
 
 from __future__ import annotations
 
-import warnings
 import zlib
 from functools import cache, wraps
 from typing import Any
@@ -16,18 +15,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aoquant.nn.tensor import QuantTensor
+from aoquant.utils.compat import patch
+from aoquant.utils.compat.torch import DDP_BROADCAST
 
 
 @cache
 def extend_ddp() -> None:
-    if not dist.is_available():
-        return
-    from torch.distributed import utils
+    if dist.is_available():
+        from torch.distributed import utils
 
-    if (original := getattr(utils, "_sync_params_and_buffers", None)) is None:
-        message = "with this torch, DistributedDataParallel takes a quantized model only with init_sync=False."
-        return warnings.warn(message, stacklevel=2)
+        patch(utils, DDP_BROADCAST, _wrap, "DistributedDataParallel takes a quantized model only with init_sync=False")
 
+
+def _wrap(original: Any) -> Any:
     @wraps(original)
     def sync(process_group: Any, module_states: list[Tensor], broadcast_bucket_size: int, src: int) -> None:
         if weights := [state for state in module_states if isinstance(state, QuantTensor)]:
@@ -35,7 +35,7 @@ def extend_ddp() -> None:
         others = [state for state in module_states if not isinstance(state, QuantTensor)]
         original(process_group, others, broadcast_bucket_size, src)
 
-    utils._sync_params_and_buffers = sync
+    return sync
 
 
 def _broadcast(weights: list[QuantTensor], group: Any, source: int) -> None:

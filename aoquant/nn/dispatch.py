@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from aoquant.kernels.base import Packed
 from aoquant.nn import functional
+from aoquant.utils.compat import torch as compat
 
 if TYPE_CHECKING:
     from aoquant.nn.tensor import QuantTensor
@@ -30,7 +31,7 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {}
 def function(cls: Class, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
     if func in _FUNCTIONS:
         return _FUNCTIONS[func](cls, *args, **kwargs) if kwargs else _FUNCTIONS[func](cls, *args)
-    with torch._C.DisableTorchFunctionSubclass():
+    with compat.DisableTorchFunctionSubclass():
         return func(*args, **(kwargs or {}))
 
 
@@ -39,7 +40,7 @@ def operator(cls: Class, func: Any, types: Any, args: tuple[Any, ...] = (), kwar
     if func in _OPERATORS:
         return _OPERATORS[func](cls, *args, **kwargs)
     # Inference mode hands over composite operators whole.
-    if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+    if func.has_kernel_for_dispatch_key(compat.DispatchKey.CompositeImplicitAutograd):
         return func.decompose(*args, **kwargs)
     raise unsupported(str(func))
 
@@ -54,7 +55,7 @@ def unsupported(what: str) -> NotImplementedError:
 def _handles(*targets: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(handler: Callable[..., Any]) -> Callable[..., Any]:
         for target in targets:
-            (_OPERATORS if isinstance(target, torch._ops.OpOverload) else _FUNCTIONS)[target] = handler
+            (_OPERATORS if isinstance(target, compat.OpOverload) else _FUNCTIONS)[target] = handler
         return handler
 
     return register
@@ -109,7 +110,7 @@ def _mm(cls: Class, input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -
 @_handles(aten.mm.default)
 def _mm_below_autograd(cls: Class, input: Tensor, mat2: Any) -> Tensor:
     # Autograd saw this one, as in `nn.MultiheadAttention`, and so its backward pass asks for the other axis.
-    if type(mat2) is cls and not mat2.transposed and torch._C._current_graph_task_id() != -1:
+    if type(mat2) is cls and not mat2.transposed and compat.current_graph_task_id() != -1:
         return functional.linear_backward(input, mat2)
     return _matmul(cls, input, mat2)
 
@@ -135,7 +136,7 @@ def _addmm(
     return result if out is None else out.copy_(result)
 
 
-@_handles(torch._grouped_mm, aten._grouped_mm.default)
+@_handles(compat.grouped_mm, compat.aten_grouped_mm.default)
 def _grouped_mm(
     cls: Class, input: Tensor, mat2: Any, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor:
@@ -253,7 +254,7 @@ def _gather(cls: Class, weight: QuantTensor, indices: list[Tensor | None]) -> Qu
     return weight.derive(_some_experts(weight, ids), experts=ids.shape[0] if ids.ndim else None).written()
 
 
-@_handles(aten.clone.default, aten._to_copy.default)
+@_handles(aten.clone.default, compat.aten_to_copy.default)
 def _copy(cls: Class, weight: QuantTensor, dtype: Any = None, device: Any = None, **_: Any) -> QuantTensor:
     return weight.copied(device or weight.device, dtype or weight.dtype)
 
@@ -290,7 +291,7 @@ def _set_data(cls: Class, weight: QuantTensor, value: Any) -> None:
     if type(value) is not cls:
         raise _float_into_quantized(weight)
     fresh = value.derive()
-    with torch._C.DisableTorchFunctionSubclass():
+    with compat.DisableTorchFunctionSubclass():
         weight.data = fresh
     weight.__dict__.update(vars(fresh))
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -17,12 +16,12 @@ from aoquant import kernels
 from aoquant.core.spec import Spec
 from aoquant.kernels.base import Kernel, Packed
 from aoquant.nn import ops
+from aoquant.utils.compat.torch import is_watched
 
 if TYPE_CHECKING:
     from aoquant.nn.tensor import QuantTensor
 
 _is_grad_enabled = torch.is_grad_enabled
-_is_transformed = torch._C._are_functorch_transforms_active
 
 
 class Plan(NamedTuple):
@@ -35,16 +34,6 @@ class Plan(NamedTuple):
     device: torch.device | None  # None, which no input matches, on the meta device
     in_features: int
     bias_shape: tuple[int, ...]
-
-
-def _is_watched() -> bool:
-    return bool(
-        _is_any_autocast_enabled()
-        or _len_torch_dispatch_stack()
-        or _get_tracing_state()
-        or _is_transformed()
-        or forward_ad._current_level >= 0
-    )
 
 
 def _is_plain(tensor: Tensor, device: torch.device | None) -> bool:
@@ -73,7 +62,7 @@ def linear(x: Tensor, weight: QuantTensor, bias: Tensor | None = None) -> Tensor
             and shape
             and shape[-1] == in_features
             and (bias is None or _is_plain_bias(bias, plan))
-            and not _is_watched()
+            and not is_watched()
         ):
             return kernel.linear(x, packed, spec, bias)
     if bias is not None and bias.shape != (weight.out_features,):
@@ -139,7 +128,7 @@ def check_shares(x: Tensor, ids: Tensor, shares: Tensor) -> None:
 
 
 def _fits(x: Tensor, plan: Plan) -> bool:
-    return _is_plain(x, plan.device) and x.dtype is plan.dtype and x.shape[-1] == plan.in_features and not _is_watched()
+    return _is_plain(x, plan.device) and x.dtype is plan.dtype and x.shape[-1] == plan.in_features and not is_watched()
 
 
 def _checked_ids(x: Tensor, ids: Tensor) -> Tensor:

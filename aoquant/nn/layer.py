@@ -19,6 +19,8 @@ from aoquant import stored
 from aoquant.nn import ddp, functional, moe
 from aoquant.nn.tensor import QuantTensor
 from aoquant.utils import callbacks
+from aoquant.utils.compat.torch import own_parameters
+from aoquant.utils.compat.transformers import ACCELERATE_FORWARD
 
 
 def install(module: nn.Module, parameter_name: str, weight: QuantTensor) -> None:
@@ -58,14 +60,14 @@ def _subclass(cls: type[nn.Module]) -> type[nn.Module]:
 
 def _change_class(module: nn.Module, cls: type[nn.Module]) -> None:
     # accelerate's hooks keep the forward that they found, bound to the module, and leave it there when removed.
-    for name in ("forward", "_old_forward"):
+    for name in ("forward", ACCELERATE_FORWARD):
         if vars(module).get(name) == MethodType(type(module).forward, module):
             vars(module)[name] = MethodType(cls.forward, module)
     module.__class__ = cls
 
 
 def _quantized_parameters(module: nn.Module) -> dict[str, QuantTensor]:
-    return {name: value for name, value in module._parameters.items() if isinstance(value, QuantTensor)}
+    return {name: value for name, value in own_parameters(module).items() if isinstance(value, QuantTensor)}
 
 
 class _Quantized:
@@ -92,23 +94,21 @@ class _Quantized:
             if isinstance(converted, QuantTensor) and converted.is_meta == weight.is_meta:
                 weight.data = converted
             else:
-                quantized[name] = self._parameters[name] = nn.Parameter(converted, requires_grad=False)
+                quantized[name] = own_parameters(self)[name] = nn.Parameter(converted, requires_grad=False)
         try:
-            self._parameters.update(dict.fromkeys(quantized))
+            own_parameters(self).update(dict.fromkeys(quantized))
             return super()._apply(fn, recurse)  # type: ignore[misc]
         finally:
-            self._parameters.update(quantized)
+            own_parameters(self).update(quantized)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return stored.rebuild_layer, (self.float_class,), self.__getstate__()
 
 
 class _Linear(_Quantized):
-    _parameters: dict[str, Any]
-
     def forward(self, input: Tensor) -> Tensor:
         # The same call as `F.linear` makes, less the microseconds of `Module.__getattr__` and `__torch_function__`.
-        parameters = self._parameters
+        parameters = own_parameters(self)
         weight = parameters.get("weight")
         if type(weight) is QuantTensor and "bias" in parameters and not weight.transposed and weight.experts is None:
             return functional.linear(input, weight, parameters["bias"])

@@ -15,17 +15,11 @@ from torch import Tensor, nn
 
 from aoquant.nn import functional
 from aoquant.nn.tensor import QuantTensor
+from aoquant.utils.compat.torch import own_parameters
+from aoquant.utils.compat.transformers import APPLY_GATE, APPLY_POST_EXPERT_NORM, has_default_gate, is_silu
+from aoquant.utils.compat.transformers import follows_convention as follows_convention
 
-_FACTORS = "_aoquant_factors"
-
-
-def follows_convention(cls: type[nn.Module]) -> bool:
-    """Whether the class's forward is the one that `use_experts_implementation` supplies, which any backend may replace.
-
-    The flags alone do not tell: a subclass inherits them, and may do more in a forward of its own.
-    """
-    code = getattr(cls.forward, "__code__", None)
-    return code is not None and code.co_qualname.startswith("use_experts_implementation.")
+_FACTORS = "_aoquant_factors"  # not part of a model's state: it holds the adapters of one call, which may be compiled
 
 
 def first_name(module: Any) -> str:
@@ -33,8 +27,14 @@ def first_name(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
 
+def activate(module: Any, hidden: Tensor) -> Tensor:
+    """The activation, gated or not, between the two projections."""
+    return getattr(module, APPLY_GATE)(hidden) if module.has_gate else module.act_fn(hidden)
+
+
 def is_quantized(module: Any) -> bool:
-    return any(type(module._parameters.get(name)) is QuantTensor for name in ("down_proj", "gate_up_proj", "up_proj"))
+    parameters = own_parameters(module)
+    return any(type(parameters.get(name)) is QuantTensor for name in ("down_proj", "gate_up_proj", "up_proj"))
 
 
 @contextmanager
@@ -61,11 +61,11 @@ def forward(module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
     functional.check_shares(x, ids, shares)
     choices = tuple(ids.shape)
     hidden = _project(x, ids, first, module, name).flatten(0, 1)
-    hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+    hidden = activate(module, hidden)
     out = _project(hidden.unflatten(0, choices), ids, down, module, "down_proj")
     if getattr(module, "has_post_expert_norm", False):
         known = ids.clamp(0, down.shape[0] - 1)
-        out = module._apply_post_expert_norm(out.flatten(0, 1), known.flatten()).unflatten(0, choices)
+        out = getattr(module, APPLY_POST_EXPERT_NORM)(out.flatten(0, 1), known.flatten()).unflatten(0, choices)
         shares = shares * (known == ids)
     return (out * shares.unsqueeze(-1).to(torch.promote_types(x.dtype, torch.float32))).sum(1).to(x.dtype)
 
@@ -83,13 +83,8 @@ def _weight(module: Any, name: str) -> Any:
 def is_swiglu(module: Any) -> bool:
     if not module.has_gate or module.has_bias or getattr(module, "has_post_expert_norm", False):
         return False
-    if module.__dict__.get(_FACTORS):
-        return False
-    own_gate = "_apply_gate" in module.__dict__ or type(module)._apply_gate.__name__ != "_default_apply_gate"
-    if own_gate or not module.is_concatenated:
-        return False
-    activation = module.act_fn
-    return activation is nn.functional.silu or type(activation).__name__ in ("SiLU", "SiLUActivation")
+    is_plain = not module.__dict__.get(_FACTORS) and has_default_gate(module) and module.is_concatenated
+    return is_plain and is_silu(module.act_fn)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

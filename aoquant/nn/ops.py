@@ -18,6 +18,7 @@ from torch.nn.functional import silu
 from aoquant.core.spec import Spec
 from aoquant.kernels import KERNELS
 from aoquant.kernels.base import Packed
+from aoquant.utils.compat.torch import assert_async
 
 _WEIGHT = "Tensor {0}codes, Tensor? {0}scales, Tensor? {0}zeros, Tensor? {0}order, str {0}key"
 _ONE_WEIGHT = _WEIGHT.format("") + ", str kernel"
@@ -86,7 +87,7 @@ def _embedding(ids: Tensor, dtype: torch.dtype, *weight: Any) -> Tensor:
     valid = ((ids >= 0) & (ids < spec.out_features)).all()
     message = f"an id is out of range for a table of {spec.out_features} rows"
     if not ids.is_cpu:
-        torch._assert_async(valid, message)
+        assert_async(valid, message)
     elif not valid:
         raise IndexError(message)
     rows = KERNELS[weight[-1]].rows(packed, spec, ids.reshape(-1).long())

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 from torchao.utils import TorchAOBaseTensor
 
 from aoquant import kernels, stored
@@ -17,6 +16,7 @@ from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.kernels.base import Kernel, Packed
 from aoquant.nn import dispatch, functional
+from aoquant.utils.compat.torch import is_fake, make_wrapper_subclass
 from aoquant.version import __version__
 
 
@@ -52,7 +52,7 @@ class QuantTensor(TorchAOBaseTensor):
         spec, packed = Spec.from_key(key), Packed(codes, **rest)
         stack = () if experts is None else (experts,)
         matrix = (spec.in_features, spec.out_features) if transposed else (spec.out_features, spec.in_features)
-        self = Tensor._make_wrapper_subclass(cls, (*stack, *matrix), dtype=dtype, device=codes.device)
+        self = make_wrapper_subclass(cls, (*stack, *matrix), dtype=dtype, device=codes.device)
         device = None if codes.is_meta else codes.device
         plan = functional.Plan(
             kernels.KERNELS[kernel], packed, spec, dtype, device, spec.in_features, (*stack, spec.out_features)

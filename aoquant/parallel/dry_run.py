@@ -23,6 +23,8 @@ from aoquant.models.structure import float_class, own_sites
 from aoquant.nn import moe
 from aoquant.parallel.candidates import Block, Experts, Place, is_plain_linear
 from aoquant.parallel.cuts import Cut
+from aoquant.utils.compat.torch import own_buffers, own_modules, own_parameters
+from aoquant.utils.compat.transformers import ACCELERATE_FORWARD, ATTENTION, STORED_ATTENTION
 
 _TOKENS = 5
 _PARTIAL = -2.0  # a rank's term is this times the sum, which only linear code lets through unchanged
@@ -65,7 +67,7 @@ class Rehearsal:
                 cuts |= (own := block.cuts(place))
                 for name, cut in own.items():
                     path, _, parameter = name.rpartition(".")
-                    parameters = twin.get_submodule(path)._parameters
+                    parameters = own_parameters(twin.get_submodule(path))
                     parameters[parameter] = _cut(parameters[parameter], cut)
                 block.resize(twin.get_submodule(block.path), place)
             for path in sums:
@@ -137,7 +139,7 @@ class Rehearsal:
             (self._cuts[f"{path}.{name}"] for name in (*block.inputs, block.output)) if block else (None, None)
         )
         hidden = _last_axis(self._random(f"{path}.hidden", _TOKENS, width), first)
-        self._given(path, module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden), last)
+        self._given(path, moe.activate(module, hidden), last)
         if block and kwargs and len(block.module.down_proj) > module.num_experts:
             raise TypeError("they are called with keywords, and so cannot be dealt out")
         return self._random(path, *x.shape) * (_PARTIAL if isinstance(block, Experts) else 1)
@@ -149,15 +151,15 @@ class Rehearsal:
         for name, value in vars(module).items():
             if isinstance(value, MethodType) and value.__self__ is module:
                 value = MethodType(value.__func__, twin)
-            if name != "forward" or not hasattr(module, "_old_forward"):  # accelerate's would call the original
+            if name != "forward" or not hasattr(module, ACCELERATE_FORWARD):  # accelerate's would call the original
                 vars(twin).setdefault(name, value)
         twin.training, prefix = False, path and f"{path}."
         if hasattr(twin, "chunk_size") and hasattr(twin, "A_log"):  # Mamba pads to a chunk, and would take gigabytes
             twin.chunk_size = _TOKENS  # type: ignore[assignment]
-        if hasattr(config := vars(module).get("config"), "_attn_implementation"):
+        if hasattr(config := vars(module).get("config"), ATTENTION):
             if id(config) not in configs:
                 configs[id(config)] = copy.copy(config)
-                configs[id(config)]._attn_implementation_internal = "eager"
+                setattr(configs[id(config)], STORED_ATTENTION, "eager")
             twin.config = configs[id(config)]
 
         stand_in = None
@@ -172,16 +174,16 @@ class Rehearsal:
             twin.forward = stand_in
         elif any(not site.obstacle and not isinstance(module, nn.Linear) for site in own_sites(module)):
             raise TypeError(f"{path} keeps its matrices in its own way")
-        for name, tensor in module._parameters.items():
+        for name, tensor in own_parameters(module).items():
             if stand_in and tensor is not None and tensor.ndim > 1 and not name.endswith("bias"):
-                twin._parameters[name] = torch.ones((), dtype=torch.float32, device="cpu").expand(tensor.shape)
+                own_parameters(twin)[name] = torch.ones((), dtype=torch.float32, device="cpu").expand(tensor.shape)
             else:
-                twin._parameters[name] = self._small(prefix + name, tensor)
-        for name, tensor in module._buffers.items():
+                own_parameters(twin)[name] = self._small(prefix + name, tensor)
+        for name, tensor in own_buffers(module).items():
             known = tensor is not None and not tensor.is_meta and not tensor.is_floating_point()
-            twin._buffers[name] = tensor.to("cpu", copy=True) if known else self._small(prefix + name, tensor)
-        for name, child in module._modules.items():
-            twin._modules[name] = None if child is None else self._copy(child, prefix + name, configs)
+            own_buffers(twin)[name] = tensor.to("cpu", copy=True) if known else self._small(prefix + name, tensor)
+        for name, child in own_modules(module).items():
+            own_modules(twin)[name] = None if child is None else self._copy(child, prefix + name, configs)
         if any(moe.follows_convention(float_class(child)) for child in module.children()):
             twin.register_forward_hook(partial(self._mixed, path))  # or the next block would take the blame
         return twin

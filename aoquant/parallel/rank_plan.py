@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from aoquant.models.hooks import ShardHook
 from aoquant.models.state import record_notes, update_state
 from aoquant.models.structure import require_whole
 from aoquant.nn import moe
@@ -132,7 +133,7 @@ class Share:
                     last.register_buffer("stored_inputs", cut.indices([cut.order], 0)[0].to(tensor.device), False)
                     notes.append("attention's last layer is in act-order, so the ranks exchange its inputs first")
                 if last.in_features > cut.width:
-                    last.register_forward_pre_hook(_pad)
+                    last.register_forward_pre_hook(_Pad())
             if isinstance(tensor, QuantTensor) and tensor.spec.scheme.activation is not None and size > 1:
                 notes.append(
                     "each rank scales its own part of o_proj's and down_proj's inputs, so they round differently"
@@ -158,7 +159,7 @@ def _last_layer(block: Block) -> str:
     return f"{block.path}.{block.output}".rpartition(".")[0]
 
 
-class _Sum:
+class _Sum(ShardHook):
     def __init__(self, group: Any) -> None:
         self.group = group
 
@@ -168,11 +169,12 @@ class _Sum:
         return collectives.summed(output, self.group)
 
 
-def _pad(module: Any, args: tuple[Tensor]) -> tuple[Tensor]:
-    return (collectives.padded(args[0], module.in_features),)
+class _Pad(ShardHook):
+    def __call__(self, module: Any, args: tuple[Tensor]) -> tuple[Tensor]:
+        return (collectives.padded(args[0], module.in_features),)
 
 
-class _Exchange:
+class _Exchange(ShardHook):
     """From the outputs of a rank's heads to the inputs that its columns multiply."""
 
     def __init__(self, group: Any, widths: list[int]) -> None:
@@ -183,7 +185,7 @@ class _Exchange:
         return (whole.index_select(-1, module.stored_inputs),)
 
 
-class _OwnExperts:
+class _OwnExperts(ShardHook):
     """Renumbers a rank's experts from 0, and leaves out the others."""
 
     def __init__(self, start: int, stop: int) -> None:

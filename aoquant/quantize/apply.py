@@ -14,7 +14,7 @@ from aoquant import kernels
 from aoquant.core.budget import parse_budget
 from aoquant.core.scheme import Scheme, parse
 from aoquant.models import running
-from aoquant.models.state import Method, forget, method_of, record_method, record_skip, record_torchao_config, state_of
+from aoquant.models.state import Method, forget, method_of, record, record_method, record_skip, state_of
 from aoquant.models.structure import CONVOLUTION, TABLE, Site, sites
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
@@ -224,7 +224,7 @@ def _replace(places: list[Site], recipe: Recipe, kernel: str | None) -> None:
     else:
         shared = torchao_native.quantize(places[0], recipe)
         for site in places:
-            record_torchao_config(site.module, site.parameter, repr(recipe))
+            record(site.module, "torchao_configs", site.parameter, repr(recipe))
             setattr(site.module, site.parameter, shared)
     for site in places:
         record_skip(site.module, site.parameter, None)

@@ -14,6 +14,7 @@ from aoquant.core.scheme import Scheme
 from aoquant.core.spec import Spec
 from aoquant.models.structure import Site, foreign_type
 from aoquant.nn.tensor import QuantTensor
+from aoquant.utils.compat.transformers import ACCELERATE_HOOK
 
 
 def is_done(site: Site, scheme: object) -> bool:
@@ -37,7 +38,7 @@ def is_done(site: Site, scheme: object) -> bool:
 def check_values(sites: Sequence[Site]) -> None:
     """Refuse weights that have no values here, or values that are not finite."""
     if absent := [site for site in sites if site.tensor.is_meta]:
-        offloaded = any(getattr(getattr(site.module, "_hf_hook", None), "offload", False) for site in absent)
+        offloaded = any(getattr(getattr(site.module, ACCELERATE_HOOK, None), "offload", False) for site in absent)
         raise ValueError(
             f"{_some(absent)} offloaded to the CPU or to disk, and cannot be replaced there. Quantize while loading, "
             "with aoquant.load(name, torchao_config=...), or pass the offloaded layers to exclude=."

@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from aoquant.models.state import Method, state_of
+from aoquant.models.state import state_of
 from aoquant.models.structure import HEAD, Site, foreign_type, lineage, sites
 from aoquant.nn.tensor import QuantTensor
 from aoquant.quantize.report_view import Report, WeightReport
 from aoquant.quantize.rounding_error import rounding_error
 from aoquant.quantize.torchao_native import is_stock, stored_bytes
+
+_METHOD = "method {name}: {outcome}"
 
 
 def report(model: nn.Module) -> Report:
@@ -30,11 +32,7 @@ def report(model: nn.Module) -> Report:
 def uncalibrated(model: nn.Module) -> list[str]:
     """A line for each weight that got plain rounding although a method was asked for."""
     methods = {site.name: state_of(site.module).methods.get(site.parameter) for site in sites(model)}
-    return [f"{name}: {_method_note(method)}" for name, method in methods.items() if method and method["fell_back"]]
-
-
-def _method_note(method: Method) -> str:
-    return f"method {method['name']}: {method['outcome']}"
+    return [f"{name}: {_METHOD.format(**method)}" for name, method in methods.items() if method and method["fell_back"]]
 
 
 def _scheme(site: Site) -> str | None:
@@ -50,7 +48,7 @@ def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool
         kernel, after, notes = tensor.kernel, tensor.packed_bytes, list(tensor.notes)
         error = rounding_error(tensor)
         if method := state.methods.get(site.parameter):
-            notes.append(_method_note(method))
+            notes.append(_METHOD.format(**method))
     elif is_stock(tensor):
         config = state.torchao_configs.get(site.parameter, "a torchao config").partition("(")[0]
         kernel, notes = "torchao", [f"made by {config}: torchao's own tensor and kernels run it, not aoquant's"]

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from aoquant.models.running import check_token_ids
 from aoquant.serve.errors import ApiError
 from aoquant.utils.heap import Heap
 
@@ -157,7 +158,7 @@ def live(rows: list[R]) -> list[R]:
 
 
 def check_ids(ids: list[int], vocabulary: int, param: str) -> None:
-    for token in ids:
-        if not 0 <= token < vocabulary:
-            message = f"{param}: token {token!s:.30} is not among the model's {vocabulary}. Is it the right tokenizer?"
-            raise ApiError(400, message, param)
+    try:
+        check_token_ids(ids, vocabulary)
+    except ValueError as error:
+        raise ApiError(400, f"{param}: {error}", param) from None

@@ -101,7 +101,7 @@ def test_the_models_are_left_as_they_were_also_after_a_failure():
     model.train()
     first = aoquant.evaluate(model, tokens(), reference=reference)
     assert aoquant.evaluate(model, tokens(), reference=reference) == first, "dropout was on"
-    with pytest.raises(ValueError, match=f"token id {VOCABULARY} is not among"):
+    with pytest.raises(ValueError, match=f"token {VOCABULARY} is not among"):
         aoquant.evaluate(model, [5, VOCABULARY], reference=reference)
     assert model.training and not reference.training
     assert not any(module._forward_hooks for each in (model, reference) for module in each.modules())

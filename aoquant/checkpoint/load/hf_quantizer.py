@@ -34,6 +34,7 @@ from aoquant.parallel.rank_plan import Share
 from aoquant.quantize.apply import apply_quant, parse_recipes
 from aoquant.quantize.selection import Patterns
 from aoquant.utils import callbacks
+from aoquant.utils.compat.transformers import WEIGHT_CONVERSIONS
 from aoquant.utils.wording import some
 
 _METHOD = "aoquant"  # in memory only: no checkpoint ever names it
@@ -182,7 +183,7 @@ class Quantizer(HfQuantizer):
         for part in model.modules():  # an encoder or a decoder may have its own copy of the config
             if isinstance(part, PreTrainedModel):
                 vars(part.config).pop("quantization_config", None)
-        model._weight_conversions = self.conversions
+        setattr(model, WEIGHT_CONVERSIONS, self.conversions)
         update_state(model, source=str(self.folder), stamps=self.stamps)
         callbacks.model_quantized()
         if self.share:

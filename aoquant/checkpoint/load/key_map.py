@@ -19,6 +19,7 @@ from aoquant.hub.tensor_files import CheckpointError, Files
 from aoquant.models.key_renaming import Incoming, Match, Slot
 from aoquant.models.structure import consumers, sites
 from aoquant.nn.scaled_activation import ScaledActivation
+from aoquant.utils.compat.transformers import dtype_plan, ignored_if_missing
 from aoquant.utils.wording import some
 
 _MAY_BE_ZERO = ("bias", "g_idx", "zeros", "zero_point")
@@ -41,8 +42,7 @@ class Survey:
         self._names = Incoming(model, transforms)
         self._transposed = {site.name for site in sites(model) if site.transposed}
         self._kept = {
-            re.compile(glob.replace("*", ".*")): dtype
-            for glob, dtype in model._get_dtype_plan(model.config.dtype).items()
+            re.compile(glob.replace("*", ".*")): dtype for glob, dtype in dtype_plan(model)(model.config.dtype).items()
         }
         self._experts: dict[str, dict[Slot, Source]] = defaultdict(dict)
         self._converted: dict[str, dict[str, Match]] = defaultdict(dict)
@@ -178,7 +178,7 @@ class Survey:
     def _check_complete(self) -> None:
         model, ties = self.model, self.model.all_tied_weights_keys
         filled = {ties.get(name, name) for name in self.sources}
-        optional = model._keys_to_ignore_on_load_missing or ()
+        optional = ignored_if_missing(model) or ()
         absent = [name for name in self._names.state if ties.get(name, name) not in filled]
         missing = [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]
         self.required = sorted(self._names.state.keys() - absent)

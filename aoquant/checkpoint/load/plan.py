@@ -29,6 +29,8 @@ from aoquant.parallel.cuts import Cut, HeadsCut, Orders
 from aoquant.quantize.apply import warn_of_gaps
 from aoquant.quantize.checks import scale_dtype
 from aoquant.quantize.selection import Choice, Patterns, require_some, select
+from aoquant.utils.compat.torch import non_persistent_buffers
+from aoquant.utils.compat.transformers import ACCELERATE_HOOK, IS_INITIALIZED
 from aoquant.utils.heap import Heap
 from aoquant.utils.progress import progress
 from aoquant.utils.wording import some
@@ -230,7 +232,7 @@ class Plan:
         record_skip(site.module, site.parameter, None)
         # Some models' initializers touch a weight even if it is marked as loaded. They also fill the buffers that no
         # checkpoint holds, such as the scale of Gemma's table.
-        site.module._is_hf_initialized = not site.module._non_persistent_buffers_set  # type: ignore[assignment]
+        setattr(site.module, IS_INITIALIZED, not non_persistent_buffers(site.module))
         return site.tensor
 
     def finish(self) -> None:
@@ -250,7 +252,7 @@ class Plan:
 
         def is_tied(name: str) -> bool:
             # An offloaded layer has a meta tensor of its own, and so has every layer of a model that is only surveyed.
-            own, offloaded = tensor(name), hasattr(self.model.get_submodule(name.rpartition(".")[0]), "_hf_hook")
+            own, offloaded = tensor(name), hasattr(self.model.get_submodule(name.rpartition(".")[0]), ACCELERATE_HOOK)
             others = map(tensor, read[ties.get(name, name)])
             return any(own is other or (own.is_meta and (offloaded or other.is_meta)) for other in others)
 

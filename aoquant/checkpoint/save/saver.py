@@ -25,6 +25,8 @@ from aoquant.hub.model_config import clear_tie_flag
 from aoquant.models.origin import source_folder
 from aoquant.models.structure import foreign_type, require_whole
 from aoquant.nn.tensor import QuantTensor
+from aoquant.utils.compat.torch import ORIGINAL_MODULE
+from aoquant.utils.compat.transformers import ignored_on_save
 
 SHARD_SIZE = "2GB"
 
@@ -52,7 +54,7 @@ def save(
         ValueError: If the format cannot hold the weights exactly. It names the format that can.
         FileExistsError: If a file in the folder is no part of a checkpoint, and would be replaced.
     """
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    model = getattr(model, ORIGINAL_MODULE, model)
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(
             f"save takes a transformers model, not a {type(model).__name__}. A SentenceTransformer's own save works, "
@@ -161,7 +163,7 @@ def contents_of(model: Any, state: Mapping[str, Tensor] | None = None, source: P
         raise ValueError("another library's quantizer loaded this model. To convert it, load it with aoquant.load.")
     own = model.state_dict(keep_vars=True)
     state = own if state is None else state
-    ties, ignored = model.all_tied_weights_keys, model._keys_to_ignore_on_save or ()
+    ties, ignored = model.all_tied_weights_keys, ignored_on_save(model) or ()
 
     def fetch(name: str) -> Tensor:
         if not state[name].is_meta:

@@ -17,6 +17,7 @@ from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N, Layout
 from aoquant.kernels.cuda.moe.experts import pack_shared_expert
 from aoquant.kernels.cuda.moe.route import MAX_ROUTED_TOKENS, MoeRoute, Router
 from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
+from aoquant.models.hooks import is_split
 
 
 class Block:
@@ -60,7 +61,7 @@ class _Moe:
             and gate_up.out_features % (2 * TILE_N) == 0
             and moe.router.top_k <= 32
             and all(type(module.weight) is nn.Parameter for module in routers)
-            and not anatomy.is_split(moe.whole)
+            and not is_split(moe.whole)
         )
 
     def __init__(self, parts: anatomy.Moe, route: MoeRoute, projection: Callable[..., Projection]) -> None:
@@ -102,7 +103,7 @@ class _Moe:
 def _cuts(layers: Sequence[nn.Linear], gate_up: Spec, down: Spec) -> int:
     """Into how many of the others a shared expert can be cut where it lies, so that their launches run it too."""
     weights: list[Any] = [layer.weight for layer in layers]
-    if not all(map(on_marlin, weights)) or any(layer.bias is not None or anatomy.is_split(layer) for layer in layers):
+    if not all(map(on_marlin, weights)) or any(layer.bias is not None or is_split(layer) for layer in layers):
         return 0
     cuts, rest = divmod(weights[2].in_features, down.in_features)
     pairs = zip((Layout.of(weight.spec) for weight in weights), map(Layout.of, (gate_up, gate_up, down)), strict=True)

@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from aoquant.core.spec import Spec
-from aoquant.engine import anatomy
 from aoquant.kernels.cuda.gemm.matmul import FusedInputs, pack_matrices
 from aoquant.kernels.cuda.gemm.packing import TILE_N
 from aoquant.kernels.cuda.marlin import Marlin
 from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
 from aoquant.kernels.cuda.norm.silu_and_mul import silu_and_mul
+from aoquant.models.hooks import is_split
 from aoquant.nn.tensor import QuantTensor
 
 
@@ -30,7 +30,7 @@ class Projection:
         self._widths = [weight.shape[0] for weight in weights]
         self._biases = [layer.bias for layer in layers]
         self._unbiased = all(bias is None for bias in self._biases)
-        spec = None if any(map(anatomy.is_split, layers)) else _stacked(weights)
+        spec = None if any(map(is_split, layers)) else _stacked(weights)
         self._key = spec.key if spec else None
         # A launch reads the first matrix's column order alone, so these pairs must stay equal.
         self.same_orders = [(weights[0].order, each.order) for each in weights[1:] if spec and spec.reordered]

@@ -18,21 +18,25 @@ from aoquant.hub.atomic import output_path, restore
 from aoquant.models.origin import source_folder
 from aoquant.nn.scaled_activation import ScaledActivation
 from aoquant.nn.tensor import QuantTensor
+from aoquant.utils.compat import patch
+from aoquant.utils.compat.transformers import HAS_ADAPTERS
 
 
 @functools.cache
 def wrap_save_pretrained() -> None:
     """Send `save_pretrained` here for a model that holds something of ours."""
-    original = transformers.PreTrainedModel.save_pretrained
+    patch(transformers.PreTrainedModel, "save_pretrained", _wrap, "only aoquant.save can save a quantized model")
 
+
+def _wrap(original: Any) -> Any:
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         ours = any(isinstance(parameter, QuantTensor) for parameter in self.parameters())
         ours = ours or _has_scaled_activations(self)
-        adapters_only = getattr(self, "_hf_peft_config_loaded", False)
+        adapters_only = getattr(self, HAS_ADAPTERS, False)
         return (_save_pretrained if ours and not adapters_only else original)(self, *args, **kwargs)
 
-    transformers.PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+    return save_pretrained
 
 
 def _save_pretrained(

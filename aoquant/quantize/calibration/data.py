@@ -97,7 +97,7 @@ class Samples:
     def __init__(self, model: Any, calibration: Any) -> None:
         self.model, self.items = model, read(calibration)
         self._notes: list[str] = []
-        self._window = min(WINDOW, running.positions(model) or WINDOW)
+        self._window = min(WINDOW, running.context_limit(model) or WINDOW)
 
     def rows(self) -> list[Tensor]:
         if self.items is None:
@@ -176,7 +176,7 @@ class Samples:
         if (tokens := sum(map(len, rows))) > MOST_TOKENS:
             rows = _spread(rows, len(rows) * MOST_TOKENS // tokens)
             self._notes = [f"calibration took {sum(map(len, rows)):,} tokens from all over the text, and left the rest"]
-        longest = min(running.positions(self.model) or 2048, 2048)
+        longest = min(running.context_limit(self.model) or 2048, 2048)
         rows += [part for item in items if isinstance(item, Tensor) for part in self._unpadded(item).split(longest)]
         if not (rows := [torch.as_tensor(row, device="cpu") for row in rows if len(row)]):
             raise ValueError("calibration= holds nothing but padding, or a single token.")
