@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from aoquant.core.elements import ScaleFormat
 from aoquant.core.rounding import round_scales_up
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
@@ -52,8 +53,7 @@ def merge(weight: Weight, wanted: Tensor) -> Weight:
 def _levels(scheme: Scheme, device: torch.device) -> tuple[Tensor, Tensor]:
     """The values that codes stand for at a scale of 1 and a zero point of 0, in rising order, and those codes."""
     codes = torch.arange(1 << scheme.bits).to(torch.uint8)
-    bare = Scheme(scheme.element)
-    values = codes.float() if scheme.is_integer else Weight(bare, codes[None], torch.ones(1, 1)).dequantize()[0]
+    values = scheme.element_type.decode(codes, torch.float32)
     usable = values.isfinite() & ~((values == 0) & values.signbit())
     values, order = values[usable].sort()
     return values.to(device), codes[usable][order].to(device)
@@ -64,19 +64,15 @@ def _groups(weight: Weight, values: Tensor) -> Tensor:
     return padded.unflatten(1, (-1, weight.group_size))
 
 
-def _zero_points(weight: Weight) -> Tensor:
-    return weight.zero_points().float() if weight.scheme.is_integer else torch.zeros_like(weight.scales).float()
-
-
 def _steps(weight: Weight, values: Tensor) -> Tensor:
     """Where values lie among the levels, as `[N, G, group_size]`."""
     groups = _groups(weight, values)
-    return torch.where(groups == 0, 0, groups / weight.scales.unsqueeze(2)) + _zero_points(weight).unsqueeze(2)
+    return torch.where(groups == 0, 0, groups / weight.scales.unsqueeze(2)) + weight.zero_points().float().unsqueeze(2)
 
 
 def _grid(weight: Weight, values: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
     """Each group's scale and zero point: its own while they reach its values, and otherwise wider ones."""
-    steps, zeros = _steps(weight, values), _zero_points(weight)
+    steps, zeros = _steps(weight, values), weight.zero_points().float()
     slack = _SLACK * (levels[-1] - levels[-2])
     fits = (steps.amin(2) >= levels[0] - slack) & (steps.amax(2) <= levels[-1] + slack)
     groups = _groups(weight, values)
@@ -85,7 +81,7 @@ def _grid(weight: Weight, values: Tensor, levels: Tensor) -> tuple[Tensor, Tenso
         wide = torch.maximum(low / (levels[0] - zeros), high / (levels[-1] - zeros))
     else:
         wide = (high - low) / levels[-1]
-    if weight.scheme.element == "fp4":
+    if weight.scheme.element_type.scale_format is ScaleFormat.E8M0:
         wide = wide.log2().ceil().exp2()  # MXFP4 stores only an exponent
     elif weight.scales.dtype == torch.float16:
         wide = wide.clamp(min=2.0**-24)
