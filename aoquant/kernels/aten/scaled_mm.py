@@ -13,6 +13,7 @@ from aoquant.kernels.aten import operands
 from aoquant.kernels.aten.operands import finish, has_row_scales, padded, round_up, stored_order
 from aoquant.kernels.base import Kernel, Packed
 from aoquant.kernels.reference import quantize_activations
+from aoquant.utils.compat import torch as compat
 
 FIRST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}  # the elements that tensor cores multiply, from which GPU on
 _ALIGNMENT = 16  # of N and K
@@ -55,15 +56,15 @@ class ScaledMM(Kernel):
         values, scales = quantize_activations(stored_order(x, packed, spec), spec.scheme)
         count, (rows, columns) = len(values), packed.codes.shape
         if spec.scheme.element == "int8":
-            product = torch._int_mm(padded(values, round_up(count, 32), columns), packed.codes.T)  # over 16 rows
+            product = compat.int_mm(padded(values, round_up(count, 32), columns), packed.codes.T)  # over 16 rows
             return finish(product[:count] * scales, packed.scales, bias, x, spec)
         values = padded(values.view(torch.int8), count, columns).view(torch.float8_e4m3fn)
         codes = packed.codes.view(torch.float8_e4m3fn).T
         if x.dtype == torch.bfloat16 and not why_no_rowwise(x.device):  # not all builds have other output types
             row_scales = padded(packed.scales.float(), rows, 1).view(1, rows)
-            return finish(torch._scaled_mm(values, codes, scales, row_scales, out_dtype=x.dtype), None, bias, x, spec)
+            return finish(compat.scaled_mm(values, codes, scales, row_scales, out_dtype=x.dtype), None, bias, x, spec)
         one = scales.new_ones(())
-        product = torch._scaled_mm(values, codes, one, one, out_dtype=torch.float32)
+        product = compat.scaled_mm(values, codes, one, one, out_dtype=torch.float32)
         return finish(product.mul_(scales), packed.scales, bias, x, spec)
 
 
@@ -79,7 +80,7 @@ def why_no_rowwise(device: torch.device) -> str | None:
     codes = torch.zeros(256, 256, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
     scales = torch.ones(256, dtype=torch.float32, device=device)
     try:
-        torch._scaled_mm(codes, codes.T, scales[:, None], scales[None], out_dtype=torch.bfloat16)
+        compat.scaled_mm(codes, codes.T, scales[:, None], scales[None], out_dtype=torch.bfloat16)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # as on Windows, where torch is built without the kernel

@@ -19,6 +19,7 @@ from aoquant.core.weight import Weight
 from aoquant.kernels.aten import int4_table, operands
 from aoquant.kernels.aten.operands import finish, has_row_scales, padded, round_up, stored_order
 from aoquant.kernels.base import Kernel, Packed
+from aoquant.utils.compat import torch as compat
 
 FEW_ROWS = 128  # it reads the whole weight again for every 16 rows, so beyond this unpacking once is quicker
 _TILE_ROWS, _TILE_COLUMNS = 8, 128
@@ -67,7 +68,7 @@ class Tinygemm(Kernel):
             return x.new_empty(*x.shape[:-1], spec.out_features)
         if count <= FEW_ROWS and operands.may_use_bfloat16(spec, x.dtype):
             rows = padded(rows.bfloat16(), count, packed.zeros.shape[0] * size)
-            return finish(torch._weight_int4pack_mm(rows, packed.codes, size, packed.zeros), row_scales, bias, x, spec)
+            return finish(compat.weight_int4pack_mm(rows, packed.codes, size, packed.zeros), row_scales, bias, x, spec)
         steps = _from_fragments(packed.codes).view(torch.int8).unflatten(1, (-1, size))
         steps -= int4_table.zero_points(packed.zeros).T.unsqueeze(2)
         # Row scales go on before the product here, which could overflow float16 without them.
@@ -82,7 +83,7 @@ def _group_size(spec: Spec) -> int:
 
 
 def _to_fragments(codes: Tensor) -> Tensor:
-    return torch._convert_weight_to_int4pack(codes[:, 0::2] << 4 | codes[:, 1::2], _TILE_COLUMNS // 16)
+    return compat.convert_weight_to_int4pack(codes[:, 0::2] << 4 | codes[:, 1::2], _TILE_COLUMNS // 16)
 
 
 def _from_fragments(words: Tensor) -> Tensor:

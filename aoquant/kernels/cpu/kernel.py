@@ -16,6 +16,7 @@ from aoquant.kernels.aten.operands import finish, padded, round_up, stored_order
 from aoquant.kernels.base import Kernel, Packed, why_not_element
 from aoquant.kernels.cpu.layouts import GAINS, Layout, decode, int4_blocks, layout_of
 from aoquant.kernels.reference import quantize_activations
+from aoquant.utils.compat import torch as compat
 
 _TILE_BYTES = 1 << 21  # decoded at once by each thread, so that the matmul finds them in the cache
 
@@ -123,7 +124,7 @@ def _dynamic_products(x: Tensor, packed: Packed, layout: Layout, dtype: torch.dt
     if scheme.activation == "int8" and layout.has_matmul and layout.columns <= operands.INT32_COLUMNS and _fast_int8():
         values = padded(values, len(x), layout.columns)
         for codes in packed.codes.split(round_up(max(_TILE_BYTES // 4 * torch.get_num_threads() // len(x), 512), 64)):
-            yield torch._int_mm(values, codes.T).float().mul_(scales)
+            yield compat.int_mm(values, codes.T).float().mul_(scales)
         return
     values = decode(values.view(torch.int8), scheme.activation, scales.new_empty(x.shape))
     scales = scales * GAINS[scheme.activation]
@@ -134,10 +135,10 @@ def _dynamic_products(x: Tensor, packed: Packed, layout: Layout, dtype: torch.dt
 @cache
 def _fast_bf16() -> bool:
     """Whether torch has a blocked bfloat16 matmul for this processor. Without one, float32 is six times faster."""
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.backends.mkldnn.is_available() and compat.has_mkldnn_bf16()
 
 
 @cache
 def _fast_int8() -> bool:
     """Whether `torch._int_mm` goes to oneDNN, which takes AVX-512 VNNI. Otherwise it is a plain loop."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+    return torch.backends.mkldnn.is_available() and compat.has_vnni()

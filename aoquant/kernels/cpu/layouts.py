@@ -14,6 +14,7 @@ from aoquant.core.weight import Weight
 from aoquant.kernels.aten import int4_table
 from aoquant.kernels.aten.operands import has_row_scales, pack_bytes, padded, round_up, unpack_bytes
 from aoquant.kernels.base import Packed
+from aoquant.utils.compat import torch as compat
 
 # The elements that this kernel takes, and the factor by which `decode` leaves each too small. The matmul makes that up.
 GAINS = {"int4": 1.0, "int8": 1.0, "fp8": 2.0**8, "fp4": 2.0**14}
@@ -73,7 +74,7 @@ class Int4(Layout):
         self.columns = round_up(spec.in_features, self.group_size)
 
     def pack(self, weight: Weight) -> Packed:
-        codes = torch._convert_weight_to_int4pack_for_cpu(padded(weight.codes, self.rows, self.columns).int(), 1)
+        codes = compat.convert_weight_to_int4pack_for_cpu(padded(weight.codes, self.rows, self.columns).int(), 1)
         scales, table = int4_table.build(weight, self.rows, self.columns, self.group_size)
         return Packed(codes, scales, table, None if weight.order is None else weight.order.contiguous())
 
@@ -90,7 +91,7 @@ class Int4(Layout):
 
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
         assert packed.zeros is not None
-        return torch._weight_int4pack_mm_for_cpu(x, packed.codes, self.group_size, packed.zeros)
+        return compat.weight_int4pack_mm_for_cpu(x, packed.codes, self.group_size, packed.zeros)
 
     def tiles(self, packed: Packed, height: int, dtype: torch.dtype) -> Iterator[Tensor]:
         assert packed.zeros is not None
@@ -127,7 +128,7 @@ def int4_blocks() -> tuple[int, int] | None:
     """The block height and run that aten packs with in this process, found by trying it. None if they are unknown."""
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(16, (256, 32), generator=generator, dtype=torch.int32, device="cpu")
-    packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+    packed = compat.convert_weight_to_int4pack_for_cpu(codes, 1)
     for block in (16, 32, 64, 128):
         for run in (1, block // 2) if block > 16 else (1,):
             if torch.equal(_nibbles(packed, block, run).T.int(), codes):
@@ -168,7 +169,7 @@ class Rows(Layout):
         return self.unpack(packed.rows(ids))
 
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
-        return torch._weight_int8pack_mm(x, packed.codes, self.ones)
+        return compat.weight_int8pack_mm(x, packed.codes, self.ones)
 
     def tiles(self, packed: Packed, height: int, dtype: torch.dtype) -> Iterator[Tensor]:
         assert packed.scales is not None

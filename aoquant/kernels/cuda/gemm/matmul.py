@@ -17,6 +17,7 @@ from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N
 from aoquant.kernels.cuda.gemm.plan import Cublas, Tiling, best_gemm
 from aoquant.kernels.cuda.gemm.problem import MATRIX, Problem
 from aoquant.kernels.cuda.runtime import Launch, bind
+from aoquant.utils.compat import torch as compat
 
 
 class FusedInputs(NamedTuple):
@@ -139,7 +140,7 @@ class Matmul:
         x, codes = x.view(torch.float8_e4m3fn), packed.codes.view(torch.float8_e4m3fn).view(-1, x.shape[1])
         scales = x_scales, packed.scales[None]
         try:
-            return torch._scaled_mm(x, codes.T, *scales, bias, None, given.dtype, True).view(self.shape)
+            return compat.scaled_mm(x, codes.T, *scales, bias, None, given.dtype, True).view(self.shape)
         except RuntimeError as error:
             if not is_refused_shape(error):
                 raise

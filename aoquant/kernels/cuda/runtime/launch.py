@@ -9,11 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
-import torch
-
 from aoquant.kernels.cuda.runtime.compiler import checked, machine_code
 from aoquant.kernels.cuda.runtime.gpu import Gpu
 from aoquant.kernels.cuda.runtime.source import Program
+from aoquant.utils.compat.torch import current_device, current_raw_stream
 
 Launcher = Callable[..., None]  # takes the kernel's arguments by name, and launches it on torch's current stream
 
@@ -68,11 +67,11 @@ def _sender(launch: Launch, device: int, buffer: ctypes.Array[ctypes.c_char]) ->
 
     def send() -> None:
         nonlocal last_stream
-        stream, address = torch._C._cuda_getCurrentRawStream(device), ctypes.addressof(parameters)
+        stream, address = current_raw_stream(device), ctypes.addressof(parameters)
         if stream != last_stream:
             config.hStream = last_stream = stream
         # The plain launch fails in a thread that has not used CUDA yet, and so has no context.
-        if torch._C._cuda_getDevice() != device or launch_kernel(config, function, address, 0)[0]:
+        if current_device() != device or launch_kernel(config, function, address, 0)[0]:
             with _context(device):
                 checked(launch_kernel(config, function, address, 0))
 
