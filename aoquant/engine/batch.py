@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from aoquant.engine.request import Request
 
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Chunk(NamedTuple):
+@dataclass(slots=True)
+class Chunk:
     """A run of one request's tokens: its newest token, a whole prompt, or part of one."""
 
     request: Request

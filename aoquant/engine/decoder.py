@@ -8,6 +8,7 @@ from typing import Any
 from aoquant.engine import causal, processors, prompts, settings
 from aoquant.engine.driver import Driver, EngineLogits
 from aoquant.engine.engine import Engine
+from aoquant.models.running import context_limit
 
 
 class Decoder:
@@ -25,7 +26,7 @@ class Decoder:
         max_length = settings.number("max_length", max_length, int, 2)
         if not isinstance(compile, bool | None):
             raise TypeError(f"compile must be True, False or None, not {compile!r:.60}")
-        max_length = min(max_length, causal.length_limit(model.config) or max_length)
+        max_length = min(max_length, context_limit(model.config) or max_length)
         max_num_seqs = 256 if model.device.type == "cuda" else 64
         self._model = model  # the engine does not keep it alive
         self._engine = Engine(

@@ -72,6 +72,7 @@ class Engine:
         self._max_padded_tokens, self._num_pages, self._retain = max_padded_tokens, num_pages, pages_for(cached_tokens)
         self._runners: list[Runner] = []
         self._queued: _Queued | None = None
+        self._prepared = False
         self._plan()
 
     @property
@@ -164,7 +165,7 @@ class Engine:
         if self.scheduler.refused:
             raise out_of_memory(self.scheduler.refused[0])
         if not batch:
-            self.scheduler.preempt_idle()
+            self.scheduler.preempt_youngest()
         return batch
 
     def _commit(self, queued: _Queued | None) -> list[Request]:

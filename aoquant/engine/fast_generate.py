@@ -19,6 +19,7 @@ from aoquant.engine.engine import NoRunnerError as NoRunnerError
 from aoquant.engine.request import Request
 from aoquant.engine.settings import TYPE_IDS
 from aoquant.models import generate_state
+from aoquant.models.running import context_limit
 
 _CACHE_NAMES = ("cache", "past_key_values")  # by version of transformers
 _READ_ELSEWHERE = (*_CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer")
@@ -133,7 +134,7 @@ def _turn(model: Any) -> Iterator[Engine]:
 def _new_engine(model: Any) -> Engine:
     try:
         if not (reason := paths.why_not_fused(model)):
-            return Engine(model, causal.length_limit(model.config) or 2**31, fused_only=True)
+            return Engine(model, context_limit(model.config) or 2**31, fused_only=True)
     except Exception as error:  # any model comes this way, and one that puzzles the engine must still generate
         reason = f"the engine cannot read the model ({type(error).__name__}: {error!s:.200})"
     raise NoRunnerError(reason)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from aoquant.models.running import check_token_ids
+
 _FORMS = "input_ids must be token ids: a [batch, length] tensor, a list of ids, or a list of such lists"
 
 
@@ -34,10 +36,8 @@ def read(input_ids: Any, attention_mask: Any, pad: int, pad_is_masked: bool) -> 
 
 def align(ids: Tensor, mask: Tensor, vocabulary: int) -> tuple[Tensor, list[int]]:
     """The ids with all padding on the left, wherever the tokenizer put it, and how much each row has."""
-    # On a GPU an id outside the table would not raise, but end the process's use of CUDA.
+    check_token_ids(ids[mask], vocabulary)
     outside = (ids < 0) | (ids >= vocabulary)
-    if len(unknown := ids[mask & outside]):
-        raise ValueError(f"token {int(unknown[0])} is not among the model's {vocabulary}. Is it the right tokenizer?")
     order = mask.byte().argsort(dim=1, stable=True)
     return ids.masked_fill(outside, 0).gather(1, order), (~mask).sum(1).tolist()
 

@@ -48,11 +48,10 @@ class Scheduler:
                 budget, index = budget - chunks[-1].count, index + 1
         continued, preempted = len(chunks), len(self.running) < before
         while self.waiting and not preempted and not self._is_full(chunks, budget):
-            if request := self._admit(chunks, budget):
-                chunks.append(self._chunk(request, budget, sources))
-                budget -= chunks[-1].count
-            else:
+            if not self._admit(self.waiting[0]):
                 break
+            chunks.append(self._chunk(self.running[-1], budget, sources))
+            budget -= chunks[-1].count
         if not chunks:
             return None
         decoding = continued == len(chunks) and all(chunk.count == 1 for chunk in chunks)
@@ -82,6 +81,12 @@ class Scheduler:
             self._stop(request)
         else:
             self.waiting.remove(request)
+
+    def preempt_youngest(self) -> None:
+        """Make room when every running request waits for its caller. The one that gives way goes last in the queue."""
+        if self.running:
+            self._stop(request := self.running[-1])
+            self.waiting.append(request)
 
     def restart(self) -> None:
         """Forget all that was computed or is pending, as after a step that failed. Every request waits again."""
@@ -115,22 +120,21 @@ class Scheduler:
         self._preempt(self.running[-1])
         return False
 
-    def _admit(self, chunks: list[Chunk], budget: int) -> Request | None:
+    def _admit(self, request: Request) -> bool:
         """Start the oldest waiting request, if there is room for it."""
-        request = self.waiting[0]
         if request.pending or sum(each.sampling is not None for each in self.running) >= self.max_num_seqs:
-            return None
+            return False
         if self.pool is None:
             # Such a runner pads its rows to the longest.
             rows = [*self.running, request]
             if self.running and len(rows) * max(each.length for each in rows) > self.max_batch_tokens:
-                return None
+                return False
         elif not self._give_pages(self.pool, request):
-            return None
+            return False
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
         self.running.append(self.waiting.popleft())
-        return request
+        return True
 
     def _give_pages(self, pool: PagePool, request: Request) -> bool:
         pages = pool.share(digests_of(request, self._most_shared(request)))
@@ -162,15 +166,9 @@ class Scheduler:
                 self.pool.publish(request.pages[index], digests[index])
             request.published = full
 
-    def preempt_idle(self) -> bool:
-        """Make room by preempting the youngest request. For when all that run are waiting for their caller."""
-        if self.running:
-            self._preempt(self.running[-1], last=True)
-        return bool(self.running)
-
-    def _preempt(self, request: Request, last: bool = False) -> None:
+    def _preempt(self, request: Request) -> None:
         self._stop(request)
-        (self.waiting.append if last else self.waiting.appendleft)(request)
+        self.waiting.appendleft(request)
 
     def _stop(self, request: Request) -> None:
         self.running.remove(request)

@@ -13,17 +13,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from aoquant.nn.tensor import QuantTensor
+from aoquant.utils.compat.torch import (
+    GLOBAL_HOOK_TABLES,
+    hook_tables,
+    own_buffers,
+    own_modules,
+    own_parameters,
+    version_of,
+)
 
-_TABLES = attrgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _TOP_SETTINGS = ("training", "forward", "peft_config", "config")  # the model's other attributes change nothing
 _SMALL = 1 << 16  # elements
 
 
 def has_global_hooks() -> bool:
-    return bool(_global_forward_hooks or _global_forward_pre_hooks)
+    return any(GLOBAL_HOOK_TABLES)
+
+
+def _tables(module: nn.Module) -> list[dict[Any, Any]]:
+    return [own_modules(module), own_parameters(module), own_buffers(module), *hook_tables(module)]
 
 
 class Snapshot:
@@ -34,7 +44,7 @@ class Snapshot:
         self._modules, self._model = modules[1:], weakref.ref(model)
         self._classes = list({type(module) for module in modules})
         self._settings = [*map(vars, self._modules), vars(model.config)]
-        tables = [*chain.from_iterable(map(_TABLES, modules)), _global_forward_hooks, _global_forward_pre_hooks]
+        tables = [*chain.from_iterable(map(_tables, modules)), *GLOBAL_HOOK_TABLES]
         self._tables, self._empty_tables = list(filter(None, tables)), list(filterfalse(None, tables))
         self._owners: list[Tensor] = []  # tensor subclasses, once for each of their inner tensors
         self._names: list[str] = []
@@ -102,4 +112,4 @@ class Snapshot:
         return list(map(Tensor.data_ptr, self._tensors))
 
     def _versions(self) -> list[int]:
-        return [QuantTensor.overwrites, *map(attrgetter("_version"), self._counted)]
+        return [QuantTensor.overwrites, *map(version_of, self._counted)]

@@ -14,18 +14,6 @@ from torch import Tensor, nn
 
 from aoquant.kernels.cuda.norm.rms_norm import Norm
 
-SHARD_HOOKS = "aoquant.parallel."
-
-
-def hook_homes(module: nn.Module) -> list[str]:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return [str(getattr(hook, "__module__", "")) for hook in hooks]
-
-
-def is_split(module: nn.Module) -> bool:
-    """Whether it exchanges values with other ranks, so that its weights do not tell all that it does."""
-    return any(home.startswith(SHARD_HOOKS) for part in module.modules() for home in hook_homes(part))
-
 
 class Attention(NamedTuple):
     """Causal grouped-query attention. RoPE turns value i of a head with value i + head_dim / 2."""

@@ -15,8 +15,9 @@ from torch.nn import functional
 from aoquant.engine import trial
 from aoquant.engine.batch import Batch, Chunk
 from aoquant.engine.pages import PAGE_SIZE
-from aoquant.engine.spec import LayerSpec, Mlp, ModelSpec, is_split
+from aoquant.engine.spec import LayerSpec, Mlp, ModelSpec
 from aoquant.kernels.cuda.norm.rms_norm import Norm
+from aoquant.models.hooks import is_split
 from aoquant.nn.tensor import QuantTensor
 
 _MEMORY_SHARE = 0.5  # of what is free, for the KV cache

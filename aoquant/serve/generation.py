@@ -16,6 +16,7 @@ from aoquant.engine.chat import chat_text, end_tokens
 from aoquant.engine.engine import Engine
 from aoquant.engine.pages import PAGE_SIZE, pages_for
 from aoquant.engine.request import Request, Sampling
+from aoquant.models.running import context_limit
 from aoquant.serve import bodies
 from aoquant.serve.answer import Answer, deliver
 from aoquant.serve.errors import ApiError, too_long
@@ -42,7 +43,7 @@ class Generation(Worker[Answer]):
         compile: bool,
     ) -> None:
         causal.check_model(model)
-        max_length = min(max_length, causal.length_limit(model.config) or max_length)
+        max_length = min(max_length, context_limit(model.config) or max_length)
         self._model = model  # the engine does not keep it alive
         self.engine = _engine_for(model, max_length, max_batch_size, compile)
         super().__init__(max_length, self.engine.limits.max_num_seqs, max_requests)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from aoquant.models.running import check_token_ids
 from aoquant.serve.errors import ApiError
 from aoquant.utils.heap import Heap
 
@@ -191,8 +192,8 @@ def live(rows: list[R]) -> list[R]:
     return [row for row in rows if row.live]
 
 
-def check_ids(ids: list[int], vocab_size: int, param: str) -> None:
-    for token in ids:
-        if not 0 <= token < vocab_size:
-            message = f"{param}: token {token!s:.30} is not among the model's {vocab_size}. Is it the right tokenizer?"
-            raise ApiError(400, message, param)
+def check_ids(ids: list[int], vocabulary: int, param: str) -> None:
+    try:
+        check_token_ids(ids, vocabulary)
+    except ValueError as error:
+        raise ApiError(400, f"{param}: {error}", param) from None

@@ -35,6 +35,7 @@ from aoquant.parallel.rank_plan import Share
 from aoquant.quantize.apply import apply_quant, parse_recipes
 from aoquant.quantize.selection import Patterns
 from aoquant.utils import callbacks
+from aoquant.utils.compat.transformers import WEIGHT_CONVERSIONS
 from aoquant.utils.wording import some
 
 _METHOD = "aoquant"  # in memory only: no checkpoint ever names it
@@ -189,7 +190,7 @@ class Quantizer(HfQuantizer):
         for part in model.modules():  # an encoder or a decoder may have its own copy of the config
             if isinstance(part, PreTrainedModel):
                 vars(part.config).pop("quantization_config", None)
-        model._weight_conversions = self.conversions
+        setattr(model, WEIGHT_CONVERSIONS, self.conversions)
         update_state(model, source=str(self.folder), stamps=self.stamps)
         generate_state.record_fast_generate(model, request.fast_generate)
         callbacks.model_quantized()

@@ -7,9 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from aoquant.engine.spec import SHARD_HOOKS, Attention, LayerSpec, Mlp, ModelSpec, Moe, hook_homes, is_split
+from aoquant.engine.spec import Attention, LayerSpec, Mlp, ModelSpec, Moe
 from aoquant.kernels.cuda.norm.rms_norm import Norm
+from aoquant.models.hooks import has_other_hook, is_shard_hook, is_split
 from aoquant.nn import moe
+from aoquant.utils.compat.torch import MODULES, own_modules
+from aoquant.utils.compat.transformers import is_from_transformers, is_idle_hook, is_silu
 
 # A sliding window holds for the layers that have one in their attention module. In the families marked True, the
 # config's window holds for every layer.
@@ -22,9 +25,6 @@ _WINDOW_IN_CONFIG = {
     "qwen3": False,
     "qwen3_moe": True,
 }
-_PLAIN = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
-_PLAIN_HOMES = ("torch.nn.modules.", "transformers.activations")
-_IDLE_HOOKS = "transformers.utils.output_capturing"  # they act only when outputs are asked for
 
 
 def why_not(model: Any) -> str | None:
@@ -34,12 +34,12 @@ def why_not(model: Any) -> str | None:
         return f"the engine has layers for {', '.join(_WINDOW_IN_CONFIG)}, and not {family}"
     for path, module in model.named_modules():
         cls, where = vars(type(module)).get("float_class", type(module)), path or "the model"
-        plain = cls.__name__ in _PLAIN and cls.__module__.startswith(_PLAIN_HOMES)
-        if not plain and cls.__module__ != f"transformers.models.{family}.modeling_{family}":
+        plain = cls in (nn.Linear, nn.Embedding, nn.ModuleList) or is_silu(module)
+        if not plain and not is_from_transformers(cls, f"models.{family}.modeling_{family}"):
             return f"{where} is a {cls.__name__}, which {family} models do not have"
         may_be_split = isinstance(module, nn.Linear) or hasattr(module, "experts") or moe.follows_convention(cls)
-        known = (_IDLE_HOOKS, SHARD_HOOKS) if may_be_split else _IDLE_HOOKS
-        if "forward" in vars(module) or not all(home.startswith(known) for home in hook_homes(module)):
+        known = [is_idle_hook, is_shard_hook] if may_be_split else [is_idle_hook]
+        if "forward" in vars(module) or has_other_hook(module, *known):
             return f"{where} has a hook"
         if moe.follows_convention(cls) and not moe.is_swiglu(module):
             return f"{where} is not gated by SiLU"
@@ -69,8 +69,8 @@ def shallow(model: Any) -> Any:
     kinds = [type(layer.mlp) for layer in model.model.layers]
     depth = max(2, *(kinds.index(kind) + 1 for kind in kinds))
     whole, body = copy.copy(model), copy.copy(model.model)
-    body._modules = body._modules | {"layers": body.layers[:depth]}
-    whole._modules = whole._modules | {"model": body}
+    vars(body)[MODULES] = own_modules(body) | {"layers": body.layers[:depth]}
+    vars(whole)[MODULES] = own_modules(whole) | {"model": body}
     return whole
 
 

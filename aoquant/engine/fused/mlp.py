@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from aoquant.core.spec import Spec
 from aoquant.engine.fused.projection import Projection, on_marlin
-from aoquant.engine.spec import Mlp, Moe, is_split
+from aoquant.engine.spec import Mlp, Moe
 from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N, Layout
 from aoquant.kernels.cuda.moe.experts import SwigluExperts, pack_shared_expert
 from aoquant.kernels.cuda.moe.route import MAX_ROUTED_TOKENS, MoeRoute, Router
 from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
+from aoquant.models.hooks import is_split
 
 
 def fused_mlp(spec: Mlp | Moe, route: MoeRoute) -> Callable[[Residual, Norm], Residual]:

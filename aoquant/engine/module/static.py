@@ -15,6 +15,7 @@ from aoquant.engine import causal, graphs
 from aoquant.engine.batch import Batch, Chunk
 from aoquant.engine.module import rows
 from aoquant.engine.request import Request
+from aoquant.utils.compat.torch import maybe_mark_dynamic
 
 SHORTEST_SPAN = 256
 _serial = itertools.count()
@@ -178,7 +179,7 @@ class StaticRunner:
         if span not in self._spans:
             self._spans[span] = torch.arange(span, device=self._device)
             if self._forward is not self._model:
-                torch._dynamo.maybe_mark_dynamic(self._spans[span], 0)
+                maybe_mark_dynamic(self._spans[span], 0)
         return self._spans[span]
 
 

@@ -29,7 +29,8 @@ TOKEN = Struct(
 )
 TILE = Struct("Tile", first_token="i64", count="i64")  # a run of one sequence's tokens; with no count, unused
 _ARGS = Struct(
-    uses=(TOKEN, TILE),
+    "Args",
+    (TOKEN, TILE),
     qkv=("const u16*", 3),
     strides=("i64", 3),  # values from one token to the next
     norms=("const u16*", 2),

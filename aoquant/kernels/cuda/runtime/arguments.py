@@ -22,7 +22,7 @@ class Struct:
     declaration: str  # in CUDA C++
 
     def __init__(
-        self, name: str = "Args", /, uses: tuple[Struct, ...] = (), **fields: str | tuple[str | Struct, int]
+        self, name: str = "Args", uses: tuple[Struct, ...] = (), /, **fields: str | tuple[str | Struct, int]
     ) -> None:
         self.name, self.fields = name, fields
         self._format, self._alignment = "", 1
