@@ -1,5 +1,6 @@
 """Real servers on a free port of this machine, and what their answers should be."""
 
+import copy
 import functools
 import http.client
 import json
@@ -132,6 +133,39 @@ class Gate:
     def __exit__(self, *_):
         self.open()
         self._hook.remove()
+
+
+class StepGate(Gate):
+    """A gate before a generating server's runner. It lists each step as the `(start, count)` of its chunks."""
+
+    def __init__(self, server, fails=lambda chunks: False, pause=0):
+        self.steps, self._open, self._runner = [], threading.Event(), server.worker.engine.runner
+        self.open, original = self._open.set, self._runner.forward
+
+        def forward(batch, previous):
+            self.steps.append([(chunk.start, chunk.count) for chunk in batch.chunks])
+            assert self._open.wait(60)
+            time.sleep(pause)
+            if fails(batch.chunks):
+                raise torch.OutOfMemoryError("no room\nand a page of detail")
+            return original(batch, previous)
+
+        self._runner.forward = forward
+
+    @property
+    def sizes(self):
+        return [len(step) for step in self.steps]
+
+    def __exit__(self, *_):
+        self.open()
+        del self._runner.forward
+
+
+def unpaged(model):
+    """A copy that only its own forward pass can run, since it has a hook."""
+    model = copy.deepcopy(model)
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    return model
 
 
 def queued(server, gate, pool, calls):

@@ -6,7 +6,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.serve.servers import NAME, Client, Gate, generating, greedy, until
+from tests.serve.servers import NAME, Client, StepGate, generating, greedy, until
 
 
 def test_the_model_is_listed_and_no_other_is_served(server):
@@ -70,7 +70,7 @@ def test_a_key_guards_everything_but_health(model):
 
 
 def test_a_full_queue_answers_429_until_there_is_room(model):
-    with generating(model, max_requests=2) as server, ThreadPoolExecutor() as pool, Gate(model) as gate:
+    with generating(model, max_requests=2) as server, ThreadPoolExecutor() as pool, StepGate(server) as gate:
         held = [pool.submit(server.text, "Hi", 2) for _ in range(2)]
         until(lambda: server.load("requests") == 2)
         with pytest.raises(openai.RateLimitError) as caught:
@@ -83,19 +83,19 @@ def test_a_full_queue_answers_429_until_there_is_room(model):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_goes_stops_its_answers(server, model, stream):
     body = {"prompt": "Hi", "max_tokens": 100, "n": 9, "ignore_eos": True, "stream": stream}
-    with Gate(model) as gate:
+    with StepGate(server) as gate:
         connection = server.send("/v1/completions", body)
-        until(lambda: gate.shapes)
+        until(lambda: gate.steps)
         assert server.raw("/health")[1] == {"status": "ok", "requests": 1, "running": 8, "waiting": 1}
         connection.close()
         until(lambda: server.load("requests") == 0)
         gate.open()
         server.text("Next", 1)
-    assert gate.shapes == [(8, 3), (1, 5)]
+    assert gate.steps == [[(0, 3)] * 8, [(0, 5)]]
 
 
 def test_stopping_tells_those_who_wait(model):
-    with generating(model) as server, ThreadPoolExecutor() as pool, Gate(model):
+    with generating(model) as server, ThreadPoolExecutor() as pool, StepGate(server):
         calls = [pool.submit(server.text, "Hi", 9), pool.submit(list, server.complete(prompt="Hi", stream=True))]
         until(lambda: server.load("requests") == 2)
         server.worker.stop()

@@ -7,9 +7,21 @@ import pytest
 import torch
 
 from aoquant import apply_quant
+from aoquant.engine.pages import PAGE_SIZE
 from tests.engine.batches import lively
 from tests.engine.conftest import recordings  # noqa: F401
-from tests.serve.servers import END, Gate, byte_tokenizer, encode, generating, greedy, greedy_tokens, queued, until
+from tests.serve.servers import (
+    END,
+    StepGate,
+    byte_tokenizer,
+    encode,
+    generating,
+    greedy,
+    greedy_tokens,
+    queued,
+    unpaged,
+    until,
+)
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -27,7 +39,10 @@ def test_a_chat_whole_and_streamed(server, model):
     first, *chunks, last = server.chat(
         messages=messages, max_tokens=30, stream=True, stream_options={"include_usage": True}
     )
-    assert first.choices[0].delta.role == "assistant" and (last.choices, last.usage) == ([], usage)
+    assert first.choices[0].delta.role == "assistant" and last.choices == []
+    assert last.usage.to_dict() == usage.to_dict() | {
+        "prompt_tokens_details": {"cached_tokens": (n - 1) // PAGE_SIZE * PAGE_SIZE}
+    }
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
     assert len(chunks) > 5 and len({type(c).model_validate(c.to_dict()).id for c in (first, *chunks, last)}) == 1
@@ -104,9 +119,9 @@ def test_the_generation_config_gives_the_defaults(model):
     ids=range(6),
 )
 def test_what_the_model_cannot_take_is_refused_before_it_runs(server, model, options, words):
-    with Gate(model) as gate, pytest.raises(openai.BadRequestError, match=words):
+    with StepGate(server) as gate, pytest.raises(openai.BadRequestError, match=words):
         server.complete(**options, stream=True)
-    assert not gate.shapes
+    assert not gate.steps
 
 
 def test_a_templates_variables_refusals_and_absence(model):
@@ -127,25 +142,26 @@ def test_a_templates_variables_refusals_and_absence(model):
 
 def test_a_long_prompt_does_not_shorten_its_neighbours_answer(server, model):
     long, short = "a" * 120, partial(server.text, "Hi", 40)
-    with ThreadPoolExecutor() as pool, Gate(model) as gate:
+    with ThreadPoolExecutor() as pool, StepGate(server) as gate:
         futures = queued(
             server, gate, pool, [partial(server.text, "Go", 1), partial(server.complete, prompt=long), short]
         )
         _, full, other = (future.result() for future in futures)
-    assert (2, 121) in gate.shapes and other == greedy(model, "<s>Hi", 40)
+    assert [(0, 121), (0, 3)] in gate.steps and other == greedy(model, "<s>Hi", 40)
     assert (full.usage.total_tokens, full.choices[0].text) == (128, greedy(model, "<s>" + long, 7))
 
 
-def test_a_newcomer_joins_a_long_answer_and_leaves_it_unchanged(server, model):
+def test_a_newcomer_joins_a_long_answer_which_is_neither_read_again_nor_changed(server, model):
     long = partial(server.text, "Hi", 60, temperature=1.5, seed=1, extra_body={"ignore_eos": True})
-    with ThreadPoolExecutor() as pool, Gate(model, pause=0.005) as gate:
+    with ThreadPoolExecutor() as pool, StepGate(server, pause=0.005) as gate:
         gate.open()
         first = pool.submit(long)
-        until(lambda: len(gate.shapes) > 3)
+        until(lambda: len(gate.steps) > 3)
         second = server.text("Yo", 8)
         first.result()
-    sizes = [size for size, _ in gate.shapes]
-    assert sizes.count(2) >= 8 and sizes[-1] == 1
+    sizes = gate.sizes
+    assert sizes.count(2) == 8 and sizes[-1] == 1
+    assert sum(count for step in gate.steps for _, count in step) == (3 + 59) + (3 + 7)
     assert (first.result(), second) == (long(), greedy(model, "<s>Yo", 8))
 
 
@@ -162,10 +178,12 @@ def ask(server, number):
     return server.text(prompt, count)
 
 
-def test_32_clients_share_batches_and_each_gets_what_it_gets_alone():
+@pytest.mark.parametrize("path", ["paged", "plain"])
+def test_32_clients_share_batches_and_each_gets_what_it_gets_alone(path):
     model = apply_quant(lively("llama", vocab_size=259), "int4wo-32", kernel="reference")
-    with generating(model) as server, ThreadPoolExecutor(32) as pool:
-        with Gate(model) as gate:
+    with generating(model if path == "paged" else unpaged(model)) as server, ThreadPoolExecutor(32) as pool:
+        assert server.worker.engine.runner.path == path
+        with StepGate(server) as gate:
             futures = [pool.submit(ask, server, number) for number in range(32)]
             until(lambda: server.load("running") + server.load("waiting") == 24)
             gate.open()
@@ -174,12 +192,12 @@ def test_32_clients_share_batches_and_each_gets_what_it_gets_alone():
         until(lambda: server.worker.load() == {"requests": 0, "running": 0, "waiting": 0})
     assert together[3::4] == [400, 400, 400, 413] * 2
     assert together[:32:4] == [greedy(model, f"<s>Client {n} " + "?" * n, 3 + n % 13) for n in range(0, 32, 4)]
-    sizes = [size for size, _ in gate.shapes]
+    sizes = gate.sizes
     assert max(sizes) == 8 and sum(sizes) / len(sizes) > 3
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_graphs_are_captured_for_few_batch_sizes(model, device, request):
+def test_captured_steps_serve_every_batch_size(model, device, request):
     if device == "cpu":
         request.getfixturevalue("recordings")
     model, prompts = copy.deepcopy(model).to(device), [f"Row {'x' * n}" for n in range(6)]
@@ -190,8 +208,29 @@ def test_graphs_are_captured_for_few_batch_sizes(model, device, request):
             assert [choice.text for choice in reply.choices] == expected[:count]
         sampled = partial(server.text, count=4, temperature=1.5, seed=1)
         assert sampled(prompts[:3]) == sampled(prompts[0]) != expected[0]
-        decoder = server.worker.decoder
-    assert decoder.path != "plain" and set(decoder._engine._samplers) == {1, 4, 6}
+        assert server.worker.engine.runner.path == "captured"
+
+
+def test_a_chats_next_turn_reads_only_what_is_new(model):
+    messages = [{"role": "user", "content": "a" * 2 * PAGE_SIZE}]
+    with generating(model, max_length=8 * PAGE_SIZE + 128) as server:
+        first = server.chat(messages=messages, max_tokens=4, n=2, temperature=0)
+        messages += [{"role": "assistant", "content": "Yes"}, *HI]
+        with StepGate(server) as gate:
+            gate.open()
+            second = server.chat(messages=messages, max_tokens=4, n=2, temperature=0)
+    prompt = f"user: {'a' * 2 * PAGE_SIZE}</s>assistant: Yes</s>user: Hi</s>assistant: "
+    cached = first.usage.prompt_tokens // PAGE_SIZE * PAGE_SIZE
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, second)] == [0, cached]
+    assert gate.steps[0][0] == (cached, len(encode(prompt)) - cached)
+    assert [choice.message.content for choice in second.choices] == [greedy(model, prompt, 4)] * 2
+
+
+def test_the_default_batch_size_on_a_cpu(model):
+    with generating(model, max_batch_size=None) as server, StepGate(server) as gate:
+        gate.open()
+        server.complete(prompt="Hi", n=17, max_tokens=1)
+    assert gate.sizes == [16, 1]
 
 
 def test_a_model_whose_rows_would_affect_each_other_takes_one_at_a_time():
