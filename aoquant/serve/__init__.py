@@ -1,5 +1,5 @@
 """`aoquant serve`: OpenAI's HTTP API over one model.
 
 A request goes from `app` through `bodies` to a `Worker`, which is `generation` or `embedding`, and back through
-`replies`. The model runs on the thread that loaded it, and `server` runs HTTP on another.
+`answer` and `replies`. The model runs on the thread that loaded it, and `server` runs HTTP on another.
 """

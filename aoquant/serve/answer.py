@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+from collections import defaultdict, deque
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from aoquant.engine.request import FinishReason, Request
 from aoquant.serve.errors import ApiError, not_finite
 from aoquant.serve.text import TextStream
-from aoquant.serve.worker import Row
+from aoquant.serve.worker import Job, Row
 
 _log = logging.getLogger("aoquant.serve")
 
@@ -41,32 +42,42 @@ class Answer(Row):
         """Replace the request, which was cancelled, by one that goes on from its tokens so far."""
         old = self.request
         new = replace(old, max_new_tokens=old.max_new_tokens - len(old.new_tokens))
-        new.cached_tokens = old.cached_tokens if old.new_tokens else None
+        new.cached_tokens = old.cached_tokens
         self.request = new
 
-    def add(self, token: int, finish_reason: FinishReason | None) -> None:
+    def add(self, token: int, finish_reason: FinishReason | None) -> Piece | None:
         if self.text.stopped:  # the engine had gone on by the time that the stop string was seen
-            return
+            return None
         if finish_reason == "not_finite":
-            return self.job.fail(not_finite())
+            raise not_finite()
         if finish_reason == "out_of_memory":
             message = f"the server's memory cannot hold the KV cache of {len(self.tokens)} tokens. Ask for fewer."
-            return self.job.fail(ApiError(500, message))
+            raise ApiError(500, message)
         self.completion_tokens += 1
         text = "" if finish_reason == "stop" else self.text.add(token)
         if reason := "stop" if self.text.stopped else finish_reason:
             self.done = True
             cached_tokens = (self.request.cached_tokens or 0) * self.counts_prompt
-            self.job.put(Piece(self.index, text + self.text.rest(), reason, self.completion_tokens, cached_tokens))
-        elif text:
-            self.job.put(Piece(self.index, text))
+            return Piece(self.index, text + self.text.rest(), reason, self.completion_tokens, cached_tokens)
+        return Piece(self.index, text) if text else None
 
 
-def deliver(outputs: list[tuple[Answer, int, FinishReason | None]]) -> None:
-    """Give each answer its token of one step."""
-    for answer, token, finish_reason in outputs:
-        try:
-            answer.add(token, finish_reason)
-        except Exception as error:  # or the answers after it would miss a token
-            _log.exception("token %d could not be decoded", token)
-            answer.job.fail(ApiError(500, f"the tokenizer failed on this answer ({type(error).__name__})."))
+StepOutput: TypeAlias = list[tuple[Answer, int, FinishReason | None]]  # each answer's new token
+
+
+def deliver(steps: deque[StepOutput]) -> None:
+    """Give each job its text of the steps that are waiting. So an event loop that falls behind writes less often."""
+    pieces: defaultdict[Job, list[Piece]] = defaultdict(list)
+    for _ in range(len(steps)):
+        for answer, token, finish_reason in steps.popleft():
+            try:
+                if piece := answer.add(token, finish_reason):
+                    pieces[answer.job].append(piece)
+            except ApiError as error:
+                answer.job.fail(error)
+            except Exception as error:  # or the other answers would miss a token
+                _log.exception("token %d could not be decoded", token)
+                answer.text.stopped = True
+                answer.job.fail(ApiError(500, f"the tokenizer failed on this answer ({type(error).__name__})."))
+    for job, own in pieces.items():
+        job.put(own)

@@ -87,7 +87,7 @@ class _Routes:
         reply = replies.Completions(job, self._name, kind is bodies.Chat, choices, tokens)
         if not body.stream:
             return _json(await reply.whole())
-        events = reply.events(body.stream_options.include_usage)
+        events = reply.events(body.stream_options.include_usage, request.state.write_body)
         return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
 
     async def _submit(self, request: Request, kind: type[B]) -> tuple[Job, B, int, int]:

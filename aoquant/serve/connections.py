@@ -97,7 +97,7 @@ class Connection(H11Protocol):
     """uvicorn's HTTP/1.1 connection, with a measure of how long it has been waiting on its client."""
 
     def __init__(self, connections: Connections, **uvicorn_state: Any) -> None:
-        super().__init__(**uvicorn_state)
+        super().__init__(**uvicorn_state, app_state={"write_body": self.write_body})  # each request's `state`
         self._all, self._refused = connections, False
         self._caught_up = time.monotonic()  # when the client last owed nothing
         self._unsent = 0
@@ -133,6 +133,12 @@ class Connection(H11Protocol):
         elif not self._refused:
             super().shutdown()
             self.loop.call_later(LINGER, self.transport.abort)
+
+    def write_body(self, data: bytes) -> bool:
+        """Send more of a reply that has begun, past ASGI's layers, and say whether the client was ready for it."""
+        if ready := not (self.flow.write_paused or self.transport.is_closing() or self.cycle.disconnected):
+            self.transport.write(self.conn.send(h11.Data(data=data)))
+        return ready
 
     def lag(self) -> float:
         """The seconds for which the client has failed to send its request, or to read its reply."""

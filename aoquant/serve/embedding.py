@@ -80,6 +80,6 @@ class Embedding(Worker[Row]):
         for row, vector in zip(batch, self._embedder.forward([row.tokens for row in batch]), strict=True):
             row.done = True
             if np.isfinite(vector).all():
-                row.job.call_soon(row.job.put, (row.index, vector))
+                row.job.call_soon(row.job.put, [(row.index, vector)])
             else:
                 row.job.fail(not_finite())

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from aoquant.engine.pages import PAGE_SIZE, pages_for
 from aoquant.engine.request import Request, Sampling
 from aoquant.models.running import context_limit
 from aoquant.serve import bodies
-from aoquant.serve.answer import Answer, deliver
+from aoquant.serve.answer import Answer, StepOutput, deliver
 from aoquant.serve.errors import ApiError, too_long
 from aoquant.serve.text import TextStream
 from aoquant.serve.worker import MAX_PADDED_TOKENS, Job, Worker, check_ids
@@ -48,6 +49,7 @@ class Generation(Worker[Answer]):
         self.engine = _engine_for(model, max_length, max_batch_size, compile)
         super().__init__(max_length, self.engine.limits.max_num_seqs, max_requests)
         self._answers: dict[Request, Answer] = {}  # of the requests that are in the engine
+        self._undelivered: deque[StepOutput] = deque()
         self._tokenizer, self._vocab_size = tokenizer, causal.vocabulary(model)
         self._eos_token_ids = frozenset(end_tokens(model, tokenizer))
         self._special = {str(token): id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -158,11 +160,11 @@ class Generation(Worker[Answer]):
                 engine.add(answer.request)
         if not (changed := engine.step()):
             return
-        outputs = [(answers[request], request.tokens[-1], request.finish_reason) for request in changed]
+        self._undelivered.append([(answers[each], each.tokens[-1], each.finish_reason) for each in changed])
         for request in changed:
             if request.finish_reason:
                 answers.pop(request).done = True
-        batch[0].job.call_soon(deliver, outputs)
+        batch[0].job.call_soon(deliver, self._undelivered)
 
     def _drop_batch(self) -> None:
         for request, answer in self._answers.items():

@@ -6,7 +6,7 @@ import base64
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import numpy as np
@@ -41,23 +41,30 @@ class Completions:
         kind = "chat.completion" if self._chat else "text_completion"
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
 
-    async def events(self, include_usage: bool) -> AsyncIterator[str]:
+    async def events(self, include_usage: bool, write: Callable[[bytes], bool]) -> AsyncIterator[str]:
+        """The events of a stream. Those with only text go straight to `write`, if it takes them."""
         head = self._head | {"object": "chat.completion.chunk" if self._chat else "text_completion"}
         head |= {"usage": None} if include_usage else {}
         # Between a choice's first and last events only the text differs, so the rest is written once.
         frames = [self._frame(head, choice) for choice in range(self._choices)]
+
+        def write_text(pieces: list[Piece]) -> bool:
+            text = ""
+            for piece in pieces:
+                if piece.finish_reason:
+                    return False
+                text += json.dumps(piece.text).join(frames[piece.choice])
+            return write(text.encode())
+
         if self._chat:
             roles = (self._choice(Piece(choice, ""), "delta", role="assistant") for choice in range(self._choices))
             yield "".join(_event(head | {"choices": [role]}) for role in roles)
         events = []
         try:
             while self._unfinished:
-                for piece in await self._job.receive():
-                    if piece.finish_reason:
-                        self._count(piece)
-                        events.append(_event(head | {"choices": [self._choice(piece, "delta")]}))
-                    else:
-                        events.append(json.dumps(piece.text).join(frames[piece.choice]))
+                for piece in await self._job.receive(write_text):
+                    self._count(piece)
+                    events.append(_event(head | {"choices": [self._choice(piece, "delta")]}))
                 if self._unfinished:
                     yield "".join(events)
                     events.clear()

@@ -21,7 +21,7 @@ class _Server(uvicorn.Server):
         self._listener, self._connections = listener, connections
 
     async def main_loop(self) -> None:
-        state = {"config": self.config, "server_state": self.server_state, "app_state": {}}
+        state = {"config": self.config, "server_state": self.server_state}
         self._listener.listen(self.config.backlog)
         with self._listener:
             async with asyncio.TaskGroup() as group:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 _PARTIAL = "\ufffd"  # what a tokenizer writes for the bytes of a character that is not yet whole
@@ -10,7 +11,7 @@ _LONGEST = 4  # bytes in a character, and so tokens
 
 
 class TextStream:
-    """Holds back half a character, and whatever may be the start of a stop string.
+    """An incremental detokenizer. It holds back half a character, and whatever may start a stop string.
 
     A token's text can depend on those before it, as a leading space does, so it is decoded behind the last whole piece.
     At first that is `context`, the prompt that the text continues. If it ends inside a character, the text starts with
@@ -19,7 +20,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Any, stops: Sequence[str] = (), context: Sequence[int] = ()) -> None:
         self.stopped = False
-        self._tokenizer, self._stops, self._held = tokenizer, stops, ""
+        self._decode, self._stops, self._held = _decoder(tokenizer), stops, ""
         self._begin(list(context))
         if self._before.endswith(_PARTIAL):
             # Some tokenizers blot out a whole run of bytes for its broken end, so the prompt is also read without that.
@@ -34,7 +35,7 @@ class TextStream:
         new = self._take(text.rstrip(_PARTIAL))
         if new and not text.endswith(_PARTIAL):
             self._begin(self._window[self._old :])
-        return self._release(self._held + new)
+        return self._release(self._held + new) if self._stops else new
 
     def rest(self) -> str:
         """What was held back, once no more tokens will come."""
@@ -53,9 +54,6 @@ class TextStream:
         self._taken = max(start, len(text))
         return text[start:]
 
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
     def _release(self, text: str) -> str:
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped = True
@@ -64,3 +62,11 @@ class TextStream:
         certain = next(starts, len(text))
         self._held = text[certain:]
         return text[:certain]
+
+
+def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:
+    """The Rust tokenizer's own `decode`, which takes a quarter of the time, unless the tokenizer's class adds to it."""
+    owner = next(vars(each) for each in type(tokenizer).__mro__ if "decode" in vars(each) or "_decode" in vars(each))
+    if "backend_tokenizer" in owner:
+        return partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=True)
+    return partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -24,35 +24,44 @@ _log = logging.getLogger("aoquant.serve")
 
 
 class Job:
-    """One request, with the events that its handler awaits. `put` and `receive` are for the event loop's thread."""
+    """One request, with the events that its handler awaits. Only `call_soon` and `fail` are for any thread."""
 
     def __init__(self) -> None:
         self.over = False
         self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()
         self._events: list[Any] = []
         self._error: ApiError | None = None
+        self._shortcut: Callable[[list[Any]], bool] | None = None
 
     def call_soon(self, callback: Callable[[Any], None], argument: object) -> None:
         """Have the event loop make a call, from any thread."""
         with suppress(RuntimeError):  # the loop has ended, and so nobody waits
             self._loop.call_soon_threadsafe(callback, argument)
 
-    def put(self, event: object) -> None:
-        self._events.append(event)
-        self._ready.set()
+    def put(self, events: list[Any]) -> None:
+        if self._events or not (self._shortcut and self._shortcut(events)):
+            self._events += events
+            self._ready.set()
 
     def fail(self, error: ApiError) -> None:
         if not self.over:
             self.over = True
             self.call_soon(self._put_error, error)
 
-    async def receive(self) -> list[Any]:
-        """All the events that are waiting, of which there is at least one. After the last, an error is raised."""
+    async def receive(self, shortcut: Callable[[list[Any]], bool] | None = None) -> list[Any]:
+        """All the events that are waiting, of which there is at least one. After the last, an error is raised.
+
+        Meanwhile `shortcut` is offered the events as they come. Those that it takes do not wake the handler.
+        """
         while not self._events:
             if self._error:
                 raise self._error
             self._ready.clear()
-            await self._ready.wait()
+            self._shortcut = shortcut
+            try:
+                await self._ready.wait()
+            finally:
+                self._shortcut = None
         events, self._events = self._events, []
         return events
 

@@ -1,3 +1,4 @@
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -6,6 +7,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from aoquant.serve.connections import Connection
 from tests.serve.servers import NAME, Client, StepGate, generating, greedy, until
 
 
@@ -92,6 +94,20 @@ def test_a_client_that_goes_stops_its_answers(server, model, stream):
         gate.open()
         server.text("Next", 1)
     assert gate.steps == [[(0, 3)] * 8, [(0, 5)]]
+
+
+def test_a_stream_keeps_its_order_when_the_client_is_not_always_ready(model, monkeypatch):
+    write, rng, written = Connection.write_body, random.Random(0), []
+
+    def sometimes(self, data):
+        written.append(rng.random() < 0.5 and write(self, data))
+        return written[-1]
+
+    monkeypatch.setattr(Connection, "write_body", sometimes)
+    with generating(model) as server, StepGate(server, pause=0.002) as gate:
+        gate.open()
+        text = "".join(chunk.choices[0].text for chunk in server.complete(prompt="Hi", max_tokens=80, stream=True))
+    assert text == greedy(model, "<s>Hi", 80) and set(written) == {False, True}
 
 
 def test_stopping_tells_those_who_wait(model):

@@ -29,6 +29,15 @@ def test_a_character_is_sent_once_it_is_whole():
     assert pieces(TextStream(byte_tokenizer()), encode("a😀")[:-1]) == ["a", "", "", "", "\ufffd"]
 
 
+def test_a_tokenizers_own_way_of_decoding_is_followed():
+    class Shouting(transformers.PreTrainedTokenizerFast):
+        def _decode(self, *args, **options):
+            return super()._decode(*args, **options).upper()
+
+    tokenizer = Shouting(tokenizer_object=byte_tokenizer().backend_tokenizer)
+    assert pieces(TextStream(tokenizer), encode("ab")) == ["A", "B", ""]
+
+
 def test_only_what_may_start_a_stop_string_is_held_back():
     stream = TextStream(byte_tokenizer(), ["abc"])
     assert pieces(stream, encode("xabaabcy")) == ["x", "", "", "ab", "a", "", "", ""] and stream.stopped
