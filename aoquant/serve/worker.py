@@ -201,8 +201,8 @@ def live(rows: list[R]) -> list[R]:
     return [row for row in rows if row.live]
 
 
-def check_ids(ids: list[int], vocabulary: int, param: str) -> None:
+def check_ids(ids: list[int], vocab_size: int, param: str) -> None:
     try:
-        check_token_ids(ids, vocabulary)
+        check_token_ids(ids, vocab_size)
     except ValueError as error:
         raise ApiError(400, f"{param}: {error}", param) from None
