@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 _KEY = "AOQUANT_API_KEY"
 _LENGTH = 4096
-_EMBEDDING_BATCH_SIZE = 16
 _SWITCH_INTERVAL = 0.0005  # seconds; at Python's 5 ms, a GPU could finish two steps while its thread waits for the GIL
 _LOGS = {"uvicorn.access": logging.INFO, "uvicorn.error": logging.WARNING, "aoquant.serve": logging.WARNING}
 
@@ -44,9 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"tokens in a prompt and its answer (default: {_LENGTH}, if the model can), or in a text to embed",
     )
-    add(
-        "--max-batch-size", type=count, metavar="N", help="sequences at a time (default: 64 on the fused path, else 16)"
-    )
+    add("--max-batch-size", type=count, default=16, metavar="N", help="sequences at a time (default: 16)")
     add("--max-requests", type=count, default=256, metavar="N", help="running and waiting; then 429 (default: 256)")
     add("--max-request-bytes", type=count, default=4_000_000, metavar="N", help="then 413 (default: 4000000)")
 
@@ -121,7 +118,6 @@ def _load(args: argparse.Namespace) -> tuple[Generation | Embedding, str]:
     options.show_model(model, args)
     limits = {"max_batch_size": args.max_batch_size, "max_requests": args.max_requests}
     if repo.modules(folder) or not model.can_generate():
-        limits["max_batch_size"] = args.max_batch_size or _EMBEDDING_BATCH_SIZE
         embedding = Embedding(Embedder(model, tokenizer=tokenizer, max_length=args.max_length), **limits)
         return embedding, f"embeddings of up to {embedding.max_length} tokens"
     length = args.max_length or _LENGTH

@@ -24,14 +24,13 @@ from aoquant.serve.errors import ApiError, too_long
 from aoquant.serve.text import TextStream
 from aoquant.serve.worker import MAX_PADDED_TOKENS, Job, Worker, check_ids
 
-_BATCH_SIZE, _PAGED_GPU_BATCH_SIZE = 16, 64  # the defaults
 _CPU_CACHED_SEQUENCES = 2  # a CPU's memory is shared with other programs, so it keeps few prefixes
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _LONG_TOKEN = 16  # characters; few texts average more
 
 
 class Generation(Worker[Answer]):
-    """The worker for a causal language model. A `max_batch_size` of None is chosen to suit the runner."""
+    """The worker for a causal language model."""
 
     def __init__(
         self,
@@ -39,7 +38,7 @@ class Generation(Worker[Answer]):
         tokenizer: Any,
         *,
         max_length: int,
-        max_batch_size: int | None,
+        max_batch_size: int,
         max_requests: int,
         compile: bool,
     ) -> None:
@@ -183,7 +182,7 @@ class Generation(Worker[Answer]):
             self.engine.step()
 
 
-def _engine_for(model: Any, max_length: int, max_batch_size: int | None, compile: bool) -> Engine:
+def _engine_for(model: Any, max_length: int, max_batch_size: int, compile: bool) -> Engine:
     on_gpu = model.device.type == "cuda"
 
     def build(size: int) -> Engine:
@@ -191,12 +190,11 @@ def _engine_for(model: Any, max_length: int, max_batch_size: int | None, compile
         limits: dict[str, Any] = {"max_padded_tokens": MAX_PADDED_TOKENS, "cached_tokens": cached_tokens}
         return Engine(model, max_length, compile, max_num_seqs=size, **limits)
 
-    engine = build(max_batch_size or (_PAGED_GPU_BATCH_SIZE if on_gpu else _BATCH_SIZE))
+    engine = build(max_batch_size)
     with engine.running():  # a paged runner may yet fail its trial
         if engine.runner.paged:
             return engine
-    size = max_batch_size or _BATCH_SIZE
-    if size > 1 and (reason := why_not_batched(model, max_length)):
+    if max_batch_size > 1 and (reason := why_not_batched(model, max_length)):
         warnings.warn(f"{reason}, so the server runs one sequence at a time.", stacklevel=3)
-        size = 1
-    return engine if size == engine.limits.max_num_seqs else build(size)
+        return build(1)
+    return engine

@@ -226,13 +226,6 @@ def test_a_chats_next_turn_reads_only_what_is_new(model):
     assert [choice.message.content for choice in second.choices] == [greedy(model, prompt, 4)] * 2
 
 
-def test_the_default_batch_size_on_a_cpu(model):
-    with generating(model, max_batch_size=None) as server, StepGate(server) as gate:
-        gate.open()
-        server.complete(prompt="Hi", n=17, max_tokens=1)
-    assert gate.sizes == [16, 1]
-
-
 def test_a_model_whose_rows_would_affect_each_other_takes_one_at_a_time():
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
     model = lively("llama", vocab_size=259, max_position_embeddings=16, rope_parameters=rope)
