@@ -1,1 +1,1 @@
-"""Quantized weights apart from any kernel or file format: schemes, budgets, `Weight` and plain rounding."""
+"""Quantized weights apart from any kernel or format: schemes, element types, `Weight` and round-to-nearest."""

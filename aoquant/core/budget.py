@@ -25,7 +25,7 @@ class Budget:
 
 
 def parse_budget(text: object) -> Budget | None:
-    """None for anything that does not start with `auto`."""
+    """The budget that a config string names, or None if it does not start with `auto`."""
     if not isinstance(text, str) or not (name := text.strip().lower()).startswith("auto"):
         return None
     found = re.fullmatch(r"auto[-_ ]?(\d{1,15}(?:\.\d{1,15})?|\.\d{1,15})[- ]?([a-z]+)", name)

@@ -31,6 +31,7 @@ class ElementType(ABC):
     """One row of the table."""
 
     bits: int
+    qmax: float  # the largest value at a scale of 1, onto which a symmetric scheme maps the absmax
     scale_format: ScaleFormat
     is_integer: ClassVar[bool] = False  # only integers have zero points
     asymmetric: bool = False  # whether its config strings mean groups with zero points
@@ -42,16 +43,11 @@ class ElementType(ABC):
     @property
     def midpoint(self) -> int:
         """The zero point that a symmetric scheme implies."""
-        return 0
-
-    @property
-    @abstractmethod
-    def qmax(self) -> float:
-        """The largest value at a scale of 1, onto which a symmetric scheme maps the absmax."""
+        return 1 << self.bits - 1 if self.is_integer else 0
 
     @abstractmethod
     def encode(self, values: Tensor) -> Tensor:
-        """The uint8 codes nearest to `values`, which must be in range. It is the inverse of `decode`."""
+        """The uint8 codes whose `decode(code) - midpoint` is nearest to `values`, which must be in range."""
 
     @abstractmethod
     def decode(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
@@ -67,16 +63,8 @@ class Integer(ElementType):
 
     is_integer = True
 
-    @property
-    def midpoint(self) -> int:
-        return 1 << self.bits - 1
-
-    @property
-    def qmax(self) -> float:
-        return self.midpoint - 1.0
-
     def encode(self, values: Tensor) -> Tensor:
-        return values.round().byte()
+        return values.round().add_(self.midpoint).byte()
 
     def decode(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
         return codes.to(dtype)
@@ -90,10 +78,6 @@ class Codebook(ElementType):
     """Codes that index a lookup table of values, in any order."""
 
     values: tuple[float, ...] = ()
-
-    @property
-    def qmax(self) -> float:
-        return max(self.values)
 
     def encode(self, values: Tensor) -> Tensor:
         import torch
@@ -111,8 +95,6 @@ class Codebook(ElementType):
 
 class Float8(ElementType):
     """The bytes of `torch.float8_e4m3fn`."""
-
-    qmax = 448.0
 
     def encode(self, values: Tensor) -> Tensor:
         import torch
@@ -137,8 +119,8 @@ def has_fp8(device: torch.device) -> bool:
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 ELEMENTS: dict[ElementName, ElementType] = {
-    "int4": Integer(4, ScaleFormat.HALF, asymmetric=True),
-    "int8": Integer(8, ScaleFormat.FLOAT32),
-    "fp8": Float8(8, ScaleFormat.FLOAT32),
-    "fp4": Codebook(4, ScaleFormat.E8M0, values=(*_E2M1, *(-value for value in _E2M1))),  # MXFP4
+    "int4": Integer(4, 7.0, ScaleFormat.HALF, asymmetric=True),
+    "int8": Integer(8, 127.0, ScaleFormat.FLOAT32),
+    "fp8": Float8(8, 448.0, ScaleFormat.FLOAT32),
+    "fp4": Codebook(4, 6.0, ScaleFormat.E8M0, values=(*_E2M1, *(-value for value in _E2M1))),  # MXFP4
 }

@@ -1,8 +1,8 @@
-"""Exact changes of a weight's form, for stacks that need one form and for formats that have only one.
+"""Lossless conversions of a weight's `Spec`, for stacked experts that must share one and formats that allow only one.
 
-A format may hold a weight in smaller groups, or with scales of another dtype. The safetensors header then keeps, under
-the module's name, the form that it had, such as `{"group_size": 128, "scale_dtype": "bfloat16", ...}`. Other engines
-pass over it, and nothing but size and speed depends on it.
+A format may hold a weight with a smaller group size, or with scales of another dtype. The safetensors header then keeps
+a record of the original under the module's name, such as `{"group_size": 128, "scale_dtype": "bfloat16", ...}`. Other
+engines ignore it, and only size and speed depend on it.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ _SCALE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32"
 
 
 class Unfit(Exception):
-    """Parts that no one quantized tensor can hold."""
+    """Raised for quantized weights that cannot be held in one `QuantTensor`."""
 
 
 def common(specs: Iterable[Spec]) -> Spec:
-    """A form that holds each of these exactly."""
+    """A spec to which weights of all these specs convert without loss."""
     first, *others = dict.fromkeys(specs)
     for other in others:
         ours, theirs = first.scheme, other.scheme
@@ -46,7 +46,7 @@ def common(specs: Iterable[Spec]) -> Spec:
 
 
 def widen(weight: Weight, spec: Spec) -> Weight:
-    """A matrix in a form that `common` gave."""
+    """The same matrix, converted to a spec that `common` returned."""
     if spec.scheme.group_size and spec.scheme.group_size != weight.scheme.group_size:
         weight = weight.regroup(spec.scheme.group_size)
     order = weight.order
@@ -57,7 +57,7 @@ def widen(weight: Weight, spec: Spec) -> Weight:
 
 
 def join(blocks: Sequence[Weight]) -> Weight:
-    """One matrix of an expert's gate and up projections, which were quantized apart, or of strips."""
+    """One matrix from blocks of output rows that were quantized separately, such as gate_proj and up_proj."""
     if len(blocks) == 1:
         return blocks[0]
     spec = common(map(Spec.of, blocks))
@@ -71,7 +71,7 @@ def join(blocks: Sequence[Weight]) -> Weight:
 
 
 def as_asked(weight: Weight, scheme: Scheme | None, name: str) -> Weight:
-    """A checkpoint's weight, unless the caller asked for another scheme than it has."""
+    """A checkpoint's quantized weight, or an error if the caller asked for a different scheme."""
     if scheme not in (None, weight.scheme):
         raise ValueError(
             f"{name} is already {weight.scheme} in the checkpoint, and making it {scheme} would add one error to "
@@ -81,13 +81,13 @@ def as_asked(weight: Weight, scheme: Scheme | None, name: str) -> Weight:
 
 
 def record(spec: Spec) -> str:
-    """The text that `recall` takes."""
+    """A spec's record for the safetensors header, which `recall` reads."""
     form = {name: getattr(spec.scheme, name) for name in _RECORDED}
     return json.dumps(form | {"scale_dtype": str(spec.scale_dtype).removeprefix("torch.")}, separators=(",", ":"))
 
 
 def recall(weight: Weight, text: str | None) -> Weight:
-    """The weight in the form that was recorded for it, if that holds the same values, or else as it is."""
+    """The weight converted back to its recorded spec if no value changes, and otherwise as it is."""
     try:
         form = json.loads(text or "")
         scheme = replace(weight.scheme, **{name: form[name] for name in _RECORDED})

@@ -1,4 +1,4 @@
-"""Plain rounding to the nearest code. It makes no float64 tensor, since Apple's GPUs have no such dtype."""
+"""Round-to-nearest (RTN) quantization. It makes no float64 tensor, since MPS has no such dtype."""
 
 from __future__ import annotations
 
@@ -31,19 +31,17 @@ def round_to_nearest(matrix: Tensor, scheme: Scheme) -> Weight:
 
 def _round_symmetric(rows: Tensor, scheme: Scheme, absmax: Tensor) -> Weight:
     """Absmax quantization, with one scale for each row or for the whole matrix."""
-    element = scheme.element_type
+    qmax = scheme.element_type.qmax
     row_absmax = absmax.expand(len(rows), 1) if scheme.per_tensor else rows.abs().amax(1, keepdim=True).float()
-    scales = _divide(row_absmax, element.qmax)
-    scales.clamp_(_SMALLEST_SCALE, _LARGEST_ABSMAX / element.qmax)
-    return Weight(scheme, encode_symmetric((rows / scales).clamp_(-element.qmax, element.qmax), scheme), scales)
+    scales = _divide(row_absmax, qmax).clamp_(_SMALLEST_SCALE, _LARGEST_ABSMAX / qmax)
+    return Weight(scheme, scheme.element_type.encode((rows / scales).clamp_(-qmax, qmax)), scales)
 
 
 def _round_asymmetric(rows: Tensor, scheme: Scheme, absmax: Tensor) -> Weight:
     """Min-max quantization, with a scale and a zero point for each group."""
     in_features, max_code = rows.shape[1], scheme.element_type.max_code
-    group_size = scheme.group_size or in_features
     # Every group's range takes in zero, so padding with zeros changes no scale.
-    groups = torch.nn.functional.pad(rows, (0, -in_features % group_size)).unflatten(1, (-1, group_size))
+    groups = grouped(rows, scheme)
     low = groups.amin(2, keepdim=True).float().clamp_(max=0)
     high = groups.amax(2, keepdim=True).float().clamp_(min=0)
     if rows.dtype == torch.float16:
@@ -57,11 +55,11 @@ def _round_asymmetric(rows: Tensor, scheme: Scheme, absmax: Tensor) -> Weight:
     return Weight(scheme, codes, scales.squeeze(2).to(scale_dtype(scheme)), zeros.squeeze(2).to(torch.uint8))
 
 
-def encode_symmetric(scaled: Tensor, scheme: Scheme) -> Tensor:
-    """The codes of weights that were divided by their scales and clamped to the range. It overwrites `scaled`."""
-    element = scheme.element_type
-    # An integer is rounded before its zero point is added, since the sum would lose its last bits.
-    return element.encode(scaled.round_().add_(element.midpoint) if element.is_integer else scaled)
+def grouped(values: Tensor, scheme: Scheme) -> Tensor:
+    """`[..., K]` as `[..., G, group_size]`, with the last group padded with zeros."""
+    size = scheme.group_size or values.shape[-1]
+    missing = -values.shape[-1] % size
+    return (torch.nn.functional.pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, size))
 
 
 def scale_dtype(scheme: Scheme) -> torch.dtype:
@@ -85,7 +83,7 @@ def _min_max_scale(a: Tensor, b: Tensor, max_code: int) -> Tensor:
 
 
 def round_scales_up(scales: Tensor, absmax: Tensor) -> Tensor:
-    """The next non-zero values that both bfloat16 and float16 hold exactly, so that no format or kernel rounds them.
+    """Scales rounded up to non-zero values that bfloat16 and float16 both hold, so that nothing rounds them later.
 
     A matrix that is too small throughout for float16's steps keeps finer scales, which only bfloat16 holds.
     """

@@ -18,10 +18,10 @@ class Scheme:
     """
 
     element: ElementName  # fp8 is e4m3, fp4 is e2m1
-    group_size: int | None = None  # input columns that share a scale; None is the whole row
+    group_size: int | None = None  # input columns that share a scale; None is per output channel
     symmetric: bool = True  # False where each group has its own zero point
     activation: Literal["int8", "fp8"] | None = None
-    per_tensor: bool = False  # one scale for the matrix and one for the batch, instead of one a row
+    per_tensor: bool = False  # one weight scale and one activation scale, not per channel and per token
 
     @property
     def element_type(self) -> ElementType:
@@ -88,6 +88,6 @@ def _advice(name: str) -> str:
     # SGLang matched these by substring and dropped the rest without a word.
     for stem in ("int8wo", "int8dq", "fp8wo"):
         if stem in name:
-            return f"{stem} has one scale a row and takes no argument: use {stem!r}. "
+            return f"{stem} has one scale per output channel and takes no argument: use {stem!r}. "
     nearest = difflib.get_close_matches(name, STRINGS, n=1, cutoff=0.4)
     return f"Did you mean {nearest[0]!r}? " if nearest else ""

@@ -9,12 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from aoquant.core.elements import ELEMENTS
-from aoquant.core.elements import has_fp8 as has_fp8
 from aoquant.core.scheme import Scheme
 
-encode_fp8, decode_fp8 = ELEMENTS["fp8"].encode, ELEMENTS["fp8"].decode
-FINEST_GROUP = 32  # the smallest that every fast kernel takes
+FINEST_GROUP = 32  # the smallest group size that every fast kernel takes
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,15 +19,15 @@ class Weight:
     """Codes with their scales and zero points. Leading axes are experts.
 
     The value at row n and stored column j is `(decode(codes[n, j]) - zeros[n, g]) * scales[n, g]`, where
-    `g = j // group_size`. The last group may be short. Integer codes are unsigned, and a symmetric scheme's zero point
-    is half their range. Float codes are the bits of an e4m3 or e2m1 number and have no zero point.
+    `g = j // group_size`. The last group may be short. `decode` is the element type's. Integer codes are unsigned,
+    and a symmetric scheme's zero point is half their range. Float codes have no zero point.
     """
 
     scheme: Scheme
-    codes: Tensor  # [..., N, K] uint8, one code a byte
+    codes: Tensor  # [..., N, K] uint8, one code per byte
     scales: Tensor  # [..., N, G] float16, bfloat16 or float32
     zeros: Tensor | None = None  # [..., N, G] uint8, unless the scheme is symmetric
-    order: Tensor | None = None  # [..., K] int32: stored column j multiplies input order[j]
+    order: Tensor | None = None  # [..., K] int32, the act-order permutation: stored column j multiplies input order[j]
 
     def __post_init__(self) -> None:
         if self.codes.ndim < 2 or self.codes.dtype != torch.uint8:
@@ -62,10 +59,10 @@ class Weight:
     def group_size(self) -> int:
         return self.scheme.group_size or self.in_features
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Weight:
-        """The weight with `change` applied to each of its tensors."""
-        zeros, order = (None if tensor is None else change(tensor) for tensor in (self.zeros, self.order))
-        return Weight(self.scheme, change(self.codes), change(self.scales), zeros, order)
+    def map(self, fn: Callable[[Tensor], Tensor]) -> Weight:
+        """The weight with `fn` applied to each of its tensors."""
+        zeros, order = (None if tensor is None else fn(tensor) for tensor in (self.zeros, self.order))
+        return Weight(self.scheme, fn(self.codes), fn(self.scales), zeros, order)
 
     def to(self, device: torch.device | str) -> Weight:
         return self.map(lambda tensor: tensor.to(device))
@@ -73,16 +70,16 @@ class Weight:
     def expert(self, index: int) -> Weight:
         return self.map(lambda tensor: tensor[index])
 
-    def rows(self, which: slice | Tensor) -> Weight:
-        """Some of the output rows."""
-        zeros = None if self.zeros is None else self.zeros[..., which, :]
-        return replace(self, codes=self.codes[..., which, :], scales=self.scales[..., which, :], zeros=zeros)
+    def rows(self, index: slice | Tensor) -> Weight:
+        """The weight of some of the output channels."""
+        zeros = None if self.zeros is None else self.zeros[..., index, :]
+        return replace(self, codes=self.codes[..., index, :], scales=self.scales[..., index, :], zeros=zeros)
 
-    def columns(self, which: slice | Tensor) -> Weight:
+    def columns(self, index: slice | Tensor) -> Weight:
         """The part of a matrix that multiplies some of the inputs, in their given order, with no value changed.
 
         A group that is cut becomes smaller groups with its scale. Where those would be too small for a kernel, as when
-        an act-order weight is cut by input, they are filled up with zeros: the result then has more inputs than were
+        an act-order weight is cut by input, they are padded with zeros: the result then has more inputs than were
         asked for, and the extra ones come last.
         """
         if self.codes.ndim != 2:
@@ -90,7 +87,7 @@ class Weight:
         stored = (
             torch.arange(self.in_features, device=self.codes.device) if self.order is None else self.order.argsort()
         )
-        stored, order = stored[which].sort()
+        stored, order = stored[index].sort()
         if not len(stored):
             raise ValueError(f"none of the {self.in_features} columns was chosen")
         groups, counts = (stored // self.group_size).unique_consecutive(return_counts=True)
@@ -112,19 +109,19 @@ class Weight:
 
         size = min((FINEST_GROUP << doublings for doublings in range(3)), key=bits)
         pieces = -(-counts // size)
-        source, filling = groups.repeat_interleave(pieces), pieces * size - counts
-        places = torch.arange(len(stored), device=stored.device) + (filling.cumsum(0) - filling).repeat_interleave(
+        source, padding = groups.repeat_interleave(pieces), pieces * size - counts
+        positions = torch.arange(len(stored), device=stored.device) + (padding.cumsum(0) - padding).repeat_interleave(
             counts
         )
         codes = self.zero_points()[:, source].repeat_interleave(size, 1)
-        codes[:, places] = self.codes[:, stored]
-        inputs = order.new_full(codes.shape[1:], -1).index_copy_(0, places, order)
+        codes[:, positions] = self.codes[:, stored]
+        inputs = order.new_full(codes.shape[1:], -1).index_copy_(0, positions, order)
         inputs[inputs < 0] = torch.arange(len(stored), len(inputs), device=inputs.device)
         zeros = None if self.zeros is None else self.zeros[:, source]
         return Weight(replace(self.scheme, group_size=size), codes, self.scales[:, source], zeros, inputs.int())
 
     def regroup(self, group_size: int) -> Weight:
-        """The same values in smaller groups, which repeat their scales."""
+        """The same values with a smaller group size, which repeats the scales."""
         if self.group_size < self.in_features and self.group_size % group_size:
             raise ValueError(f"groups of {self.group_size} cannot be cut into groups of {group_size}")
         source = torch.arange(0, self.in_features, group_size, device=self.codes.device) // self.group_size
@@ -165,7 +162,7 @@ class Weight:
 
     @staticmethod
     def stack(experts: Sequence[Weight]) -> Weight:
-        """One weight with a new leading axis."""
+        """The experts' weights, stacked along a new leading axis."""
         order = None
         if any(expert.order is not None for expert in experts):
             plain = torch.arange(experts[0].in_features, dtype=torch.int32, device=experts[0].codes.device)
@@ -177,9 +174,9 @@ def _equal(a: Tensor | None, b: Tensor | None) -> bool:
     return a is b if a is None or b is None else torch.equal(a, b.to(a.device))
 
 
-def _combine(parts: Sequence[Weight], how: Callable[[list[Tensor]], Tensor], order: Tensor | None) -> Weight:
+def _combine(parts: Sequence[Weight], concatenate: Callable[[list[Tensor]], Tensor], order: Tensor | None) -> Weight:
     if len(schemes := {str(part.scheme) for part in parts}) > 1:
         raise ValueError(f"weights of different schemes cannot be combined: {', '.join(sorted(schemes))}")
     zeros = [part.zeros for part in parts if part.zeros is not None]
-    codes, scales = how([part.codes for part in parts]), how([part.scales for part in parts])
-    return Weight(parts[0].scheme, codes, scales, how(zeros) if zeros else None, order)
+    codes, scales = concatenate([part.codes for part in parts]), concatenate([part.scales for part in parts])
+    return Weight(parts[0].scheme, codes, scales, concatenate(zeros) if zeros else None, order)

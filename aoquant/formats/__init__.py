@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Collection, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from aoquant.core.spec import Spec
 from aoquant.formats.awq import Awq, AwqWriter
-from aoquant.formats.base import Format, Spec, Writer
+from aoquant.formats.base import Format, Writer
 from aoquant.formats.compressed_tensors import CompressedTensors
 from aoquant.formats.compressed_tensors_writer import CompressedTensorsWriter
 from aoquant.formats.fp8 import Fp8
@@ -55,7 +55,7 @@ QUANTIZATIONS = tuple(_READERS)  # what -q takes
 WRITTEN = tuple(_WRITERS)  # the first is the default
 
 # Configs from before `quant_method` show their method by their other keys.
-_TELLING_KEYS = {
+_IDENTIFYING_KEYS = {
     "compressed-tensors": ("config_groups",),
     "gptq": ("desc_act", "sym", "damp_percent", "true_sequential", "static_groups", "checkpoint_format"),
     "awq": ("zero_point", "q_group_size", "w_bit", "version"),
@@ -70,7 +70,7 @@ def detect(folder: str | PathLike[str], quantization: str | None = None, keys: C
     quantized tensors that have no config, or another format's config, are an error here, and unknown settings get
     a warning.
     """
-    asked = _asked(quantization)
+    asked = _requested_reader(quantization)
     sources = _sources(Path(folder))
     example = next((key for key in keys if key.endswith(_QUANTIZED_ENDINGS)), None)
     if not sources:
@@ -95,14 +95,14 @@ def detect(folder: str | PathLike[str], quantization: str | None = None, keys: C
     return _warn_of_unread(found, settings) if keys else found
 
 
-def from_config(config: Mapping[str, Any], quantization: str | None = None) -> Format:
+def from_config(config: Mapping[str, object], quantization: str | None = None) -> Format:
     """The format that a `quantization_config` describes."""
     settings = Settings({"quantization_config": config})
-    return _warn_of_unread(_build(settings, _asked(quantization), ""), settings)
+    return _warn_of_unread(_build(settings, _requested_reader(quantization), ""), settings)
 
 
 def plan(format: str | None, specs: Mapping[str, Spec], dtype: torch.dtype, floats: Collection[str] = ()) -> Writer:
-    """How to write a model in one of the `WRITTEN` formats (None is the default), before any weight is computed.
+    """The writer of a model in one of the `WRITTEN` formats (None is the default), made before any weight is.
 
     `specs` has every quantized matrix by its module's name in the checkpoint, with each expert as a module of its own.
     `floats` names the modules that an engine could take for quantized but which stay float: every other linear layer,
@@ -115,22 +115,22 @@ def plan(format: str | None, specs: Mapping[str, Spec], dtype: torch.dtype, floa
 
 
 def written_name(format: str | None) -> str:
-    """The one of `WRITTEN` that a user means, so that a mistake is found before a model is loaded."""
-    name = WRITTEN[0] if format is None else _among(format, _WRITERS)
+    """A format's canonical name in `WRITTEN`, so that a mistake is found before a model is loaded."""
+    name = WRITTEN[0] if format is None else _canonical(format, _WRITERS)
     if name is None:
         raise FormatError(f"the format {format!r:.60} is not written. The formats are {', '.join(WRITTEN)}.")
     return name
 
 
-def _among(name: str, known: Collection[str]) -> str | None:
+def _canonical(name: str, known: Collection[str]) -> str | None:
     plain = str(name).strip().lower().replace("-", "_")
     return next((each for each in known if each.replace("-", "_") == plain), None)
 
 
-def _asked(quantization: str | None) -> type[Format] | None:
+def _requested_reader(quantization: str | None) -> type[Format] | None:
     if quantization is None or str(quantization).strip().lower() in ("", "none"):
         return None
-    if (name := _among(quantization, _READERS)) is None:
+    if (name := _canonical(quantization, _READERS)) is None:
         raise FormatError(
             f"unknown quantization {quantization!r:.60}. It names a checkpoint's format: {', '.join(QUANTIZATIONS)}. "
             "A config string such as 'int4wo-128' goes in torchao_config."
@@ -138,8 +138,8 @@ def _asked(quantization: str | None) -> type[Format] | None:
     return _READERS[name]
 
 
-def _sources(folder: Path) -> dict[str, Any]:
-    """Each quantization config in the folder, by where it is."""
+def _sources(folder: Path) -> Mapping[str, object]:
+    """Each quantization config in the folder, by file name."""
     sources = {name: read_json(folder / name) for name in CONFIG_FILES if (folder / name).is_file()}
     model = Settings({"config.json": sources.pop("config.json", {})})
     for part in (model, Settings({"config.json": model.mapping("text_config")})):
@@ -149,9 +149,9 @@ def _sources(folder: Path) -> dict[str, Any]:
 
 
 def _build(settings: Settings, asked: type[Format] | None, fallback: str) -> Format:
-    telling = (method for method, keys in _TELLING_KEYS.items() if any(key in settings for key in keys))
-    method = settings.word("quant_method") or settings.word("method") or next(telling, fallback)
-    if (name := _among(method, _READERS)) is None:
+    identified = (method for method, keys in _IDENTIFYING_KEYS.items() if any(key in settings for key in keys))
+    method = settings.word("quant_method") or settings.word("method") or next(identified, fallback)
+    if (name := _canonical(method, _READERS)) is None:
         problem = f"the quantization method {method!r:.60} is not read" if method else "quant_method is missing"
         methods = dict.fromkeys(reader.method for reader in _READERS.values())
         raise settings.error(f"{problem}. The methods are {', '.join(methods)}.")

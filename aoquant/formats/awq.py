@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.formats import bits, fused_modules, groups, known_keys
-from aoquant.formats.base import Format, Spec
+from aoquant.formats.base import Format
 from aoquant.formats.fp16_scales import HalfScaleWriter
-from aoquant.formats.module_tensors import FLOATS, Stored
+from aoquant.formats.module_tensors import FLOATS, ModuleTensors
 from aoquant.formats.quant_config import Settings
 
-_FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)  # where gemm keeps each of a word's eight outputs
+_REVERSE_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble of an int32 that holds each of eight output channels
 _VERSIONS = ("gemm", "gemv", "gemv_fast", "marlin")
 _GEMM_KERNELS = ("exllama", "ipex")  # transformers wrote these as the version, over gemm tensors
 _WORDS = (torch.int32,)
-_Parts = tuple[Tensor, Tensor, Tensor | None]  # codes [N, K], scales [N, G], zeros [N, G]
+_Unpacked = tuple[Tensor, Tensor, Tensor | None]  # codes [N, K], scales [N, G], zeros [N, G]
 
 
 class Awq(Format):
@@ -38,15 +38,15 @@ class Awq(Format):
         self.version = "gemm" if version in _GEMM_KERNELS else version.replace("gemvfast", "gemv_fast")
         if self.version not in _VERSIONS:
             raise settings.error(f"AWQ's {version!r} layout is not read. The layouts are {', '.join(_VERSIONS)}.")
-        if (width := settings.integer("bits", "w_bit", "wbits", default=4)) != 4:
-            raise settings.error(f"AWQ is read at 4 bits, not {width}")
+        if (num_bits := settings.integer("bits", "w_bit", "wbits", default=4)) != 4:
+            raise settings.error(f"AWQ is read at 4 bits, not {num_bits}")
         settings.require_int32_words()
         zero_point = settings.flag("zero_point", default=self.version != "marlin")
         if zero_point and self.version == "marlin":
             raise settings.error("zero_point is true, but AWQ's marlin layout has no zero points")
         self.scheme = Scheme("int4", settings.group_size(default=128), symmetric=not zero_point)
 
-    def _shape(self, stored: Stored) -> Sequence[int]:
+    def _shape(self, stored: ModuleTensors) -> Sequence[int]:
         rows, columns = stored.peek("qweight", 2).shape[-2:]
         return {
             "gemm": (columns * 8, rows),
@@ -55,7 +55,7 @@ class Awq(Format):
             "marlin": (columns // 2, rows * 16),
         }[self.version]
 
-    def _read(self, stored: Stored, shape: tuple[int, ...]) -> Weight:
+    def _read(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight:
         layout = f"AWQ's {self.version} layout of {groups.describe(shape, 4, self.scheme.group_size)}"
         read, tile = {
             "gemm": (self._gemm, (8, 1)),
@@ -72,72 +72,72 @@ class Awq(Format):
             zeros = None
         return Weight(self.scheme, codes, scales.contiguous(), zeros)
 
-    def _has_zeros(self, stored: Stored) -> bool:
+    def _has_zeros(self, stored: ModuleTensors) -> bool:
         return "qzeros" in stored or not self.scheme.symmetric
 
-    def _gemm(self, stored: Stored, n: int, k: int, count: int, layout: str) -> _Parts:
+    def _gemm(self, stored: ModuleTensors, n: int, k: int, num_groups: int, layout: str) -> _Unpacked:
         codes = _unpack_outputs(stored.take("qweight", (k, n // 8), _WORDS, layout))
-        scales = stored.take("scales", (count, n), FLOATS, layout).T
+        scales = stored.take("scales", (num_groups, n), FLOATS, layout).T
         if not self._has_zeros(stored):
             return codes, scales, None
-        return codes, scales, _unpack_outputs(stored.take("qzeros", (count, n // 8), _WORDS, layout))
+        return codes, scales, _unpack_outputs(stored.take("qzeros", (num_groups, n // 8), _WORDS, layout))
 
-    def _gemv(self, stored: Stored, n: int, k: int, count: int, layout: str) -> _Parts:
+    def _gemv(self, stored: ModuleTensors, n: int, k: int, num_groups: int, layout: str) -> _Unpacked:
         codes = bits.unpack(stored.take("qweight", (n, k // 8), _WORDS, layout), 4)
-        padded = self._padded(count)
-        scales = _unpadded(stored, stored.take("scales", (n, padded), FLOATS, layout), count, layout)
+        padded = self._padded(num_groups)
+        scales = _unpadded(stored, stored.take("scales", (n, padded), FLOATS, layout), num_groups, layout)
         if not self._has_zeros(stored):
             return codes, scales, None
-        return codes, scales, bits.unpack(stored.take("qzeros", (n, padded // 8), _WORDS, layout), 4, count)
+        return codes, scales, bits.unpack(stored.take("qzeros", (n, padded // 8), _WORDS, layout), 4, num_groups)
 
-    def _gemv_fast(self, stored: Stored, n: int, k: int, count: int, layout: str) -> _Parts:
-        fields = bits.unpack(stored.take("qweight", (n // 4, k), (torch.int16,), layout), 4)
-        # Four rows take turns, 64 inputs at a time. In each run of 32, input 8c + 2a + b is at place 8a + 4b + c.
-        codes = fields.view(n // 4, k // 64, 4, 2, 8, 4).permute(0, 2, 1, 3, 5, 4).reshape(n, k)
-        padded = self._padded(count)
-        scales = _unpadded(stored, stored.take("scales", (padded, n), FLOATS, layout).T, count, layout)
+    def _gemv_fast(self, stored: ModuleTensors, n: int, k: int, num_groups: int, layout: str) -> _Unpacked:
+        nibbles = bits.unpack(stored.take("qweight", (n // 4, k), (torch.int16,), layout), 4)
+        # Four rows are interleaved, 64 inputs at a time. In each 32, input 8c + 2a + b is at index 8a + 4b + c.
+        codes = nibbles.view(n // 4, k // 64, 4, 2, 8, 4).permute(0, 2, 1, 3, 5, 4).reshape(n, k)
+        padded = self._padded(num_groups)
+        scales = _unpadded(stored, stored.take("scales", (padded, n), FLOATS, layout).T, num_groups, layout)
         if not self._has_zeros(stored):
             return codes, scales, None
-        offsets = stored.take("qzeros", (padded, n), FLOATS, layout).T[:, :count]  # -zeros * scales, rounded
+        offsets = stored.take("qzeros", (padded, n), FLOATS, layout).T[:, :num_groups]  # -zeros * scales, rounded
         zeros = (-offsets.float() / scales).nan_to_num_(0).round_().clamp_(0, 15)
         if ((zeros * scales + offsets).abs() > scales.abs().float() / 8).any():
             raise stored.error("qzeros", "is not a whole zero point from 0 to 15 times the scale, as gemv_fast's is")
         return codes, scales, zeros.to(torch.uint8).contiguous()
 
-    def _marlin(self, stored: Stored, n: int, k: int, count: int, layout: str) -> _Parts:
-        fields = bits.unpack(stored.take("qweight", (k // 16, 2 * n), _WORDS, layout), 4)
+    def _marlin(self, stored: ModuleTensors, n: int, k: int, num_groups: int, layout: str) -> _Unpacked:
+        nibbles = bits.unpack(stored.take("qweight", (k // 16, 2 * n), _WORDS, layout), 4)
         # Axes (r, c, t, u, j, x, y, z) hold input 16r + 8z + 2u + x of output 64c + 16j + 8y + t.
-        codes = fields.view(k // 16, n // 64, 8, 4, 4, 2, 2, 2).permute(1, 4, 6, 2, 0, 7, 3, 5).reshape(n, k)
-        scales = stored.take("scales", (count, n), FLOATS, layout)
-        runs = scales.reshape(-1, 8, 8, 1) if count > 1 else scales.reshape(-1, 4, 4, 2)
-        return codes, runs.transpose(1, 2).reshape(count, n).T, None
+        codes = nibbles.view(k // 16, n // 64, 8, 4, 4, 2, 2, 2).permute(1, 4, 6, 2, 0, 7, 3, 5).reshape(n, k)
+        scales = stored.take("scales", (num_groups, n), FLOATS, layout)
+        runs = scales.reshape(-1, 8, 8, 1) if num_groups > 1 else scales.reshape(-1, 4, 4, 2)
+        return codes, runs.transpose(1, 2).reshape(num_groups, n).T, None
 
-    def _padded(self, count: int) -> int:
-        """The gemv layouts pad a row's groups up to a whole 1024 inputs, and at least to a word of zero points."""
+    def _padded(self, num_groups: int) -> int:
+        """The number of groups per row after the gemv layouts pad to 1024 inputs, and to a whole int32 of zeros."""
         multiple = 1024 // min(self.scheme.group_size or 128, 128)
-        return groups.count(count, multiple) * multiple
+        return groups.count(num_groups, multiple) * multiple
 
 
-def _unpadded(stored: Stored, scales: Tensor, count: int, layout: str) -> Tensor:
+def _unpadded(stored: ModuleTensors, scales: Tensor, num_groups: int, layout: str) -> Tensor:
     # Padding hides a wrong group size from the shapes, so look at where it starts.
-    if scales[:, count:].any() or (scales.any() and not scales[:, count - 1].any()):
-        raise stored.error("scales", f"does not hold the {count} scales a row of {layout}. Check its group_size.")
-    return scales[:, :count]
+    if scales[:, num_groups:].any() or (scales.any() and not scales[:, num_groups - 1].any()):
+        raise stored.error("scales", f"does not hold the {num_groups} scales a row of {layout}. Check its group_size.")
+    return scales[:, :num_groups]
 
 
 def _unpack_outputs(words: Tensor) -> Tensor:
     """`[K, N / 8]` words as `[N, K]` codes."""
     words = words.T.contiguous()
     codes = words.new_empty((len(words), 8, words.shape[1]), dtype=torch.uint8)
-    for output, field in enumerate(_FIELD_OF_OUTPUT):
-        codes[:, output] = words >> 4 * field
+    for output, nibble in enumerate(_REVERSE_AWQ_ORDER):
+        codes[:, output] = words >> 4 * nibble
     return codes.bitwise_and_(15).flatten(0, 1)
 
 
 def _pack_outputs(codes: Tensor) -> Tensor:
     words = codes.new_zeros((len(codes) // 8, codes.shape[1]), dtype=torch.int32)
-    for output, field in enumerate(_FIELD_OF_OUTPUT):
-        words |= codes[output::8].int() << 4 * field
+    for output, nibble in enumerate(_REVERSE_AWQ_ORDER):
+        words |= codes[output::8].int() << 4 * nibble
     return words.T
 
 
@@ -153,18 +153,18 @@ class AwqWriter(HalfScaleWriter):
             if module.rpartition(".")[2] == "lm_head":
                 raise self._refuse(module, "engines take the output head of an AWQ model to be float")
 
-    def _config(self) -> dict[str, Any]:
+    def _config(self) -> dict[str, object]:
         return {
             "quant_method": "awq",
             "version": "gemm",
             "bits": 4,
             "group_size": self.group_size or -1,
-            "zero_point": True,  # engines have no symmetric gemm, so symmetric weights store their 8
+            "zero_point": True,  # engines have no symmetric gemm, so symmetric weights store a zero point of 8
             "modules_to_not_convert": self._skip_list() or None,
         }
 
     def _skip_list(self) -> list[str]:
-        """Names within the block, which is all that AutoAWQ matches, unless they are part of a quantized name too."""
+        """`modules_to_not_convert`: names within the block, as AutoAWQ matches them, unless that is ambiguous."""
         quantized = "\n".join(self.specs)
         names = []
         # vLLM looks for the entries within the name of the whole MoE layer.

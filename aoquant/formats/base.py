@@ -1,7 +1,7 @@
-"""What every checkpoint format offers: a `Format` reads, and a `Writer` writes.
+"""The interfaces of a checkpoint format: a `Format` reads, and a `Writer` writes.
 
 Both see one module at a time, as a mapping from suffix to tensor: `{"qweight": ..., "scales": ...}` for the keys
-`<module>.qweight` and `<module>.scales`. A module's `bias` is an ordinary float tensor, and is not their business.
+`<module>.qweight` and `<module>.scales`. A module's `bias` is an ordinary float tensor, which neither handles.
 """
 
 from __future__ import annotations
@@ -10,16 +10,16 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from aoquant.core.elements import ScaleFormat, has_fp8
-from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.formats import fused_modules, known_keys
-from aoquant.formats.module_tensors import FormatError, Stored
+from aoquant.formats.module_tensors import FormatError, ModuleTensors
 from aoquant.formats.quant_config import Settings
 from aoquant.formats.regexes import Patterns
 
@@ -35,30 +35,17 @@ _CAST_ERROR = 2.0**-7  # of the largest scale: twice bfloat16's rounding
 _NEGLIGIBLE_SCALE = 2.0**-100  # a row of zeros has a scale like this, and any other would do
 
 
-class Spec(Protocol):
-    """A weight without its values, such as `QuantTensor.spec`."""
-
-    @property
-    def scheme(self) -> Scheme: ...
-    @property
-    def out_features(self) -> int: ...
-    @property
-    def in_features(self) -> int: ...
-    @property
-    def reordered(self) -> bool: ...
-
-
 class Format(ABC):
-    """One checkpoint's layout, built from its config.
+    """The reader of one checkpoint's layout, built from its quantization config.
 
     Group the checkpoint's keys with `split`, drop those that are `unused`, and `read` each module that `is_quantized`.
     """
 
     method: ClassVar[str]  # awq, gptq, compressed-tensors, fp8 or mxfp4
     suffixes: ClassVar[frozenset[str]]  # of every tensor that `read` may take
-    # A module that holds this tensor alone is an activation, and its output must be DIVIDED by it.
+    # A module that holds only this tensor is AWQ's ScaledActivation, whose output is divided by it.
     divisor_suffix: ClassVar[str | None] = None
-    harmless: ClassVar[known_keys.Harmless] = {}  # config keys that need no reading, besides `keys.COMMON`
+    harmless: ClassVar[known_keys.Harmless] = {}  # config keys that need no reading, besides `known_keys.COMMON`
     has_dynamic: ClassVar[bool] = False  # whether its config may have GPTQModel's `dynamic` rules
 
     def __init__(self, settings: Settings) -> None:
@@ -109,18 +96,18 @@ class Format(ABC):
         return "weight" in dtypes and (dtypes["weight"].itemsize == 1 or not dtypes["weight"].is_floating_point)
 
     def read(self, module: str, tensors: Mapping[str, Tensor], shape: Sequence[int] | None = None) -> Weight:
-        """Exactly the module's codes, zero points and scales, on the tensors' device, or a `FormatError`.
+        """The module's exact codes, zero points and scales, on the tensors' device, or a `FormatError`.
 
         `module` is the name in the checkpoint. `shape` is what the model expects, `[N, K]`, or `[E, N, K]` for stacked
         experts, with outputs first also for a `Conv1D`; None takes it from the tensors. `tensors` may include `bias`
         and unused ones. Any other that the layout has no place for is an error. The result may share their memory.
         """
         own = {key: value for key, value in tensors.items() if key != "bias" and not self.unused(f"{module}.{key}")}
-        stored = Stored(module, own)
+        stored = ModuleTensors(module, own)
         format = self.for_module(module)
         shape = tuple(format._shape(stored) if shape is None else shape)
         if len(shape) not in (2, 3) or min(shape) < 1:
-            raise FormatError(f"{module} is quantized, but its weight of shape {list(shape)} is no matrix")
+            raise FormatError(f"{module} is quantized, but its weight of shape {list(shape)} is not a matrix")
         weight = format._read(stored, shape)
         stored.check_all_taken()
         for note in format.notes:
@@ -135,15 +122,15 @@ class Format(ABC):
         self._note(f"the checkpoint's {activations} activation quantization is not used: its layers run weight-only")
 
     @abstractmethod
-    def _shape(self, stored: Stored) -> Sequence[int]:
+    def _shape(self, stored: ModuleTensors) -> Sequence[int]:
         """The weight's shape, as far as the tensors tell."""
 
     @abstractmethod
-    def _read(self, stored: Stored, shape: tuple[int, ...]) -> Weight: ...
+    def _read(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight: ...
 
 
 class Writer(ABC):
-    """One model's plan for a format. Making it refuses whatever the specs show that the format cannot hold."""
+    """The writer of one model in one format. Its constructor refuses specs that the format cannot hold."""
 
     name: ClassVar[str]
 
@@ -151,7 +138,7 @@ class Writer(ABC):
         self.specs = dict(specs)
         self.dtype = dtype
         self.floats = list(floats)
-        self.tables: Collection[str] = ()  # those of the modules that are embedding tables
+        self.tables: Collection[str] = ()  # the modules that are embeddings
         self.notes: list[str] = []  # sentences for whoever saves; `write` may add to them
         self._config_given = False
         self._started = False
@@ -170,7 +157,7 @@ class Writer(ABC):
         if not self._started:
             self._started = True
             for sentence in self._rejections():
-                warnings.warn(f"{sentence} aoquant.load reads the checkpoint rightly.", stacklevel=2)
+                warnings.warn(f"{sentence} aoquant.load reads the checkpoint correctly.", stacklevel=2)
         if not has_fp8(weight.codes.device):
             weight = weight.to("cpu")
         spec = self.specs[module]
@@ -179,7 +166,7 @@ class Writer(ABC):
             or weight.codes.shape != (spec.out_features, spec.in_features)
             or (weight.order is not None and not spec.reordered)
         ):
-            raise ValueError(f"{module} is not the weight that was planned for")
+            raise ValueError(f"{module} does not have the scheme, shape or act-order that the writer planned for")
         tensors = {suffix: tensor.contiguous() for suffix, tensor in self._write(module, weight).items()}
         if weight.scheme.element_type.scale_format is not ScaleFormat.E8M0:
             self._check_cast(module, weight.scales)
@@ -199,7 +186,7 @@ class Writer(ABC):
         return self.specs[module].scheme.bits if module in self.specs else None
 
     def _check_cast(self, module: str, scales: Tensor) -> None:
-        """Engines may cast scales to the model's dtype. Rounding is bearable; overflow and underflow are not."""
+        """Refuse scales that overflow or underflow in the model's dtype, to which other engines may cast them."""
         error = (scales.to(self.dtype).float() - scales.float()).abs().max()
         dtype = str(self.dtype).removeprefix("torch.")
         if error > scales.abs().max().float() * _CAST_ERROR + _NEGLIGIBLE_SCALE:
@@ -220,7 +207,7 @@ class Writer(ABC):
             self.notes.append(sentence)
 
     @abstractmethod
-    def _config(self) -> dict[str, Any]: ...
+    def _config(self) -> dict[str, object]: ...
 
     @abstractmethod
     def _write(self, module: str, weight: Weight) -> dict[str, Tensor]: ...

@@ -1,4 +1,4 @@
-"""Codes of 4 or 8 bits in and out of wider words, lowest field first. Words are little-endian, as in safetensors."""
+"""Bit packing of 4- or 8-bit codes into wider words, low bits first. Words are little-endian, as in safetensors."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from torch import Tensor
 
 
 def words_for(count: int, bits: int) -> int:
-    """How many int32 words hold this many codes."""
+    """The number of int32 words that hold `count` codes."""
     return -(-count * bits // 32)
 
 
 def unpack(words: Tensor, bits: int, count: int | None = None) -> Tensor:
-    """The first `count` fields along the last axis, as uint8."""
+    """The first `count` codes along the last axis, as uint8."""
     codes = _reinterpret(words, torch.uint8)
     if bits == 4:
         pairs = codes.to(torch.int16)
@@ -23,7 +23,7 @@ def unpack(words: Tensor, bits: int, count: int | None = None) -> Tensor:
 
 
 def pack(codes: Tensor, bits: int, dtype: torch.dtype = torch.int32) -> Tensor:
-    """uint8 codes along the last axis as words, the last of which is filled up with zeros."""
+    """uint8 codes packed along the last axis into words, the last of which is padded with zeros."""
     if spare := -codes.shape[-1] % (dtype.itemsize * 8 // bits):
         codes = torch.nn.functional.pad(codes, (0, spare))
     if bits == 4:

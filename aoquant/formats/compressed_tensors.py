@@ -1,4 +1,4 @@
-"""Reading compressed-tensors, whose config has groups of modules that each have a form of their own."""
+"""The compressed-tensors reader. Each entry of the config's `config_groups` gives its targets a scheme."""
 
 from __future__ import annotations
 
@@ -9,38 +9,34 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from aoquant.core.elements import ElementName
+from aoquant.core.elements import ELEMENTS, ElementName
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 from aoquant.formats import bits, groups, known_keys
 from aoquant.formats.base import Format
-from aoquant.formats.module_tensors import FLOATS, FormatError, Stored
+from aoquant.formats.module_tensors import FLOATS, FormatError, ModuleTensors
 from aoquant.formats.mxfp4 import MXFP4
 from aoquant.formats.quant_config import Settings
 from aoquant.formats.regexes import Patterns
 
-_ELEMENTS: dict[tuple[str, int], ElementName] = {
-    ("int", 4): "int4",
-    ("int", 8): "int8",
-    ("float", 8): "fp8",
-    ("float", 4): "fp4",
-}
+_READ: tuple[ElementName, ...] = ("int4", "int8", "fp8", "fp4")
+_ELEMENTS = {("int" if ELEMENTS[name].is_integer else "float", ELEMENTS[name].bits): name for name in _READ}
 _PACKED = ("pack_quantized", "mxfp4_pack_quantized")
 _PLAIN = ("int_quantized", "float_quantized", "naive_quantized", "mxfp8_quantized")
 
 
 @dataclass(frozen=True)
-class _Group:
+class _ConfigGroup:
     name: str
     targets: tuple[str, ...]
     scheme: Scheme
     packed: bool
-    rows_each: int | None  # rows that share their scales; None is all of them
+    block_rows: int | None  # output channels that share a scale; None is per tensor
     act_order: bool
     dropped: str | None  # activation quantization that is not carried out
 
     def rank(self, module: str, by_pattern: bool) -> int:
-        """How closely the group names a module: by its name, by a pattern, perhaps by its class, or not at all."""
+        """The rank of the group's match with a module: 0 by name, 1 by regex, 2 perhaps by class, 3 for none."""
         if module in self.targets:
             return 0
         if by_pattern:
@@ -80,15 +76,15 @@ class CompressedTensors(Format):
         self._regexes = [(group, each[3:]) for group in self.groups for each in group.targets if each.startswith("re:")]
         self._targets = Patterns([pattern for _, pattern in self._regexes], settings)
 
-    def _candidates(self, module: str) -> list[_Group]:
-        """Classes are not known here, and names may be the model's in memory, so the tensors settle a tie."""
+    def _candidates(self, module: str) -> list[_ConfigGroup]:
+        """The best-matching groups. The tensors break a tie, since classes and in-memory names are unknown here."""
         if not self.groups:
             raise FormatError(f"{module} is quantized, but the config's config_groups quantize no weights")
         matched = {self._regexes[index][0].name for index in self._targets.matching(module)}
         ranks = [group.rank(module, group.name in matched) for group in self.groups]
         return [group for group, rank in zip(self.groups, ranks, strict=True) if rank == min(ranks)]
 
-    def _shape(self, stored: Stored) -> Sequence[int]:
+    def _shape(self, stored: ModuleTensors) -> Sequence[int]:
         if "weight_packed" not in stored:
             return stored.peek("weight").shape
         packed = stored.peek("weight_packed", 2)
@@ -96,7 +92,7 @@ class CompressedTensors(Format):
             return *packed.shape[:-1], packed.shape[-1] * 2
         return *packed.shape[:-1], int(stored.peek("weight_shape", 1).flatten()[-1])
 
-    def _read(self, stored: Stored, shape: tuple[int, ...]) -> Weight:
+    def _read(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight:
         # Stacked gate and up are packed apart and then joined, so each has its own partial words, blocks and scale.
         fused = len(shape) == 3 and stored.module.endswith("gate_up_proj") and shape[1] % 2 == 0
         if fused and "weight_shape" in stored:
@@ -110,7 +106,7 @@ class CompressedTensors(Format):
         except ValueError:
             raise stored.error("weight_g_idx", "gives gate and up different orders, which is not read") from None
 
-    def _read_part(self, stored: Stored, shape: tuple[int, ...]) -> Weight:
+    def _read_part(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight:
         errors = []
         for group in self._candidates(stored.module):
             try:
@@ -124,40 +120,40 @@ class CompressedTensors(Format):
         raise errors[0]
 
 
-def _parse_group(name: str, settings: Settings, layout: str) -> _Group:
+def _parse_group(name: str, settings: Settings, layout: str) -> _ConfigGroup:
     weights = settings.part("weights", settings.mapping("weights"), known_keys.WEIGHTS)
-    kind, width = weights.word("type", default="int"), weights.integer("num_bits", default=8)
+    kind, num_bits = weights.word("type", default="int"), weights.integer("num_bits", default=8)
     if layout == "dense":
         raise settings.error("the format is 'dense': the weights were saved as floats. Save the model compressed.")
     if layout not in (*_PACKED, *_PLAIN):
         known = ", ".join(name.replace("_", "-") for name in (*_PACKED, *_PLAIN))
         raise settings.error(f"the format {layout.replace('_', '-')!r} is not read. The formats are {known}.")
-    if (kind, width) not in _ELEMENTS:
-        raise weights.error(f"{kind} weights of {width} bits are not read, only int4, int8, fp8 and MXFP4")
+    if (kind, num_bits) not in _ELEMENTS:
+        raise weights.error(f"{kind} weights of {num_bits} bits are not read, only int4, int8, fp8 and MXFP4")
 
     block = weights.block("block_structure")
     size = weights.group_size(default=None)
     strategy = weights.word("strategy") or ("group" if size else "channel" if "group_size" in weights else "tensor")
-    forms = {"tensor": (None, None), "channel": (1, None), "group": size and (1, size), "block": block}
-    if not (form := forms.get(strategy)):
+    block_shapes = {"tensor": (None, None), "channel": (1, None), "group": size and (1, size), "block": block}
+    if not (block_shape := block_shapes.get(strategy)):
         raise weights.error(
             f"the strategy {strategy!r} is not read. The strategies are tensor, channel, "
             "group (with a group_size) and block (with a block_structure)."
         )
-    scheme = Scheme(_ELEMENTS[kind, width], form[1], weights.flag("symmetric", default=True))
+    scheme = Scheme(_ELEMENTS[kind, num_bits], block_shape[1], weights.flag("symmetric", default=True))
     packed = layout in _PACKED
-    if kind == "float" and not (scheme == MXFP4 if packed else width == 8 and scheme.symmetric):
+    if kind == "float" and not (scheme == MXFP4 if packed else num_bits == 8 and scheme.symmetric):
         raise weights.error(f"{scheme} weights in the format {layout.replace('_', '-')!r} are not read")
     scheme, dropped = _with_activations(scheme, strategy, settings)
 
     listed = settings.raw("targets") or []
     targets = tuple(map(str, listed if isinstance(listed, list | tuple) else [listed]))
     act_order = str(weights.raw("actorder")).lower() in ("group", "dynamic", "true")
-    return _Group(name, targets, scheme, packed, form[0], act_order, dropped)
+    return _ConfigGroup(name, targets, scheme, packed, block_shape[0], act_order, dropped)
 
 
 def _with_activations(scheme: Scheme, strategy: str, settings: Settings) -> tuple[Scheme, str | None]:
-    """Our dq scheme where the checkpoint means just that; or else the weight-only one, and what it leaves out."""
+    """The W8A8 (`dq`) scheme if it matches the config exactly, or else the weight-only one and what it omits."""
     if not (values := settings.mapping("input_activations")):
         return scheme, None
     inputs = settings.part("input_activations", values, known_keys.ACTIVATIONS)
@@ -174,16 +170,16 @@ def _with_activations(scheme: Scheme, strategy: str, settings: Settings) -> tupl
     return scheme, " ".join(filter(None, words))
 
 
-def _read_module(stored: Stored, shape: tuple[int, ...], group: _Group) -> Weight:
+def _read_module(stored: ModuleTensors, shape: tuple[int, ...], group: _ConfigGroup) -> Weight:
     *experts, n, k = shape
     scheme = group.scheme
     layout = f"the config's {group.name}, for {groups.describe(shape, scheme.bits, scheme.group_size)},"
     codes = _read_codes(stored, shape, group, layout)
-    rows_each = group.rows_each or n
-    grid = (*experts, groups.count(n, rows_each), groups.count(k, scheme.group_size))
+    block_rows = group.block_rows or n
+    grid = (*experts, groups.count(n, block_rows), groups.count(k, scheme.group_size))
     expected = grid
     if not scheme.group_size:
-        expected = groups.whole_rows_shape(stored.peek("weight_scale"), shape, group.rows_each is None)
+        expected = groups.channelwise_shape(stored.peek("weight_scale"), shape, group.block_rows is None)
     if scheme.is_integer:
         scales = stored.take("weight_scale", expected, FLOATS, layout)
     else:
@@ -193,26 +189,26 @@ def _read_module(stored: Stored, shape: tuple[int, ...], group: _Group) -> Weigh
     if "weight_zero_point" in stored or not scheme.symmetric:
         zeros = _read_zeros(stored, expected, grid, scheme, layout)
     if zeros is not None:
-        zeros = groups.repeat_rows(zeros, rows_each, n)
-    weight = Weight(scheme, codes, groups.repeat_rows(scales.reshape(grid), rows_each, n), zeros)
+        zeros = groups.repeat_rows(zeros, block_rows, n)
+    weight = Weight(scheme, codes, groups.repeat_rows(scales.reshape(grid), block_rows, n), zeros)
 
     if "weight_g_idx" not in stored and not (group.act_order and scheme.group_size):
         return weight
-    if (stored.peek("weight_g_idx") == -1).all():  # never filled in, which means plain order
+    if (stored.peek("weight_g_idx") == -1).all():  # never filled in, which means no act-order
         stored.take("weight_g_idx", (*experts, k), (torch.int32, torch.int64), layout)
         return weight
     return groups.apply_g_idx(stored, "weight_g_idx", weight)
 
 
-def _read_codes(stored: Stored, shape: tuple[int, ...], group: _Group, layout: str) -> Tensor:
+def _read_codes(stored: ModuleTensors, shape: tuple[int, ...], group: _ConfigGroup, layout: str) -> Tensor:
     scheme, k = group.scheme, shape[-1]
     if "weight_shape" in stored:
-        said = stored.peek("weight_shape", 1)
-        stored.take("weight_shape", said.shape, (torch.int64, torch.int32), layout)
-        if not said.numel() or any(
-            tuple(row) not in (shape, shape[-2:]) for row in said.reshape(-1, said.shape[-1]).tolist()
+        stored_shape = stored.peek("weight_shape", 1)
+        stored.take("weight_shape", stored_shape.shape, (torch.int64, torch.int32), layout)
+        if not stored_shape.numel() or any(
+            tuple(row) not in (shape, shape[-2:]) for row in stored_shape.reshape(-1, stored_shape.shape[-1]).tolist()
         ):
-            raise stored.error("weight_shape", f"says {said.tolist()!s:.60}, but the model needs {list(shape)}")
+            raise stored.error("weight_shape", f"says {stored_shape.tolist()!s:.60}, but the model needs {list(shape)}")
     if scheme.element == "fp4":
         return bits.unpack(stored.take("weight_packed", (*shape[:-1], -(-k // 2)), (torch.uint8,), layout), 4, k)
     if group.packed:
@@ -224,13 +220,13 @@ def _read_codes(stored: Stored, shape: tuple[int, ...], group: _Group, layout: s
 
 
 def _read_zeros(
-    stored: Stored, shape: tuple[int, ...], grid: tuple[int, ...], scheme: Scheme, layout: str
+    stored: ModuleTensors, shape: tuple[int, ...], grid: tuple[int, ...], scheme: Scheme, layout: str
 ) -> Tensor | None:
-    """Zero points in the shape `grid`. A symmetric weight may store them too, and they must then say nothing."""
+    """Zero points in the shape `grid`. A symmetric weight may store them too, if they are neutral."""
     suffix = "weight_zero_point"
     found = stored.peek(suffix)
     if not scheme.is_integer:
-        idle = not stored.take(suffix, shape, (found.dtype,), layout).float().any()
+        is_neutral = not stored.take(suffix, shape, (found.dtype,), layout).float().any()
     else:
         if found.dtype == torch.int32:
             words = stored.take(
@@ -241,14 +237,14 @@ def _read_zeros(
             zeros = _unsigned(stored, suffix, stored.take(suffix, shape, (torch.int8,), layout).view(grid), scheme.bits)
         if not scheme.symmetric:
             return zeros
-        idle = bool((zeros == scheme.element_type.midpoint).all())
-    if not idle:
+        is_neutral = bool((zeros == scheme.element_type.midpoint).all())
+    if not is_neutral:
         raise stored.error(suffix, "holds zero points, but the config says that the weights are symmetric")
     return None
 
 
-def _unsigned(stored: Stored, suffix: str, signed: Tensor, width: int) -> Tensor:
-    codes = signed.view(torch.uint8) + (1 << width - 1)
-    if width < 8 and codes.max() >> width:
-        raise stored.error(suffix, f"holds values that do not fit the {width} bits that the config gives it")
+def _unsigned(stored: ModuleTensors, suffix: str, signed: Tensor, num_bits: int) -> Tensor:
+    codes = signed.view(torch.uint8) + (1 << num_bits - 1)
+    if num_bits < 8 and codes.max() >> num_bits:
+        raise stored.error(suffix, f"holds values that do not fit the {num_bits} bits that the config gives it")
     return codes

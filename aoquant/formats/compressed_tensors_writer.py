@@ -1,20 +1,20 @@
-"""Writing compressed-tensors, which holds every scheme but act-order."""
+"""The compressed-tensors writer. The format holds every scheme, but not act-order."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from aoquant.core.elements import ELEMENTS, ElementName
 from aoquant.core.scheme import Scheme
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.formats import bits, fused_modules, groups, module_names
-from aoquant.formats.base import Spec, Writer
+from aoquant.formats.base import Writer
 from aoquant.formats.module_tensors import FormatError
 from aoquant.formats.mxfp4 import MXFP4
 
@@ -22,12 +22,12 @@ _BLOCK = 128
 
 
 @dataclass(frozen=True)
-class _Form:
-    """How modules of one scheme are stored: one of the config's groups."""
+class _ConfigGroup:
+    """An entry of `used`: how the modules of one scheme are stored."""
 
     scheme: Scheme
     strategy: str  # tensor, channel, group or block
-    group_size: int | None = None  # on disk, where it must divide the width
+    group_size: int | None = None  # on disk, where it must divide in_features
 
     @property
     def layout(self) -> str:
@@ -37,7 +37,7 @@ class _Form:
             return "int-quantized" if self.scheme.activation else "pack-quantized"
         return "float-quantized" if self.scheme.activation else "naive-quantized"
 
-    def entry(self, targets: list[str]) -> dict[str, Any]:
+    def entry(self, targets: list[str]) -> dict[str, object]:
         scheme = self.scheme
         weights = _arguments(scheme.element, self.strategy, symmetric=scheme.symmetric, dynamic=False)
         if self.strategy == "group":
@@ -51,7 +51,7 @@ class _Form:
         return {"targets": targets, "weights": weights, "input_activations": inputs, "format": self.layout}
 
 
-def _arguments(name: ElementName, strategy: str, **more: bool) -> dict[str, Any]:
+def _arguments(name: ElementName, strategy: str, **more: bool) -> dict[str, object]:
     element = ELEMENTS[name]
     return {"num_bits": element.bits, "type": "int" if element.is_integer else "float", "strategy": strategy, **more}
 
@@ -61,7 +61,7 @@ class CompressedTensorsWriter(Writer):
 
     def __init__(self, specs: Mapping[str, Spec], dtype: torch.dtype, floats: Collection[str]) -> None:
         super().__init__(specs, dtype, floats)
-        alike: defaultdict[Scheme, list[str]] = defaultdict(list)
+        by_scheme: defaultdict[Scheme, list[str]] = defaultdict(list)
         for module, spec in specs.items():
             if spec.reordered:
                 raise FormatError(
@@ -69,85 +69,85 @@ class CompressedTensorsWriter(Writer):
                 )
             if spec.scheme.element == "fp4" and (spec.scheme != MXFP4 or spec.in_features % 32):
                 raise FormatError(f"no format holds {module}: fp4 is stored only in whole groups of 32")
-            alike[spec.scheme].append(module)
-        self._forms: dict[str, _Form] = {}
-        for scheme, modules in alike.items():
-            self._forms |= self._plan(scheme, modules)
+            by_scheme[spec.scheme].append(module)
+        self._groups: dict[str, _ConfigGroup] = {}
+        for scheme, modules in by_scheme.items():
+            self._groups |= self._plan(scheme, modules)
         for modules in fused_modules.expert_layers(specs).values():
             self._share_group_size(modules)
 
     def _share_group_size(self, modules: list[str]) -> None:
-        """Give one form to a layer's experts if they differ only in group size, since vLLM takes only one."""
-        forms = {self._forms[module] for module in modules}
-        schemes = {replace(form.scheme, group_size=None) for form in forms}
-        if len(forms) == 1 or len(schemes) > 1 or any(form.layout != "pack-quantized" for form in forms):
+        """Put a layer's experts in one config group, as vLLM needs, if only their group sizes differ."""
+        used = {self._groups[module] for module in modules}
+        schemes = {replace(group.scheme, group_size=None) for group in used}
+        if len(used) == 1 or len(schemes) > 1 or any(group.layout != "pack-quantized" for group in used):
             return
-        size = groups.common_size((self.specs[name].in_features, self._forms[name].group_size) for name in modules)
+        size = groups.common_size((self.specs[name].in_features, self._groups[name].group_size) for name in modules)
         if size % groups.SMALLEST_GROUP == 0:
-            self._forms |= dict.fromkeys(modules, _Form(replace(schemes.pop(), group_size=size), "group", size))
+            self._groups |= dict.fromkeys(modules, _ConfigGroup(replace(schemes.pop(), group_size=size), "group", size))
             self._note_smaller_groups(size)
 
     def _stored_as(self, module: str) -> object:
-        return repr(self._forms[module].entry([])) if module in self._forms else None
+        return repr(self._groups[module].entry([])) if module in self._groups else None
 
     def _rejections(self) -> Iterator[str]:
         yield from super()._rejections()
         for layer, modules in fused_modules.expert_layers(self.specs).items():
-            if any(self._forms[module].layout == "naive-quantized" for module in modules):
+            if any(self._groups[module].layout == "naive-quantized" for module in modules):
                 yield (
                     f"vLLM refuses weight-only FP8 experts (fp8wo), as in {layer}. "
                     "For it, quantize them with fp8dq or int8wo."
                 )
                 break
 
-    def _plan(self, scheme: Scheme, modules: list[str]) -> dict[str, _Form]:
-        """One form for as many modules as can share it: engines fuse projections, and take all experts to be alike."""
+    def _plan(self, scheme: Scheme, modules: list[str]) -> dict[str, _ConfigGroup]:
+        """Each module's config group, shared widely since engines fuse projections and treat experts alike."""
         if not scheme.group_size:
-            return dict.fromkeys(modules, _Form(scheme, "tensor" if scheme.per_tensor else "channel"))
+            return dict.fromkeys(modules, _ConfigGroup(scheme, "tensor" if scheme.per_tensor else "channel"))
         if scheme.element == "fp8" and scheme.group_size == _BLOCK:
-            return dict.fromkeys(modules, _Form(scheme, "block"))
-        odd = [module for module in modules if self.specs[module].in_features % groups.SMALLEST_GROUP]
+            return dict.fromkeys(modules, _ConfigGroup(scheme, "block"))
+        unaligned = [module for module in modules if self.specs[module].in_features % groups.SMALLEST_GROUP]
         experts = [module for module in modules if module_names.is_expert(module)]
-        families = [[module] for module in odd if not module_names.is_expert(module)]
-        if len(families) < len(odd):
-            families.append(experts)
-        apart = {module for family in families for module in family}
-        families.append([module for module in modules if module not in apart])
-        return {module: form for family in families if family for form in [self._cut(family)] for module in family}
+        subsets = [[module] for module in unaligned if not module_names.is_expert(module)]
+        if len(subsets) < len(unaligned):
+            subsets.append(experts)
+        apart = {module for subset in subsets for module in subset}
+        subsets.append([module for module in modules if module not in apart])
+        return {module: group for subset in subsets if subset for group in [self._fit(subset)] for module in subset}
 
-    def _cut(self, modules: list[str]) -> _Form:
-        """The format's groups must divide the width. In the worst case, a prime width, each input is a group."""
+    def _fit(self, modules: list[str]) -> _ConfigGroup:
+        """A config group whose group size divides in_features, as the format requires. At worst it is 1."""
         scheme = self.specs[modules[0]].scheme
-        widths = {self.specs[module].in_features for module in modules}
+        input_sizes = {self.specs[module].in_features for module in modules}
         assert scheme.group_size
-        if max(widths) < scheme.group_size:
-            return _Form(scheme, "channel")
-        size = groups.common_size((width, None) for width in (*widths, scheme.group_size))
+        if max(input_sizes) < scheme.group_size:
+            return _ConfigGroup(scheme, "channel")
+        size = groups.common_size((width, None) for width in (*input_sizes, scheme.group_size))
         if size < min(groups.SMALLEST_GROUP, scheme.group_size):
             self._note(
-                f"a width of {' or '.join(map(str, sorted(widths)))} is stored in groups of {size}, the largest that "
-                "divide it: those tensors are larger, and other engines have no fast kernel for them"
+                f"a width of {' or '.join(map(str, sorted(input_sizes)))} is stored in groups of {size}, the largest "
+                "that divide it: those tensors are larger, and other engines have no fast kernel for them"
             )
         elif size != scheme.group_size:
             self._note_smaller_groups(size)
-        return _Form(scheme, "group", size)
+        return _ConfigGroup(scheme, "group", size)
 
-    def _config(self) -> dict[str, Any]:
-        members: defaultdict[_Form, list[str]] = defaultdict(list)
+    def _config(self) -> dict[str, object]:
+        members: defaultdict[_ConfigGroup, list[str]] = defaultdict(list)
         for module in self.specs:
             if module not in self.tables:
-                members[self._forms[module]].append(module)
-        # The form of most dense layers comes first and takes the class, which any name or pattern overrides.
-        forms = sorted(members, key=lambda form: -sum(not module_names.is_expert(module) for module in members[form]))
+                members[self._groups[module]].append(module)
+        # The group with most dense layers comes first and targets `Linear`, which any name or regex overrides.
+        used = sorted(members, key=lambda group: -sum(not module_names.is_expert(module) for module in members[group]))
         entries = {
-            f"group_{index}": form.entry(
-                self._targets(members[form]) if index else self._default_targets(members[form])
+            f"group_{index}": group.entry(
+                self._targets(members[group]) if index else self._default_targets(members[group])
             )
-            for index, form in enumerate(forms)
+            for index, group in enumerate(used)
         }
         for module in self.tables:
-            entries[f"group_{len(entries)}"] = self._forms[module].entry(self._targets([module]))
-        layouts = {form.layout for form in self._forms.values()}
+            entries[f"group_{len(entries)}"] = self._groups[module].entry(self._targets([module]))
+        layouts = {group.layout for group in self._groups.values()}
         return {
             "quant_method": "compressed-tensors",
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
@@ -157,7 +157,7 @@ class CompressedTensorsWriter(Writer):
         }
 
     def _default_targets(self, modules: list[str]) -> list[str]:
-        """vLLM's output head is no `Linear`, so it is named as well."""
+        """The first group's targets. vLLM's lm_head is not a `Linear`, so it is named as well."""
         heads = [module for module in modules if module_names.HEADS.fullmatch(module.rpartition(".")[2])]
         return ["Linear", *self._targets(heads)]
 
@@ -165,20 +165,20 @@ class CompressedTensorsWriter(Writer):
         return [f"re:{pattern}" for pattern in module_names.patterns_for(modules, self.specs.keys() - set(modules))]
 
     def _write(self, module: str, weight: Weight) -> dict[str, Tensor]:
-        form = self._settle(module, weight)
+        group = self._final_group(module, weight)
         scheme = weight.scheme
-        if form.strategy == "group" and form.group_size:
-            weight = weight.regroup(form.group_size)
+        if group.strategy == "group" and group.group_size:
+            weight = weight.regroup(group.group_size)
         if scheme.element == "fp4":
             return {
                 "weight_packed": bits.pack(weight.codes, 4, torch.uint8),
                 "weight_scale": _exponents(module, weight),
             }
-        scales = {"tensor": weight.scales[0], "block": weight.scales[::_BLOCK]}.get(form.strategy, weight.scales)
+        scales = {"tensor": weight.scales[0], "block": weight.scales[::_BLOCK]}.get(group.strategy, weight.scales)
         tensors = {"weight_scale": scales.clone()}
         if scheme.element == "fp8":
             return tensors | {"weight": weight.codes.view(torch.float8_e4m3fn)}
-        if form.layout == "int-quantized":
+        if group.layout == "int-quantized":
             tensors["weight"] = _signed(weight.codes, scheme.bits)
             return (
                 tensors if weight.zeros is None else tensors | {"weight_zero_point": _signed(weight.zeros, scheme.bits)}
@@ -189,21 +189,21 @@ class CompressedTensorsWriter(Writer):
             tensors["weight_zero_point"] = bits.pack(weight.zeros.T, scheme.bits).T
         return tensors
 
-    def _settle(self, module: str, weight: Weight) -> _Form:
-        """Only the values tell whether rows share their scales. If they do not, each row stores its own."""
-        form = self._forms[module]
-        rows_each = {"tensor": weight.out_features, "block": _BLOCK}.get(form.strategy, 1)
-        shared = groups.repeat_rows(weight.scales[::rows_each], rows_each, weight.out_features)
+    def _final_group(self, module: str, weight: Weight) -> _ConfigGroup:
+        """The module's config group, changed to per-row scales if its values show that rows do not share them."""
+        group = self._groups[module]
+        block_rows = {"tensor": weight.out_features, "block": _BLOCK}.get(group.strategy, 1)
+        shared = groups.repeat_rows(weight.scales[::block_rows], block_rows, weight.out_features)
         if torch.equal(shared, weight.scales):
-            return form
+            return group
         if self._config_given:
             raise RuntimeError(f"{module} changes the config, which must be taken after the last weight is written")
-        self._forms[module] = self._cut([module]) if form.strategy == "block" else replace(form, strategy="channel")
-        return self._forms[module]
+        self._groups[module] = self._fit([module]) if group.strategy == "block" else replace(group, strategy="channel")
+        return self._groups[module]
 
 
-def _signed(codes: Tensor, width: int) -> Tensor:
-    return (codes - (1 << width - 1)).view(torch.int8)
+def _signed(codes: Tensor, num_bits: int) -> Tensor:
+    return (codes - (1 << num_bits - 1)).view(torch.int8)
 
 
 def _exponents(module: str, weight: Weight) -> Tensor:

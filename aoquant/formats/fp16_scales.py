@@ -1,4 +1,4 @@
-"""What AWQ and GPTQ files have in common: integer codes, float16 scales, and one group size for the model."""
+"""The base of the AWQ and GPTQ writers: integer codes, float16 scales, and one group size for the model."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from typing import ClassVar
 
 import torch
 
+from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.formats import groups
-from aoquant.formats.base import Spec, Writer
+from aoquant.formats.base import Writer
 from aoquant.formats.module_tensors import FormatError
 
 

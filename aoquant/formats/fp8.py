@@ -1,4 +1,4 @@
-"""FP8 checkpoints: e4m3 weights with one scale for the matrix, for each row, or for each block."""
+"""The FP8 reader: e4m3 weights with per-tensor, per-channel or block-wise scales."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 from aoquant.formats import groups, known_keys, module_names
 from aoquant.formats.base import Format
-from aoquant.formats.module_tensors import Stored
+from aoquant.formats.module_tensors import ModuleTensors
 from aoquant.formats.quant_config import Settings
 
 _E4M3 = ("e4m3", "e4m3fn", "float8_e4m3", "float8_e4m3fn", "fp8")
@@ -51,14 +51,14 @@ class Fp8(Format):
         module, suffix = module_names.split_stacked(key) or super().split(key)
         return module, {"scale_inv": "weight_scale_inv"}.get(suffix, suffix)
 
-    def _shape(self, stored: Stored) -> Sequence[int]:
+    def _shape(self, stored: ModuleTensors) -> Sequence[int]:
         return stored.peek("weight").shape
 
-    def _read(self, stored: Stored, shape: tuple[int, ...]) -> Weight:
+    def _read(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight:
         *experts, n, _ = shape
         layout = f"an FP8 weight of shape {list(shape)}"
         codes = stored.take("weight", shape, (torch.float8_e4m3fn,), layout).view(torch.uint8)
-        # Both names mean a factor, unless the config says otherwise.
+        # Both names mean a multiplier, unless the config says otherwise.
         usual, other = ("weight_scale_inv", "weight_scale") if self.block else ("weight_scale", "weight_scale_inv")
         suffix = other if other in stored and usual not in stored else usual
         if self.block:
@@ -67,13 +67,13 @@ class Fp8(Format):
             scales = self._scales(stored, suffix, blocks, f"{layout} in blocks of {rows} by {columns}")
             return Weight(Scheme("fp8", columns), codes, groups.repeat_rows(scales, rows, n))
         per_tensor = stored.peek(suffix).numel() == (experts[0] if experts else 1)
-        expected = groups.whole_rows_shape(stored.peek(suffix), shape, per_tensor)
+        expected = groups.channelwise_shape(stored.peek(suffix), shape, per_tensor)
         scales = self._scales(stored, suffix, expected, f"{layout} with no weight_block_size in the config")
         scales = groups.repeat_rows(scales.reshape(*experts, -1, 1), n if per_tensor else 1, n)
         scheme = Scheme("fp8", activation="fp8", per_tensor=per_tensor) if self.dynamic else Scheme("fp8")
         return Weight(scheme, codes, scales)
 
-    def _scales(self, stored: Stored, suffix: str, shape: Sequence[int], layout: str) -> Tensor:
+    def _scales(self, stored: ModuleTensors, suffix: str, shape: Sequence[int], layout: str) -> Tensor:
         scales = groups.read_scales(stored, suffix, shape, layout)
         if not self.inverse:
             return scales

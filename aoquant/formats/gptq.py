@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from aoquant.core.weight import Weight
 from aoquant.formats import bits, fused_modules, groups, known_keys
 from aoquant.formats.base import Format
 from aoquant.formats.fp16_scales import HalfScaleWriter
-from aoquant.formats.module_tensors import FLOATS, Stored
+from aoquant.formats.module_tensors import FLOATS, ModuleTensors
 from aoquant.formats.quant_config import Settings
 
 _WORDS = (torch.int32,)
@@ -40,7 +39,7 @@ class Gptq(Format):
         settings.require_int32_words()
         self.v1 = version == "gptq"
         self.static_groups = settings.flag("static_groups")
-        self.borrows = "gptqmodel" in str(settings.raw("meta")).lower()
+        self.packed_by_gptqmodel = "gptqmodel" in str(settings.raw("meta")).lower()
         self.bits = settings.integer("bits", "w_bit", "wbits", default=4)
         if self.bits not in _ONES:
             raise settings.error(f"GPTQ is read at 4 and 8 bits, not {self.bits}")
@@ -48,11 +47,11 @@ class Gptq(Format):
         self.symmetric = settings.flag("sym") if "sym" in settings else None  # None where the config does not say
         self.act_order = settings.flag("desc_act") if "desc_act" in settings else None
 
-    def _shape(self, stored: Stored) -> Sequence[int]:
+    def _shape(self, stored: ModuleTensors) -> Sequence[int]:
         words, n = stored.peek("qweight", 2).shape[-2:]
         return n, words * 32 // self.bits
 
-    def _read(self, stored: Stored, shape: tuple[int, ...]) -> Weight:
+    def _read(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight:
         layout = f"GPTQ's layout of {groups.describe(shape, self.bits, self.group_size)}"
         if len(shape) != 2:
             raise stored.error("qweight", f"cannot be {layout}: GPTQ stores each expert as a module of its own")
@@ -69,14 +68,14 @@ class Gptq(Format):
             raise stored.error("g_idx", "is in act-order, but the config says that desc_act is false. Set it to true.")
         return weight
 
-    def _zeros(self, stored: Stored, words: Tensor, n: int) -> Tensor | None:
+    def _zeros(self, stored: ModuleTensors, words: Tensor, n: int) -> Tensor | None:
         """`[N, G]` zero points, or None if the weight is symmetric."""
         zeros = bits.unpack(words + _ONES[self.bits] if self.v1 else words, self.bits, n).T.contiguous()
-        middle = 1 << self.bits - 1
+        midpoint = 1 << self.bits - 1
         if self.symmetric is not False:
-            if (zeros == middle).all():
+            if (zeros == midpoint).all():
                 return None
-            if (zeros == (middle + 1 if self.v1 else middle - 1)).all():
+            if (zeros == (midpoint + 1 if self.v1 else midpoint - 1)).all():
                 said, found = ("gptq", "gptq_v2") if self.v1 else ("gptq_v2", "gptq")
                 raise stored.error(
                     "qzeros", f"is stored as {found}, but the config means {said}. Set checkpoint_format to {found!r}."
@@ -85,7 +84,7 @@ class Gptq(Format):
                 raise stored.error(
                     "qzeros", "holds zero points, but the config says that sym is true. Set it to false."
                 )
-        if self.v1 and not self.borrows and (words >> 32 - 2 * self.bits == -1).any():
+        if self.v1 and not self.packed_by_gptqmodel and (words >> 32 - 2 * self.bits == -1).any():
             self._note(
                 "some GPTQ v1 zero points are 0. If AutoGPTQ packed them, it overwrote their neighbours, "
                 "and those few groups are wrong in the file itself"
@@ -94,19 +93,19 @@ class Gptq(Format):
 
 
 class GptqWriter(HalfScaleWriter):
-    """Writes v1, because an engine that knows only v1 reads a v2 file with every zero point off by one."""
+    """The GPTQ v1 writer. An engine that knows only v1 would read a v2 file with every zero point off by one."""
 
     name = "gptq"
     elements = ("int4", "int8")
 
-    def _config(self) -> dict[str, Any]:
-        usual = Counter(spec.scheme.bits for spec in self.specs.values()).most_common(1)[0][0]
+    def _config(self) -> dict[str, object]:
+        default = Counter(spec.scheme.bits for spec in self.specs.values()).most_common(1)[0][0]
         head = any(module.rpartition(".")[2] == "lm_head" for module in self.specs)
-        dynamic = self._dynamic(usual)
+        dynamic = self._dynamic(default)
         return {
             "quant_method": "gptq",
             "checkpoint_format": self.name,
-            "bits": usual,
+            "bits": default,
             "group_size": self.group_size or -1,
             "sym": all(spec.scheme.symmetric for spec in self.specs.values()),
             "desc_act": any(spec.reordered for spec in self.specs.values()),
@@ -114,22 +113,22 @@ class GptqWriter(HalfScaleWriter):
             **({"dynamic": dynamic} if dynamic else {}),
         }
 
-    def _dynamic(self, usual: int) -> dict[str, Any]:
-        """A rule for each module that is float or of another width, and for the layers that vLLM fuses from them."""
-        widths = {module: self._stored_as(module) for module in (*self.floats, *self.specs)}
+    def _dynamic(self, default: int) -> dict[str, object]:
+        """GPTQModel's `dynamic` rules for the modules, and vLLM's fusions of them, that are float or differ in bits."""
+        bits_of = {module: self._stored_as(module) for module in (*self.floats, *self.specs)}
         rules = {}
-        for layer, modules in fused_modules.expert_layers(widths).items():
-            if len(alike := {widths[module] for module in modules}) == 1:
-                rules[rf"{re.escape(layer)}(\.|$)"] = alike.pop()
+        for layer, modules in fused_modules.expert_layers(bits_of).items():
+            if len(distinct := {bits_of[module] for module in modules}) == 1:
+                rules[rf"{re.escape(layer)}(\.|$)"] = distinct.pop()
                 for module in modules:
-                    del widths[module]
-        for layer, modules in fused_modules.fused_layers(widths).items():
-            if len(alike := {widths[module] for module in modules}) == 1:
-                widths.setdefault(layer, alike.pop())
-        rules |= {f"{re.escape(name)}$": width for name, width in widths.items() if width or name != "lm_head"}
-        skipped: dict[str, Any] = {f"-:{pattern}": {} for pattern, width in rules.items() if width is None}
+                    del bits_of[module]
+        for layer, modules in fused_modules.fused_layers(bits_of).items():
+            if len(distinct := {bits_of[module] for module in modules}) == 1:
+                bits_of.setdefault(layer, distinct.pop())
+        rules |= {f"{re.escape(name)}$": width for name, width in bits_of.items() if width or name != "lm_head"}
+        skipped: dict[str, object] = {f"-:{pattern}": {} for pattern, width in rules.items() if width is None}
         return skipped | {
-            f"+:{pattern}": {"bits": width} for pattern, width in rules.items() if width not in (None, usual)
+            f"+:{pattern}": {"bits": width} for pattern, width in rules.items() if width not in (None, default)
         }
 
     def _rejections(self) -> Iterator[str]:
@@ -146,7 +145,7 @@ class GptqWriter(HalfScaleWriter):
         weight = self._prepare(module, weight)
         width = weight.scheme.bits
         if self.name == "gptq":
-            weight = self._without_zero(weight)
+            weight = self._mirror_zero_points(weight)
         zeros = weight.zero_points() - (1 if self.name == "gptq" else 0)
         codes, g_idx = groups.split_g_idx(weight)
         return {
@@ -156,8 +155,8 @@ class GptqWriter(HalfScaleWriter):
             "g_idx": g_idx,
         }
 
-    def _without_zero(self, weight: Weight) -> Weight:
-        """v1 has no zero point of 0 that engines agree on. Such a group is mirrored: q * s is (top - q - top) * -s."""
+    def _mirror_zero_points(self, weight: Weight) -> Weight:
+        """The weight with no zero point of 0, on which v1 readers disagree: q * s becomes ((max - q) - max) * -s."""
         if weight.zeros is None or weight.zeros.all():
             return weight
         self._note("groups whose zero point is 0 are stored mirrored, with a negative scale and the same values")

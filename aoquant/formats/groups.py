@@ -1,4 +1,4 @@
-"""Which codes share a scale: the forms that checkpoints have, to and from the one that `Weight` has."""
+"""Scale granularity and `g_idx`: per-tensor, per-channel, group and block scales, to and from those of `Weight`."""
 
 from __future__ import annotations
 
@@ -10,28 +10,28 @@ import torch
 from torch import Tensor
 
 from aoquant.core.weight import Weight
-from aoquant.formats.module_tensors import FLOATS, Stored
+from aoquant.formats.module_tensors import FLOATS, ModuleTensors
 
 SMALLEST_GROUP = 32  # engines' kernels take multiples of this
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 
 
-def count(width: int, group_size: int | None) -> int:
-    return -(-width // (group_size or width))
+def count(in_features: int, group_size: int | None) -> int:
+    return -(-in_features // (group_size or in_features))
 
 
 def describe(shape: Sequence[int], bits: int, group_size: int | None) -> str:
-    groups = f"groups of {group_size}" if group_size else "one group a row"
+    groups = f"groups of {group_size}" if group_size else "one group per row"
     return f"a {list(shape)} weight of {bits} bits in {groups}"
 
 
-def common_size(widths_and_sizes: Iterable[tuple[int, int | None]]) -> int:
-    """The largest group that divides every width and lies inside every weight's own groups."""
-    return math.gcd(*(math.gcd(width, size) if size and size < width else width for width, size in widths_and_sizes))
+def common_size(pairs: Iterable[tuple[int, int | None]]) -> int:
+    """The largest group size that fits every pair of a weight's in_features and own group size."""
+    return math.gcd(*(math.gcd(k, size) if size and size < k else k for k, size in pairs))
 
 
-def read_scales(stored: Stored, suffix: str, shape: Sequence[int], layout: str) -> Tensor:
-    """Float scales as they are, and exponents, 2 ** (byte - 127), as bfloat16, which holds them all."""
+def read_scales(stored: ModuleTensors, suffix: str, shape: Sequence[int], layout: str) -> Tensor:
+    """Float scales as they are, and E8M0 scales, 2 ** (byte - 127), as bfloat16, which holds them all."""
     if stored.peek(suffix).dtype not in EXPONENTS:
         return stored.take(suffix, shape, FLOATS, layout)
     exponents = stored.take(suffix, shape, EXPONENTS, layout).view(torch.uint8)
@@ -40,20 +40,20 @@ def read_scales(stored: Stored, suffix: str, shape: Sequence[int], layout: str) 
     return (exponents.to(torch.int16) << 7).clamp_(min=0x40).view(torch.bfloat16)  # 2 ** -127 is subnormal
 
 
-def whole_rows_shape(tensor: Tensor, shape: Sequence[int], per_tensor: bool) -> tuple[int, ...]:
-    """The shape to expect of one value a row, or a matrix. Tools differ in which axes of length 1 they keep."""
+def channelwise_shape(tensor: Tensor, shape: Sequence[int], per_tensor: bool) -> tuple[int, ...]:
+    """The expected shape of per-channel or per-tensor scales. Tools differ in which axes of length 1 they keep."""
     full = (*shape[:-2], 1 if per_tensor else shape[-2], 1)
     return tuple(tensor.shape) if [n for n in tensor.shape if n != 1] == [n for n in full if n != 1] else full
 
 
-def repeat_rows(values: Tensor, rows_each: int, out_features: int) -> Tensor:
-    """`[..., N, G]` from one row of values for each run of `rows_each` rows."""
-    if rows_each == 1:
+def repeat_rows(values: Tensor, block_rows: int, out_features: int) -> Tensor:
+    """Block-wise values expanded to `[..., N, G]`, each repeated for `block_rows` rows."""
+    if block_rows == 1:
         return values
-    return values.index_select(-2, torch.arange(out_features, device=values.device) // rows_each)
+    return values.index_select(-2, torch.arange(out_features, device=values.device) // block_rows)
 
 
-def apply_g_idx(stored: Stored, suffix: str, weight: Weight) -> Weight:
+def apply_g_idx(stored: ModuleTensors, suffix: str, weight: Weight) -> Weight:
     """The weight, whose codes are in input order, with its columns sorted by the group that each belongs to."""
     shape = (*weight.codes.shape[:-2], weight.in_features)
     g_idx = stored.take(suffix, shape, (torch.int32, torch.int64), f"a weight with {weight.in_features} inputs")
@@ -72,8 +72,8 @@ def apply_g_idx(stored: Stored, suffix: str, weight: Weight) -> Weight:
 
 
 def split_g_idx(weight: Weight) -> tuple[Tensor, Tensor]:
-    """A matrix's codes in input order, and the group of each input."""
+    """A matrix's codes in input order, and its `g_idx`."""
     if weight.order is None:
         return weight.codes, (torch.arange(weight.in_features, device=weight.codes.device) // weight.group_size).int()
-    place = weight.order.argsort()
-    return weight.codes.gather(-1, place.expand_as(weight.codes)), (place // weight.group_size).int()
+    inverse = weight.order.argsort()
+    return weight.codes.gather(-1, inverse.expand_as(weight.codes)), (inverse // weight.group_size).int()

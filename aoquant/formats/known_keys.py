@@ -1,4 +1,4 @@
-"""The config keys that need no reading, because they cannot change a weight or the tensors are checked for them.
+"""The quantization config keys that are safe to ignore: they change no weight, or the tensors are checked instead.
 
 Each table gives a key's harmless values, or `ANY`. A key that is neither read nor harmless gets a warning.
 """
@@ -27,8 +27,8 @@ _OTHER_ENGINES = _any(
 )
 COMMON: Harmless = _PROVENANCE | _SKIP_LISTS | _OTHER_ENGINES
 
-# How the codes were searched for, by AutoGPTQ, Optimum, GPTQModel and AutoRound
-_SEARCH = _any(
+# The calibration settings of AutoGPTQ, Optimum, GPTQModel and AutoRound
+_CALIBRATION = _any(
     "damp_percent damp_auto_increment true_sequential static_groups act_group_aware hyb_act mse v2 v2_alpha dataset "
     "tokenizer batch_size pad_token_id model_seqlen cache_block_outputs module_name_preceding_first_block "
     "amp iters lr minmax_lr nsamples n_samples seqlen train_bs gradient_accumulate_steps low_gpu_mem_usage scale_dtype "
@@ -37,7 +37,7 @@ _SEARCH = _any(
 _AUTO_ROUND = _any("act_data_type act_dynamic act_group_size act_sym") | {
     "data_type": ("int", "int_sym", "int_asym", "<class 'int'>")
 }
-GPTQ: Harmless = _SEARCH | _AUTO_ROUND | _any("checkpoint_format format")
+GPTQ: Harmless = _CALIBRATION | _AUTO_ROUND | _any("checkpoint_format format")
 AWQ: Harmless = {**GPTQ, "sym": ANY, "desc_act": ("false",)}
 FP8: Harmless = {
     **_any("activation_scale_ub weight_per_tensor act_per_tensor"),

@@ -35,7 +35,7 @@ def _any_expert(module: str) -> str:
 
 
 def _endings(module: str) -> list[str]:
-    """From `layers.0.mlp.up_proj` to the whole name."""
+    """A name's suffixes, from `layers.0.mlp.up_proj` to the whole name."""
     parts = module.split(".")
     lists = (index for index, part in enumerate(parts[:-1]) if parts[index + 1].isdigit() or part == "experts")
     shortest = next(lists, 0)
@@ -43,6 +43,6 @@ def _endings(module: str) -> list[str]:
 
 
 def split_stacked(key: str) -> tuple[str, str] | None:
-    """Stacked experts are parameters, not modules: `experts.down_proj_scales` gives `experts.down_proj`, `scales`."""
+    """A stacked expert key as module and suffix: `experts.down_proj_scales` gives `experts.down_proj`, `scales`."""
     match = re.fullmatch(r"(.*\bexperts\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?", key)
     return (match[1], match[2] or "weight") if match else None

@@ -1,4 +1,4 @@
-"""A module's tensors as a checkpoint holds them, handed out only once they are checked."""
+"""One module's tensors in a checkpoint, with checks of their shapes, dtypes and values."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class FormatError(ValueError):
     """A checkpoint that cannot be read as it is, or a model that a format cannot hold."""
 
 
-class Stored:
+class ModuleTensors:
     def __init__(self, module: str, tensors: Mapping[str, Tensor]) -> None:
         self.module = module
         self._tensors = tensors
@@ -26,7 +26,7 @@ class Stored:
     def error(self, suffix: str, problem: str) -> FormatError:
         return FormatError(f"{self.module}.{suffix} {problem}")
 
-    def peek(self, suffix: str, least_axes: int = 0) -> Tensor:
+    def peek(self, suffix: str, min_ndim: int = 0) -> Tensor:
         if suffix not in self._tensors:
             raise self.error(
                 suffix,
@@ -34,12 +34,12 @@ class Stored:
                 "The files are incomplete, or the quantization config names the wrong format.",
             )
         tensor = self._tensors[suffix]
-        if tensor.ndim < least_axes:
-            raise self.error(suffix, f"has shape {list(tensor.shape)}, but needs at least {least_axes} axes")
+        if tensor.ndim < min_ndim:
+            raise self.error(suffix, f"has shape {list(tensor.shape)}, but needs at least {min_ndim} axes")
         return tensor
 
     def take(self, suffix: str, shape: Sequence[int], dtypes: Sequence[torch.dtype], layout: str) -> Tensor:
-        """The tensor, which `layout` (a phrase) says has this shape and one of these dtypes, and which is finite."""
+        """A finite tensor of this shape and one of these dtypes, marked as used. `layout` is a phrase for errors."""
         tensor = self.peek(suffix)
         if tensor.shape != tuple(shape) or tensor.dtype not in dtypes:
             raise self.error(
@@ -52,17 +52,15 @@ class Stored:
         self._taken.add(suffix)
         return tensor
 
-    def halves(self, axis: int) -> list[Stored]:
-        """Every tensor cut in two, which takes them all, or nothing if one of them cannot be."""
+    def halves(self, axis: int) -> list[ModuleTensors]:
+        """The two halves of every tensor, which marks all as used, or an empty list if one cannot be split."""
         if any(
             tensor.ndim <= axis or tensor.shape[axis] % 2 or not tensor.numel() for tensor in self._tensors.values()
         ):
             return []
         self._taken.update(self._tensors)
-        return [
-            Stored(self.module, {suffix: tensor.chunk(2, axis)[half] for suffix, tensor in self._tensors.items()})
-            for half in (0, 1)
-        ]
+        parts = ({suffix: tensor.chunk(2, axis)[half] for suffix, tensor in self._tensors.items()} for half in (0, 1))
+        return [ModuleTensors(self.module, part) for part in parts]
 
     def check_all_taken(self) -> None:
         if extra := sorted(self._tensors.keys() - self._taken):

@@ -1,4 +1,4 @@
-"""Quantization configs as people and tools leave them: several files, old key names, any letter case."""
+"""The parser of quantization configs, which may span several files and use old key names or any letter case."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from aoquant.formats.module_tensors import FormatError
 from aoquant.utils import texts
 
 T = TypeVar("T")
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -26,12 +27,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Settings:
-    """One or more sources of keys. Wherever a setting is given twice, by two files or two names, both must agree.
+    """A quantization config, merged from its sources. A setting given twice, by two files or names, must agree.
 
     A setting that is not given comes from `defaults`. The keys that were asked for are noted, for `unread`.
     """
 
-    def __init__(self, sources: Mapping[str, Any], defaults: Settings | None = None) -> None:
+    def __init__(self, sources: Mapping[str, object], defaults: Settings | None = None) -> None:
         self._defaults = defaults
         self._asked: set[str] = set()
         self._parts: list[tuple[Settings, Harmless]] = []
@@ -47,8 +48,8 @@ class Settings:
     def __contains__(self, name: str) -> bool:
         return any(key == name for _, key, _ in self._entries) or name in (self._defaults or ())
 
-    def part(self, label: str, values: Any, harmless: Harmless, inherit: bool = False) -> Settings:
-        """An object inside these settings, whose keys `unread` reports too."""
+    def part(self, label: str, values: object, harmless: Harmless, inherit: bool = False) -> Settings:
+        """A nested object of the config, whose keys `unread` reports too."""
         part = Settings({f"{self.where}, {label}": values}, self if inherit else None)
         self._parts.append((part, harmless))
         return part
@@ -74,17 +75,17 @@ class Settings:
     def flag(self, *names: str, default: bool = False) -> bool:
         return self._get(names, default, lambda value: _FLAGS[str(value).strip().lower()], "true or false")
 
-    def mapping(self, name: str) -> Mapping[str, Any]:
+    def mapping(self, name: str) -> Mapping[str, object]:
         return self._get([name], {}, lambda value: {**value}, "a JSON object")
 
-    def raw(self, name: str) -> Any:
+    def raw(self, name: str) -> object:
         return self._get([name], None, lambda value: value, "")
 
     def group_size(self, default: int | None) -> int | None:
-        """None for one group a row, which configs write as -1."""
+        """The group size, or None for per-channel scales, which configs write as -1."""
         size = self.integer("group_size", "q_group_size", "groupsize", default=default or -1)
         if size < 1 and size != -1:
-            raise self.error(f"group_size must be positive, or -1 for one group a row, not {size}")
+            raise self.error(f"group_size must be positive, or -1 for per-channel scales, not {size}")
         return None if size == -1 else size
 
     def require_int32_words(self) -> None:
@@ -111,16 +112,13 @@ class Settings:
         return self._defaults._get(names, default, convert, kind) if self._defaults else default
 
 
-_FLAGS = {"true": True, "1": True, "false": False, "0": False}
-
-
 def whole_number(value: Any) -> int:
     if isinstance(value, bool) or not float(value).is_integer():
         raise ValueError(value)
     return int(float(value))
 
 
-def _word(value: Any) -> str:
+def _word(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(value)
     return value.strip().lower().replace("-", "_")

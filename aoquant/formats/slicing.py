@@ -1,4 +1,4 @@
-"""Reading some rows and columns of a weight from only the parts of its stored tensors that hold them.
+"""Partial reads of a quantized weight: some rows and columns, from only the slices of its tensors that hold them.
 
 Those parts are a smaller module in the same layout, which the format reads and checks as it would any other.
 """
@@ -23,7 +23,7 @@ from aoquant.formats.module_tensors import FormatError
 
 _ROWS, _COLUMNS = 0, 1
 _ALIGNMENT = 128  # holds whole words and tiles of every layout
-_IN_A_WORD = (1, 2, 4, 8)
+_PACK_FACTORS = (1, 2, 4, 8)
 _MXFP4_BLOCK = 32
 
 # What each axis of a tensor runs along: n, the rows; k, the columns; g, the columns' groups. K is the columns where
@@ -47,7 +47,7 @@ class _Axis(NamedTuple):
 
 
 class Module:
-    """A weight of `shape`, whose tensors have `shapes` by suffix, and come from `read(suffix, expert, box)`.
+    """A quantized module to slice. Its tensors have `shapes` by suffix, and come from `read(suffix, expert, box)`.
 
     A dimension is cut only if each axis's length leaves no doubt of its unit. A `FormatError` means that the module is
     damaged or unusual, and must be read whole to find out which.
@@ -66,51 +66,51 @@ class Module:
         self._has_shape = "weight_shape" in shapes
         plain = (self._matrix, list(shape), [self._matrix] * sum(self._stack))
         if self._has_shape and read("weight_shape", None, ()).tolist() not in plain:
-            raise FormatError(f"{name}.weight_shape is not the whole weight's")
+            raise FormatError(f"{name}.weight_shape does not match the weight's shape")
         self._axes: dict[str, list[_Axis | None]] = {}
-        self._cuttable, self._group_size = [True, True], self._matrix[_COLUMNS]
-        letters, heights, group_sizes = _layout(format.for_module(name))
-        units = {"g": group_sizes, "n": heights.union(_IN_A_WORD)}
-        units["k"] = {*_IN_A_WORD, _MXFP4_BLOCK}
+        self._sliceable, self._group_size = [True, True], self._matrix[_COLUMNS]
+        axis_labels, block_rows, group_sizes = _layout(format.for_module(name))
+        units = {"g": group_sizes, "n": block_rows.union(_PACK_FACTORS)}
+        units["k"] = {*_PACK_FACTORS, _MXFP4_BLOCK}
         for suffix in shapes.keys() - {"weight_shape"}:
             stack, lengths = list(shapes[suffix][: len(self._stack)]), shapes[suffix][len(self._stack) :]
-            if stack != self._stack or suffix not in letters:
-                raise FormatError(f"{name}.{suffix} has no known parts")
+            if stack != self._stack or suffix not in axis_labels:
+                raise FormatError(f"{name}.{suffix} has a layout that cannot be sliced")
             self._axes[suffix] = [
-                self._axis(letter, length, units.get(letter, ()))
-                for letter, length in zip(letters[suffix], lengths, strict=False)
+                self._axis(label, length, units.get(label, ()))
+                for label, length in zip(axis_labels[suffix], lengths, strict=False)
             ]
         if isinstance(format, CompressedTensors):
             halves = self._stack and name.endswith("gate_up_proj") and not self._has_shape  # each packed by itself
-            blocks_share_words = "weight_zero_point" in shapes and heights - {None, 1}
-            self._cuttable[_ROWS] &= not (halves or blocks_share_words)
+            blocks_share_words = "weight_zero_point" in shapes and block_rows - {None, 1}
+            self._sliceable[_ROWS] &= not (halves or blocks_share_words)
 
-    def _axis(self, letter: str, length: int, units: Iterable[int | None]) -> _Axis | None:
-        along = _ROWS if letter == "n" else _COLUMNS
+    def _axis(self, label: str, length: int, units: Iterable[int | None]) -> _Axis | None:
+        along = _ROWS if label == "n" else _COLUMNS
         size = self._matrix[along]
-        fitting = {min(unit or size, size) for unit in units if count(size, unit) == length}
-        if len(fitting) != 1:
-            self._cuttable[along] = False
+        candidates = {min(unit or size, size) for unit in units if count(size, unit) == length}
+        if len(candidates) != 1:
+            self._sliceable[along] = False
             return None
-        [unit] = fitting
-        if letter == "g":
+        [unit] = candidates
+        if label == "g":
             self._group_size = unit
         return _Axis(along, unit) if unit < size else None
 
     def strips(self, expert: int, rows: range, columns: range, elements: int) -> Iterator[tuple[int, int, Weight]]:
-        """Weights of about so many elements that cover the rows and columns, each after its first row and column."""
+        """The rows in chunks of about `elements` weights, each a multiple of `step` long."""
         index = expert if self._stack else None
         g_idx = {suffix: self._read(suffix, index, ()) for suffix in self._axes if suffix.endswith("g_idx")}
         if any(groups.ndim != 1 or (groups.diff() < 0).any() for groups in g_idx.values()):
-            self._cuttable[_COLUMNS] = False  # under act-order, a group's columns lie anywhere
-        rows, columns = self._around(_ROWS, rows), self._around(_COLUMNS, columns)
+            self._sliceable[_COLUMNS] = False  # under act-order, a group's columns lie anywhere
+        rows, columns = self._aligned(_ROWS, rows), self._aligned(_COLUMNS, columns)
         # A strip's rows may be a few bytes of each of the file's, so the packed window is read at once.
-        held = {suffix: self._read(suffix, index, self._box(suffix, rows, columns)) for suffix in self._axes}
+        data = {suffix: self._read(suffix, index, self._box(suffix, rows, columns)) for suffix in self._axes}
         for suffix in g_idx:  # compressed-tensors may hold -1 throughout
-            held[suffix] = held[suffix].where(held[suffix] < 0, held[suffix] - columns.start // self._group_size)
+            data[suffix] = data[suffix].where(data[suffix] < 0, data[suffix] - columns.start // self._group_size)
         for strip in strips(range(len(rows)), len(columns), self._step(_ROWS), elements):
             shape = (*[1] * len(self._stack), len(strip), len(columns))
-            tensors = {suffix: tensor[*self._box(suffix, strip, None)].contiguous() for suffix, tensor in held.items()}
+            tensors = {suffix: tensor[*self._box(suffix, strip, None)].contiguous() for suffix, tensor in data.items()}
             tensors = {suffix: tensor[None] if self._stack else tensor for suffix, tensor in tensors.items()}
             if self._has_shape:
                 tensors["weight_shape"] = torch.tensor(shape)
@@ -118,20 +118,20 @@ class Module:
             yield rows.start + strip.start, columns.start, weight.expert(0) if self._stack else weight
 
     def _step(self, along: int) -> int:
-        """A window starts and ends at a multiple of this, or at the matrix's edge."""
+        """The alignment of a slice: it starts and ends at a multiple of this, or at the matrix's edge."""
         units = (axis.unit for axes in self._axes.values() for axis in axes if axis and axis.along == along)
-        return math.lcm(_ALIGNMENT, *units) if self._cuttable[along] else self._matrix[along]
+        return math.lcm(_ALIGNMENT, *units) if self._sliceable[along] else self._matrix[along]
 
-    def _around(self, along: int, run: range) -> range:
+    def _aligned(self, along: int, span: range) -> range:
         step = self._step(along)
-        return range(run.start // step * step, min(count(run.stop, step) * step, self._matrix[along]))
+        return range(span.start // step * step, min(count(span.stop, step) * step, self._matrix[along]))
 
     def _box(self, suffix: str, rows: range, columns: range | None) -> list[slice]:
         """A slice of each of the tensor's first axes. None is all the columns."""
         found = []
         for axis in self._axes[suffix]:
-            run = columns if axis and axis.along == _COLUMNS else rows
-            found.append(slice(run.start // axis.unit, count(run.stop, axis.unit)) if axis and run else slice(None))
+            span = columns if axis and axis.along == _COLUMNS else rows
+            found.append(slice(span.start // axis.unit, count(span.stop, axis.unit)) if axis and span else slice(None))
         return found
 
 
@@ -141,23 +141,23 @@ def strips(rows: range, width: int, step: int, elements: int) -> Iterator[range]
     return (rows[start : start + height] for start in range(0, len(rows), height))
 
 
-def as_slice(run: range) -> slice:
-    return slice(run.start, run.stop)
+def as_slice(span: range) -> slice:
+    return slice(span.start, span.stop)
 
 
 def _layout(format: Format) -> tuple[Mapping[str, str], set[int | None], set[int | None]]:
-    """The letters, and the heights and widths that the config gives to codes that share a scale. None is all."""
-    heights: list[int | None] = []
-    widths: list[int | None] = [_MXFP4_BLOCK]
-    letters = _ROW_MAJOR
+    """A format's axis labels, and the rows and columns that its config lets share a scale. None is all."""
+    block_rows: list[int | None] = []
+    group_sizes: list[int | None] = [_MXFP4_BLOCK]
+    axis_labels = _ROW_MAJOR
     if isinstance(format, Awq):
-        letters, widths = _AWQ.get(format.version, {}), [format.scheme.group_size]
+        axis_labels, group_sizes = _AWQ.get(format.version, {}), [format.scheme.group_size]
     elif isinstance(format, Gptq):
-        letters, widths = _GEMM, [format.group_size]
+        axis_labels, group_sizes = _GEMM, [format.group_size]
     elif isinstance(format, CompressedTensors):
-        heights, widths = [g.rows_each for g in format.groups], [g.scheme.group_size for g in format.groups]
+        block_rows, group_sizes = [g.block_rows for g in format.groups], [g.scheme.group_size for g in format.groups]
     elif isinstance(format, Fp8):
-        heights, widths = ([size] for size in format.block or (None, None))
+        block_rows, group_sizes = ([size] for size in format.block or (None, None))
     elif format.method != "mxfp4":
-        letters = {}
-    return letters, set(heights), set(widths)
+        axis_labels = {}
+    return axis_labels, set(block_rows), set(group_sizes)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from aoquant.core.elements import ELEMENTS, has_fp8
 from aoquant.core.scheme import Scheme
 from aoquant.core.spec import Spec
-from aoquant.core.weight import Weight, decode_fp8, encode_fp8, has_fp8
+from aoquant.core.weight import Weight
 from aoquant.kernels.base import Kernel, Packed
 
 
 def quantize_activations(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """What a `dq` scheme makes of `[M, K]` activations: int8 or e4m3 values, and float32 scales `[M, 1]`."""
-    limit = 127.0 if scheme.activation == "int8" else 448.0
+    limit = ELEMENTS[scheme.activation or "fp8"].qmax
     reach = x.abs().amax(1, keepdim=True).float()
     if scheme.per_tensor and len(x):
         reach = reach.amax().expand_as(reach)
@@ -21,7 +22,7 @@ def quantize_activations(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     steps = (x * scales.reciprocal()).clamp_(-limit, limit)
     if scheme.activation == "int8":
         return steps.round_().to(torch.int8), scales
-    return steps.to(torch.float8_e4m3fn) if has_fp8(x.device) else decode_fp8(encode_fp8(steps), torch.float32), scales
+    return steps.to(torch.float8_e4m3fn) if has_fp8(x.device) else ELEMENTS["fp8"].round_(steps), scales
 
 
 class Reference(Kernel):

@@ -36,7 +36,8 @@ def test_bits_range_and_decode_follow_the_definition(name):
 
 @pytest.mark.parametrize("name", VALUES)
 def test_encode_takes_the_nearest_value_and_ties_go_to_the_even_code(name):
-    element, values = ELEMENTS[name], VALUES[name]
+    element = ELEMENTS[name]
+    values = [value - {"int4": 8, "int8": 128}.get(name, 0) for value in VALUES[name]]
     codes = [code for code, value in enumerate(values) if not math.isnan(value)]
     levels = torch.tensor(sorted({values[code] for code in codes}))
     ties = (levels[1:] + levels[:-1]) / 2
@@ -50,7 +51,7 @@ def test_encode_takes_the_nearest_value_and_ties_go_to_the_even_code(name):
 def test_a_codebook_may_be_uneven_and_unsorted():
     generator = torch.Generator().manual_seed(0)
     table, inputs = torch.randn(16, generator=generator), torch.randn(40, 50, generator=generator).T
-    codebook = Codebook(4, ScaleFormat.FLOAT32, values=tuple(table.tolist()))
+    codebook = Codebook(4, table.max().item(), ScaleFormat.FLOAT32, values=tuple(table.tolist()))
     nearest = (inputs.double().unsqueeze(-1) - table.double()).abs().argmin(-1)
     assert torch.equal(codebook.encode(inputs), nearest.byte())
 

@@ -7,7 +7,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from aoquant import kernels
-from aoquant.core import weight as weight_module
+from aoquant.core import elements
 from aoquant.core.scheme import parse
 from aoquant.core.spec import Spec
 from aoquant.kernels import reference
@@ -104,7 +104,7 @@ def test_the_reference_kernel_needs_no_float64_or_float8_on_the_device(monkeypat
     kernel, weight, layer = kernels.named("reference"), random_weight(parse(string), 24, 64), torch.nn.Linear(64, 5)
     arguments = layer.weight, kernel.pack(weight), Spec.of(weight), None
     expected = kernel.linear(*arguments)
-    for module in weight_module, reference:
+    for module in elements, reference:
         monkeypatch.setattr(module, "has_fp8", lambda device: False)
     with NoFloat64(layer):
         assert torch.equal(kernel.linear(*arguments), expected)

@@ -1,4 +1,4 @@
-"""Ways to choose a weight's codes and scales."""
+"""Calibration methods, which choose a weight's codes and scales: RTN, AWQ, GPTQ, and both together."""
 
 from __future__ import annotations
 

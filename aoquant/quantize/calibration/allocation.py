@@ -1,4 +1,4 @@
-"""Spending a memory budget on the weights where it buys the most."""
+"""Mixed-precision allocation: the scheme for each layer that fits a memory budget with the least KL divergence."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from aoquant.quantize.report import report
 from aoquant.quantize.selection import Patterns, listed, require_some, select
 from aoquant.utils.progress import progress
 
-ROWS, LENGTH = 8, 128  # of the token ids that are measured on
+ROWS, LENGTH = 8, 128  # the sequences on which sensitivity is measured
 SCHEMES = [STRINGS[f"int4wo-{group}"] for group in ("per_row", 256, 128, 64, 32)] + [STRINGS["int8wo"]]
 _STEPS = 1 << 16  # into which the bytes to spend are cut
 _EXPERT = re.compile(r"(.*\bexperts)\..*")
@@ -33,7 +33,7 @@ _EXPERT = re.compile(r"(.*\bexperts)\..*")
 
 @dataclass
 class Group:
-    """Tensors that get one scheme, each by the first place that holds it, and the bytes that each scheme takes."""
+    """Tensors that must share a scheme, each by its first site, and the bytes that each scheme takes."""
 
     sites: list[Site]
     sizes: dict[Scheme | None, int]
@@ -50,7 +50,7 @@ def plan(
 ) -> dict[str, str]:
     """The mapping for `apply_quant` that fits the budget and changes the output least. The model is not changed.
 
-    `samples` gives so many rows of so many token ids. It is called only once the budget is known to be possible.
+    `samples(count, length)` gives sequences of token ids. It is called only once the budget is known to be feasible.
     """
     parameters = sum(parameter.numel() for parameter in model.parameters())
     limit, size = budget.bytes_for(parameters), report(model).bytes_after
@@ -66,8 +66,8 @@ def plan(
         )
     if running.token_table(model) is None:
         raise ValueError(f"{budget} measures a model on tokens, and this one takes none. Name a scheme or a mapping.")
-    if kept := journal.current():
-        kept.require_room(limit, keys_known=False)
+    if active_journal := journal.current():
+        active_journal.require_room(limit, keys_known=False)
     rows = samples(ROWS, LENGTH)
     # A GPU's gradients vary from run to run, and another plan would orphan the journal's blocks.
     options = [([site.name for site in group.sites], group.sizes) for group in groups]
@@ -82,17 +82,17 @@ def plan(
 def find_groups(
     model: nn.Module, exclude: Patterns = None, include: Patterns = None, kernel: str | None = None
 ) -> list[Group]:
-    """What `apply_quant` would take, with the head and the table of tokens."""
-    table = running.token_table(model)
+    """The groups of all weights that `apply_quant` would select, with lm_head and the token embedding."""
+    embedding = running.token_table(model)
     extra = [
         site.name
         for site in sites(model)
-        if not site.obstacle and (site.caution == HEAD or (site.caution == TABLE and site.module is table))
+        if not site.obstacle and (site.caution == HEAD or (site.caution == TABLE and site.module is embedding))
     ]
     choices = select(model, "auto", exclude=exclude, include=[*listed(include), *extra])
     require_some(choices)
     chosen = {choice.site.name: choice.site for choice in choices if choice.scheme}
-    # A head that is parted from its table would add memory.
+    # Untying lm_head from the embedding would add memory.
     whole = [site for site in chosen.values() if all(other.name in chosen for other in site.shared)]
     first: dict[int, Site] = {}
     tensors = [site for site in whole if first.setdefault(id(site.tensor), site) is site]
@@ -127,7 +127,7 @@ def costs(model: nn.Module, groups: Sequence[Group], rows: Sequence[Tensor]) -> 
 
 
 def choose(groups: Sequence[Group], costs: Sequence[dict[Scheme | None, float]], spare: int) -> list[Scheme | None]:
-    """The least total cost for `spare` bytes above the smallest size: a knapsack, with sizes rounded up to steps."""
+    """The schemes of least cost within `spare` bytes above the smallest size: a knapsack over rounded-up sizes."""
     step = max(1, -(-spare // _STEPS))
     best = np.zeros(spare // step + 1)  # by the steps allowed, for the groups so far
     history = []
@@ -140,10 +140,10 @@ def choose(groups: Sequence[Group], costs: Sequence[dict[Scheme | None, float]],
             row[steps:] = best[: max(len(best) - steps, 0)] + own[scheme]
         history.append((options, totals.argmin(0).astype(np.uint8)))
         best = totals.min(0)
-    left, chosen = len(best) - 1, []
-    for options, picks in reversed(history):
-        steps, scheme = options[picks[left]]
-        left -= steps
+    remaining, chosen = len(best) - 1, []
+    for options, choices in reversed(history):
+        steps, scheme = options[choices[remaining]]
+        remaining -= steps
         chosen.append(scheme)
     return chosen[::-1]
 
@@ -159,7 +159,7 @@ def mapping(groups: Sequence[Group], schemes: Sequence[Scheme | None]) -> dict[s
 
 
 def _group_name(name: str) -> str:
-    """One name for the layers that engines merge into one product: q, k and v, gate and up, or a block's experts."""
+    """One name for the layers that engines fuse into one matmul: q, k and v, gate and up, or a block's experts."""
     if experts := _EXPERT.fullmatch(name):
         return experts[1]
     parent, _, layer = name.rpartition(".")[0].rpartition(".")
@@ -174,7 +174,7 @@ def _sizes(site: Site, forced: str | None) -> dict[Scheme | None, int]:
     sizes: dict[Scheme | None, int] = {None: tensor.nbytes}
     for scheme in SCHEMES:
         if (scheme.group_size or 0) >= shape[-1]:
-            continue  # the same as one scale a row
+            continue  # the same as per-channel scales
         weight = round_to_nearest(torch.empty(shape[-2:], device="meta"), scheme)
         spec = Spec.of(weight)
         if forced is None or kernels.objection(kernels.named(forced), spec, tensor.device, tensor.dtype) is None:

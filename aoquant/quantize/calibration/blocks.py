@@ -1,4 +1,4 @@
-"""Taking a model's blocks out to run one at a time: what each is called with, and a float32 copy to work on."""
+"""Block-by-block execution of a model: the capture of each block's inputs, and a float32 working copy of a block."""
 
 from __future__ import annotations
 
@@ -18,26 +18,26 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from aoquant.models import running
 from aoquant.models.structure import Site
 
-_PRODUCTS = ("linear", "addmm", "matmul", "bmm", "baddbmm", "grouped_mm", "_grouped_mm", "scaled_dot_product_attention")
+_MATMULS = ("linear", "addmm", "matmul", "bmm", "baddbmm", "grouped_mm", "_grouped_mm", "scaled_dot_product_attention")
 _USE_GPU = ContextVar("use_gpu", default=True)
-_ADVICE = "Leave out method= to round it plainly."
+_ADVICE = "Leave out method= to use round-to-nearest."
 
 
-class Enough(Exception):
-    """Raised in a hook, to end a pass that has shown all that was wanted of it."""
+class StopForward(Exception):
+    """Raised in a hook to end a forward pass early."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Tokens on their way through the blocks."""
+    """One batch's hidden states at the current block, with the other arguments of the remaining blocks."""
 
     states: Tensor
-    calls: Sequence[tuple[tuple[Any, ...], dict[str, Any]]]  # the other arguments, for this block and each later one
+    calls: Sequence[tuple[tuple[object, ...], dict[str, object]]]  # args and kwargs of this block and later ones
 
     def run(self, block: nn.Module, parameters: Mapping[str, Tensor] | None = None) -> Tensor:
         """The output of a working copy, in which `parameters` stand in for its own."""
         device = next(block.parameters()).device
-        states, (args, kwargs) = tree_map_only(Tensor, partial(_widened, device), (self.states, self.calls[0]))
+        states, (args, kwargs) = tree_map_only(Tensor, partial(_to_float32, device), (self.states, self.calls[0]))
         args = (states.clone(), *args)  # some blocks add to their input in place
         if parameters is None:
             return first(block(*args, **kwargs))
@@ -47,20 +47,20 @@ class Batch:
         return replace(self, states=self.run(block).to(self.states.device), calls=self.calls[1:])
 
 
-class WideProducts(TorchFunctionMode):
-    """Takes a model's products off the CPU's 16-bit path, which on many processors is fifty times slower."""
+class Float32Matmuls(TorchFunctionMode):
+    """A mode that runs CPU matmuls in float32, since on many processors the 16-bit ones are fifty times slower."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") not in _PRODUCTS or not args or not args[0].is_cpu:
+        if getattr(func, "__name__", "") not in _MATMULS or not args or not args[0].is_cpu:
             return func(*args, **kwargs)
         if kwargs.keys() & {"out", "out_dtype"} or any(hasattr(value, "__tensor_flatten__") for value in args):
             return func(*args, **kwargs)
-        wide, options = tree_map_only(Tensor, partial(_widened, self.device), (args, kwargs))
+        wide, options = tree_map_only(Tensor, partial(_to_float32, self.device), (args, kwargs))
         return func(*wide, **options).to("cpu", args[0].dtype)
 
 
@@ -69,14 +69,14 @@ def first(output: Any) -> Any:
 
 
 def work_device(module: nn.Module) -> torch.device:
-    """The module's own GPU, or else any."""
+    """The device to calibrate on: the module's own GPU, or else any."""
     device = next(module.parameters()).device
     return torch.device("cuda") if device.type == "cpu" and _USE_GPU.get() and torch.cuda.is_available() else device
 
 
 @contextmanager
 def using_gpu(allowed: bool) -> Iterator[None]:
-    """Say whether a model that is on the CPU may borrow the GPU."""
+    """A context that sets whether a model on the CPU may be calibrated on the GPU."""
     token = _USE_GPU.set(allowed)
     try:
         yield
@@ -85,7 +85,7 @@ def using_gpu(allowed: bool) -> Iterator[None]:
 
 
 def find(model: nn.Module, sites: Sequence[Site]) -> dict[str, nn.Module]:
-    """The members of the list of layers that holds most of these weights."""
+    """The decoder blocks by path: the members of the module list that holds most of these weights."""
     lists = {
         path: module for path, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)
     }
@@ -97,7 +97,7 @@ def find(model: nn.Module, sites: Sequence[Site]) -> dict[str, nn.Module]:
 
 
 def capture(model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -> list[Batch]:
-    """What the blocks are called with for each batch of ids. They run only for the first, which should be small."""
+    """The blocks' inputs for each batch of token ids. The blocks run only for the first, which should be small."""
     outputs = _check_chain(model, blocks, batches[0])
     calls: list[Any] = []
 
@@ -105,7 +105,7 @@ def capture(model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Ten
         states = args[0] if args else kwargs.pop(next(iter(kwargs)))
         calls.append((states, (args[1:], kwargs)))
         if len(calls) == len(blocks):
-            raise Enough
+            raise StopForward
         return states if isinstance(output, Tensor) else (states, *output[1:])
 
     found = []
@@ -114,7 +114,7 @@ def capture(model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Ten
             stack.enter_context(_forward_replaced(block, partial(record, output)))
         for ids in batches:
             calls.clear()
-            with suppress(Enough):
+            with suppress(StopForward):
                 running.forward(model, ids)
             found.append(Batch(calls[0][0], [call for _, call in calls]))
     return found
@@ -139,18 +139,18 @@ def working_copy(block: nn.Module, device: torch.device) -> nn.Module:
 
 
 @contextmanager
-def watching(
+def hooked(
     modules: Mapping[Any, nn.Module],
     *,
     before: Callable[[Any, list[Any]], None] | None = None,
     after: Callable[[Any, list[Any], Any], None] | None = None,
 ) -> Iterator[None]:
-    """Show each module's key and arguments to `before`, and those and its output to `after`. `Enough` ends here."""
+    """A context that calls `before(key, args)` and `after(key, args, output)` for modules. It ends at `StopForward`."""
 
     def hook(show: Any, key: Any, module: nn.Module, args: Any, kwargs: Any, *output: Any) -> None:
         show(key, [*args, *kwargs.values()], *output)
 
-    with ExitStack() as stack, suppress(Enough):
+    with ExitStack() as stack, suppress(StopForward):
         for key, module in modules.items():
             if before:
                 stack.enter_context(module.register_forward_pre_hook(partial(hook, before, key), with_kwargs=True))
@@ -159,27 +159,27 @@ def watching(
         yield
 
 
-def _widened(device: torch.device, tensor: Tensor) -> Tensor:
+def _to_float32(device: torch.device, tensor: Tensor) -> Tensor:
     tensor = tensor.to(device)
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _check_chain(model: nn.Module, blocks: Sequence[nn.Module], ids: Tensor) -> list[Any]:
-    """Each block's output, after making sure that a block hands the next nothing but the tokens' states."""
+    """Each block's output, after checking that a block passes only hidden states to the next."""
     seen: list[tuple[int, list[Any], Any]] = []
-    with watching(dict(enumerate(blocks)), after=lambda *call: seen.append(call)), WideProducts(work_device(model)):
+    with hooked(dict(enumerate(blocks)), after=lambda *call: seen.append(call)), Float32Matmuls(work_device(model)):
         running.forward(model, ids)
     chained = [index for index, _, _ in seen] == list(range(len(blocks)))
-    handed: list[Any] = []
+    previous_outputs: list[Any] = []
     for _, (states, *rest), output in seen:
         chained &= isinstance(states, Tensor) and isinstance(first(output), Tensor)
         chained &= not any(isinstance(value, Mapping) for value in rest)
-        if chained and handed:
-            chained &= states.shape == handed[0].shape and bool(
-                states.isclose(handed[0].to(states), 0, 0, equal_nan=True).all()
+        if chained and previous_outputs:
+            chained &= states.shape == previous_outputs[0].shape and bool(
+                states.isclose(previous_outputs[0].to(states), 0, 0, equal_nan=True).all()
             )
-            chained &= not any(value is other for value in tree_leaves(rest) for other in handed)
-        handed = [value for value in tree_leaves(output) if isinstance(value, Tensor)]
+            chained &= not any(value is other for value in tree_leaves(rest) for other in previous_outputs)
+        previous_outputs = [value for value in tree_leaves(output) if isinstance(value, Tensor)]
     if not chained:
         raise ValueError(
             f"a {type(model).__name__} cannot be calibrated one block at a time: its blocks do not run once each, "

@@ -1,4 +1,4 @@
-"""`calibration=` in any of its forms, as rows of token ids with no padding."""
+"""The calibration data: `calibration=` in any of its forms, as unpadded sequences of token ids."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,14 +19,16 @@ from aoquant.quantize.calibration import generated_text, journal
 from aoquant.quantize.calibration.blocks import work_device
 from aoquant.utils import texts, windows
 
+T = TypeVar("T")
+Item = str | list[Mapping[str, object]] | Tensor  # a text, a conversation or a sequence of token ids
 WINDOW = 512
-MOST_TOKENS = 128 * WINDOW  # of text; token ids are all used
-_FEW_TOKENS = 1000
+MAX_TOKENS = 128 * WINDOW  # of text; token ids are all used
+_MIN_TOKENS = 1000
 _FORMS = "a list of strings, of conversations or of rows of token ids, or the path of a text or JSON Lines file"
 _TOKEN_IDS = "Pass token ids: calibration=tokenizer(texts)['input_ids']."
 
 
-def read(calibration: Any) -> list[Any] | None:
+def read(calibration: Any) -> list[Item] | None:
     """The items of `calibration=`. This needs no model, so that a bad file is refused before one is loaded."""
     if calibration is None:
         return None
@@ -41,7 +43,7 @@ def read(calibration: Any) -> list[Any] | None:
     elif isinstance(calibration, Mapping | set | bytes) or hasattr(calibration, "columns"):
         raise TypeError(f"calibration= takes {_FORMS}, not a {type(calibration).__name__}.")
     elif isinstance(calibration, Iterable):
-        found = list(calibration if isinstance(calibration, Sized) else islice(calibration, MOST_TOKENS))
+        found = list(calibration if isinstance(calibration, Sized) else islice(calibration, MAX_TOKENS))
     else:
         raise TypeError(f"calibration= takes {_FORMS}, not {calibration!r:.60}.")
     if found and (_is_message(found[0]) or isinstance(found[0], Integral) or getattr(found[0], "ndim", None) == 0):
@@ -52,12 +54,12 @@ def read(calibration: Any) -> list[Any] | None:
     return items
 
 
-def _is_message(record: Any) -> bool:
+def _is_message(record: object) -> bool:
     return isinstance(record, Mapping) and "role" in record
 
 
-def _items(record: Any, where: str) -> list[Any]:
-    """Strings, conversations, and rows of ids as tensors."""
+def _items(record: Any, where: str) -> list[Item]:
+    """A record's strings, conversations, and token id tensors."""
     mask = None
     if isinstance(record, Mapping):
         keys = {str(key).strip().lower(): key for key in record}
@@ -85,16 +87,16 @@ def _items(record: Any, where: str) -> list[Any]:
     return [ids.long() if mask is None else ids[mask != 0].long()]
 
 
-def _is_nested(record: Any) -> bool:
+def _is_nested(record: object) -> bool:
     if isinstance(record, list | tuple) and record:
         return isinstance(record[0], list | tuple) or getattr(record[0], "ndim", 0) > 0
     return getattr(record, "ndim", 0) > 1
 
 
 class Samples:
-    """A model's calibration tokens, which are tokenized or written when they are first asked for."""
+    """A model's calibration tokens, which are tokenized or generated on first use."""
 
-    def __init__(self, model: Any, calibration: Any) -> None:
+    def __init__(self, model: Any, calibration: object) -> None:
         self.model, self.items = model, read(calibration)
         self._notes: list[str] = []
         self._window = min(WINDOW, running.context_limit(model) or WINDOW)
@@ -102,8 +104,8 @@ class Samples:
     def rows(self) -> list[Tensor]:
         if self.items is None:
             self._notes = ["the model wrote its own calibration text"]
-            return self._written(*self._written_shape())
-        if (tokens := sum(map(len, self._given))) < _FEW_TOKENS:
+            return self._generate(*self._written_shape())
+        if (tokens := sum(map(len, self._given))) < _MIN_TOKENS:
             warnings.warn(
                 f"{tokens} calibration tokens are too few to gain much. Give 8,000 or more, or none at all.",
                 stacklevel=2,
@@ -111,7 +113,7 @@ class Samples:
         return self._given
 
     def count(self) -> int:
-        """The number of tokens in `rows`, without writing any."""
+        """The number of tokens in `rows`, without generating any."""
         if self.items is not None:
             return sum(map(len, self._given))
         self._check_model()
@@ -122,10 +124,10 @@ class Samples:
         return (32, 256) if work_device(self.model).type == "cpu" else (128, WINDOW)
 
     def few(self, count: int, length: int) -> list[Tensor]:
-        """At most so many rows, of at most this length."""
+        """At most `count` sequences of at most `length` tokens."""
         if self.items is None:
-            return self._written(count, length)
-        return [row[:length] for row in _spread(self._given, count)]
+            return self._generate(count, length)
+        return [row[:length] for row in _subsample(self._given, count)]
 
     def take_notes(self) -> list[str]:
         notes, self._notes = self._notes, []
@@ -136,12 +138,12 @@ class Samples:
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             raise ValueError("a model with an encoder and a decoder cannot be calibrated. Leave out method=.")
         if running.token_table(self.model) is None:
-            raise ValueError("calibration is on text, and this model has no table of tokens. Leave out method=.")
+            raise ValueError("calibration is on text, and this model has no token embedding. Leave out method=.")
         if offloaded := [name for name, parameter in self.model.named_parameters() if parameter.is_meta]:
             raise ValueError(f"calibration runs the model, and {offloaded[0]} is not in memory. Load it on the CPU.")
         return running.predicts_tokens(self.model)
 
-    def _written(self, count: int, length: int) -> list[Tensor]:
+    def _generate(self, count: int, length: int) -> list[Tensor]:
         if not self._check_model():
             raise ValueError(f"a {type(self.model).__name__} cannot write its own calibration text. Pass calibration=.")
         try:
@@ -161,20 +163,20 @@ class Samples:
 
     @property
     def _prefix(self) -> list[int]:
-        """The start token, if the tokenizer opens each text with one."""
+        """The BOS token, if the tokenizer starts each text with one."""
         start = self._tokenizer("a")["input_ids"][:1]
         return start if start == [self._tokenizer.bos_token_id] else []
 
     @cached_property
     def _given(self) -> list[Tensor]:
-        writes, items = self._check_model(), self.items or []
+        is_causal_lm, items = self._check_model(), self.items or []
         rows: list[Any] = []
         if strings := [item for item in items if isinstance(item, str)]:
-            rows += self._running_text(strings) if writes else self._separate_texts(strings)
-        for chat in _spread([item for item in items if isinstance(item, list)], MOST_TOKENS // 8):
+            rows += self._concatenated_windows(strings) if is_causal_lm else self._separate_texts(strings)
+        for chat in _subsample([item for item in items if isinstance(item, list)], MAX_TOKENS // 8):
             rows += torch.tensor(self._conversation(chat)).split(self._window)
-        if (tokens := sum(map(len, rows))) > MOST_TOKENS:
-            rows = _spread(rows, len(rows) * MOST_TOKENS // tokens)
+        if (tokens := sum(map(len, rows))) > MAX_TOKENS:
+            rows = _subsample(rows, len(rows) * MAX_TOKENS // tokens)
             self._notes = [f"calibration took {sum(map(len, rows)):,} tokens from all over the text, and left the rest"]
         longest = min(running.context_limit(self.model) or 2048, 2048)
         rows += [part for item in items if isinstance(item, Tensor) for part in self._unpadded(item).split(longest)]
@@ -183,11 +185,11 @@ class Samples:
         running.check_ids(self.model, torch.cat(rows))
         return rows
 
-    def _running_text(self, strings: list[str]) -> list[list[int]]:
+    def _concatenated_windows(self, strings: list[str]) -> list[list[int]]:
         # Far more text than can be used is thinned out first, since tokenizing it would take longer than calibrating.
         pieces = [text[start : start + 8192] for text in strings for start in range(0, len(text), 8192)]
-        if (letters := sum(map(len, strings))) > 16 * MOST_TOKENS:
-            strings = _spread(pieces, len(pieces) * 16 * MOST_TOKENS // letters)
+        if (num_chars := sum(map(len, strings))) > 16 * MAX_TOKENS:
+            strings = _subsample(pieces, len(pieces) * 16 * MAX_TOKENS // num_chars)
         prefix = self._prefix
         rows = windows.windows(strings, lambda: self._tokenizer, self._window - len(prefix))
         return [row if row[: len(prefix)] == prefix else prefix + row for row in rows]
@@ -197,9 +199,9 @@ class Samples:
             line for text in strings for line in (text.split("\n") if len(strings) == 1 else [text]) if line.strip()
         ]
         length = min(self._window, self._tokenizer.model_max_length)
-        return self._tokenizer(_spread(lines, MOST_TOKENS // 4), truncation=True, max_length=length)["input_ids"]
+        return self._tokenizer(_subsample(lines, MAX_TOKENS // 4), truncation=True, max_length=length)["input_ids"]
 
-    def _conversation(self, chat: list[Any]) -> list[int]:
+    def _conversation(self, chat: list[Mapping[str, object]]) -> list[int]:
         if not self._tokenizer.chat_template:
             raise ValueError("the calibration data holds conversations, and the model has no chat template. Give text.")
         try:
@@ -209,7 +211,7 @@ class Samples:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _unpadded(self, ids: Tensor) -> Tensor:
-        """Without the model's padding at either end, but for one start token that doubles as padding."""
+        """The ids without padding at either end, but for one BOS token that doubles as padding."""
         config = getattr(self.model, "config", None)
         pad = getattr(config, "pad_token_id", None)
         pad = getattr(config, "eos_token_id", None) if pad is None else pad  # the usual stand-in
@@ -220,6 +222,6 @@ class Samples:
         return ids[max(int(real[0]) - (pad == getattr(config, "bos_token_id", None)), 0) : int(real[-1]) + 1]
 
 
-def _spread(items: Sequence[Any], most: int) -> list[Any]:
-    count = min(len(items), max(most, 1))
+def _subsample(items: Sequence[T], limit: int) -> list[T]:
+    count = min(len(items), max(limit, 1))
     return [items[index * len(items) // count] for index in range(count)]

@@ -1,4 +1,4 @@
-"""How a block's layers are connected, read from one small pass instead of from a table of model families."""
+"""The dataflow between a block's layers, traced from one small forward pass instead of a table of model families."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from aoquant.models.structure import own_sites
-from aoquant.quantize.calibration.blocks import Batch, first, watching
+from aoquant.quantize.calibration.blocks import Batch, first, hooked
 
 
 @dataclass(frozen=True)
-class Wiring:
-    """Layers go by their paths inside the block."""
+class Dataflow:
+    """The connections between a block's layers, which are named by their paths inside the block."""
 
-    stages: list[list[str]]  # layers that read one tensor, which holds every token once; in the order of the pass
+    stages: list[list[str]]  # layers that share an input of all tokens, such as q, k and v; in execution order
     sources: dict[str, list[str]]  # for a stage's first layer, the norms whose output it reads
-    writers: dict[str, float]  # layers whose output is added to the residual stream, with its factor
+    residual_writers: dict[str, float]  # layers whose output is added to the residual stream, with its factor
 
 
-def trace(block: nn.Module, probe: Batch) -> Wiring:
+def trace(block: nn.Module, probe: Batch) -> Dataflow:
     modules = {path: module for path, module in block.named_modules() if list(module.parameters(recurse=False))}
     calls: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
 
@@ -30,7 +30,7 @@ def trace(block: nn.Module, probe: Batch) -> Wiring:
         if arguments and isinstance(arguments[0], Tensor) and isinstance(output := first(output), Tensor):
             calls[path].append((arguments[0], output, output.clone()))  # kept alive, so that no address is used again
 
-    with watching(modules, after=keep):
+    with hooked(modules, after=keep):
         result = probe.run(block)
     tokens = result.shape[:-1].numel()
     once = {path: found[0] for path, found in calls.items() if len(found) == 1}
@@ -47,7 +47,7 @@ def trace(block: nn.Module, probe: Batch) -> Wiring:
         for key, stage in readers.items()
     }
     outputs = {path: once[path][2] for path in layers if once[path][2].shape[-1] == result.shape[-1]}
-    return Wiring(list(readers.values()), sources, _writers(outputs, probe.states.to(result.device), result))
+    return Dataflow(list(readers.values()), sources, _residual_writers(outputs, probe.states.to(result.device), result))
 
 
 def _identity(tensor: Tensor) -> tuple[int, int]:
@@ -55,14 +55,14 @@ def _identity(tensor: Tensor) -> tuple[int, int]:
 
 
 def _is_routed(block: nn.Module, path: str) -> bool:
-    """An expert that is a module of its own may get all of the probe's tokens, but not all of a batch's."""
+    """Whether a layer is in an expert module, which may get all of the probe's tokens but not all of a batch's."""
     parts = path.split(".")
     above = (block.get_submodule(".".join(parts[:depth])) for depth in range(1, len(parts)))
     return any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in above)
 
 
-def _writers(outputs: dict[str, Tensor], states: Tensor, result: Tensor) -> dict[str, float]:
-    """Empty unless what the block adds to its input is a sum of layers' outputs, which a norm after them prevents."""
+def _residual_writers(outputs: dict[str, Tensor], states: Tensor, result: Tensor) -> dict[str, float]:
+    """The layers whose outputs sum to the block's residual update, with their factors. A post-norm leaves none."""
     outputs = {path: output for path, output in outputs.items() if output.numel() == result.numel()}
     if not outputs or states.shape != result.shape:
         return {}

@@ -1,4 +1,4 @@
-"""Calibrating a model one block at a time. A block changes all at once, so the model works whenever this stops."""
+"""The block-by-block calibration loop. Each block is replaced atomically, so the model works whenever it stops."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
 from aoquant.quantize.calibration import blocks, journal
 from aoquant.quantize.calibration.data import Samples
-from aoquant.quantize.calibration.fitting import Fitting
+from aoquant.quantize.calibration.fitting import BlockCalibrator
 from aoquant.quantize.calibration.results import BlockResult, stored_bytes
 from aoquant.utils.progress import progress
 from aoquant.utils.texts import numbered
 
-_PROBE = 16  # tokens on which a block's wiring is read
-_BATCH = {"cpu": 1024}  # tokens in one pass
+_PROBE_TOKENS = 16  # on which a block's dataflow is traced
+_BATCH_TOKENS = {"cpu": 1024}  # per forward pass
 _KEPT_STATES = 2  # hidden states are large, so the journal holds only those after the last blocks
 
 
 class Calibration:
-    """Making one checks and gathers all that is needed, and changes nothing."""
+    """One model's calibration. The constructor checks and captures the inputs; only `run` changes the model."""
 
     @torch.no_grad()
     def __init__(self, model: nn.Module, work: Mapping[Site, Scheme], method: str, samples: Samples) -> None:
@@ -40,37 +40,37 @@ class Calibration:
         self.journal, self.key = journal.current(), ""
         with running.evaluating(model):
             if self.journal:
-                self.journal.require_room(self._room(), keys_known=False)
+                self.journal.require_room(self._disk_bytes(), keys_known=False)
             rows = samples.rows()
             if self.journal:
                 self.key = self.journal.key(model, method, {site.name: str(work[site]) for site in work}, *rows)
-                self.journal.require_room(self._room())
-            size = _BATCH.get(blocks.work_device(members[0]).type, 4096)
-            probe = max(rows, key=len)[:_PROBE].unsqueeze(0)
+                self.journal.require_room(self._disk_bytes())
+            size = _BATCH_TOKENS.get(blocks.work_device(members[0]).type, 4096)
+            probe = max(rows, key=len)[:_PROBE_TOKENS].unsqueeze(0)
             self.probe, *self.batches = blocks.capture(model, members, [probe, *_batches(rows, size)])
         self.tokens = sum(map(len, rows))
-        self.floats = list(self.batches) if method == "best" else []  # the batches as they are in the float model
+        self.float_batches = list(self.batches) if method == "best" else []  # as they are in the float model
 
-    def _room(self) -> int:
+    def _disk_bytes(self) -> int:
         """The bytes of the journal and the checkpoint together."""
         tokens, table = self.samples.count(), running.token_table(self.model)
         assert table is not None
         states = tokens * table.embedding_dim * torch.float32.itemsize * (2 if self.method == "best" else 1)
         chosen = {id(site.tensor) for site in self.work}
-        floats = sum(tensor.nbytes for tensor in self.model.parameters() if id(tensor) not in chosen)
-        return floats + 2 * sum(stored_bytes(*item) for item in self.work.items()) + _KEPT_STATES * states
+        float_bytes = sum(tensor.nbytes for tensor in self.model.parameters() if id(tensor) not in chosen)
+        return float_bytes + 2 * sum(stored_bytes(*item) for item in self.work.items()) + _KEPT_STATES * states
 
     @torch.no_grad()
     def run(self, kernel: str | None) -> None:
         cautions = {site.name: site.caution for site in sites(self.model)}
         holders = Counter(id(tensor) for _, tensor in self.model.named_parameters(remove_duplicate=False))
-        left = {site.name: site for site in self.work if holders[id(site.tensor)] == 1}
+        todo = {site.name: site for site in self.work if holders[id(site.tensor)] == 1}
         finished = self._resume()
         with progress(f"Calibrating ({self.method})", len(self.blocks), "block") as bar:
             for number, (path, block) in enumerate(self.blocks.items(), 1):
-                if not any(name.startswith(f"{other}.") for name in left for other in self.blocks):
+                if not any(name.startswith(f"{other}.") for name in todo for other in self.blocks):
                     break
-                own = {name.removeprefix(f"{path}."): left.pop(name) for name in [*left] if name.startswith(f"{path}.")}
+                own = {name.removeprefix(f"{path}."): todo.pop(name) for name in [*todo] if name.startswith(f"{path}.")}
                 if self.journal and number <= finished:
                     result = BlockResult.from_entry(self.journal.read(self.key, f"block{number}"))
                     self._commit(block, own, result, kernel)
@@ -81,8 +81,8 @@ class Calibration:
                 schemes = {name: self.work[site] for name, site in own.items()}
                 dtypes = {name: tensor.dtype for name, tensor in block.named_parameters() if holders[id(tensor)] == 1}
                 try:
-                    fitting = Fitting(copy, self.method, schemes, self.probe, self.batches)
-                    fitting.run({name: cautions.get(f"{path}.{name}") for name in dtypes}, dtypes, self.floats)
+                    fitting = BlockCalibrator(copy, self.method, schemes, self.probe, self.batches)
+                    fitting.run({name: cautions.get(f"{path}.{name}") for name in dtypes}, dtypes, self.float_batches)
                     result = self._result(block, own, fitting)
                     entry = self.journal and result.to_entry()
                     self._commit(block, own, result, kernel)
@@ -101,7 +101,7 @@ class Calibration:
                 bar.update()
 
     def _in_flight(self) -> list[blocks.Batch]:
-        return [self.probe, *self.batches, *self.floats]
+        return [self.probe, *self.batches, *self.float_batches]
 
     def _resume(self) -> int:
         """The number of blocks to take from the journal. The batches move on to the block after those."""
@@ -120,11 +120,11 @@ class Calibration:
             replace(batch, states=hidden.to(batch.states.device), calls=batch.calls[finished:])
             for batch, hidden in zip(self._in_flight(), states, strict=True)
         )
-        self.batches, self.floats = moved[: len(self.batches)], moved[len(self.batches) :]
+        self.batches, self.float_batches = moved[: len(self.batches)], moved[len(self.batches) :]
         self.journal.say(f"Resumed after block {finished} of {len(self.blocks)}, from {self.journal.folder}.")
         return finished
 
-    def _result(self, block: nn.Module, own: Mapping[str, Site], fitting: Fitting) -> BlockResult:
+    def _result(self, block: nn.Module, own: Mapping[str, Site], fitting: BlockCalibrator) -> BlockResult:
         folded, notes = {}, {}
         for name in fitting.folded - own.keys():
             old = block.get_parameter(name)
@@ -167,7 +167,7 @@ class Calibration:
         try:
             install()
         except KeyboardInterrupt:
-            install()  # half of a fold would be a wrong model
+            install()  # half-applied AWQ scales would make the model wrong
             raise
 
 
@@ -184,7 +184,7 @@ def _pack(site: Site, weights: Sequence[Weight], kernel: str | None) -> QuantTen
 
 
 def _batches(rows: Sequence[Tensor], tokens: int) -> list[Tensor]:
-    """Only rows of one length go together, so that there is no padding."""
+    """Batches of about `tokens` tokens, each of sequences of one length, so that there is no padding."""
     by_length: dict[int, list[Tensor]] = {}
     for row in rows:
         by_length.setdefault(len(row), []).append(row)

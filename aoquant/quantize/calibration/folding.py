@@ -1,4 +1,4 @@
-"""Moving a scale from a layer's inputs into the norm or layer before it, so that the block computes the same.
+"""Folding of AWQ scales into the preceding norm or linear layer, which leaves the block's output unchanged.
 
 Each likely place is tried on a few tokens, and is used only if the block's output stays as it was.
 """
@@ -17,7 +17,7 @@ from aoquant.quantize.calibration.blocks import Batch
 
 @dataclass(frozen=True)
 class Fold:
-    """Sites are those of a block's working copy, named from the block."""
+    """One place to fold scales. The sites are those of a block's working copy, named from the block."""
 
     readers: Sequence[Site]  # their columns are multiplied
     source: Site  # its last outputs, one a channel, are divided
@@ -25,7 +25,7 @@ class Fold:
     offset: float = 0  # 1 for a norm that multiplies by `1 + weight`, as Gemma's does
 
     @property
-    def width(self) -> int:
+    def num_channels(self) -> int:
         return int(self.channels.max()) + 1
 
     def storable(self, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,17 +51,17 @@ class Fold:
 
 
 def find(block: nn.Module, probe: Batch, readers: Sequence[Site], sources: Mapping[str, Site | None]) -> Fold | None:
-    """The first fold that holds. `sources` are paths of norms, and of layers with their matrices."""
-    widths = {site.tensor.shape[-2 if site.transposed else -1] for site in readers}
-    if len(widths) != 1:
+    """The first fold that preserves the block's output. `sources` are norms, and layers with their matrices."""
+    input_sizes = {site.tensor.shape[-2 if site.transposed else -1] for site in readers}
+    if len(input_sizes) != 1:
         return None
     expected = probe.run(block)
     # Token by token, and against what the block adds: a small branch beside a large residual must not pass.
     added = expected - probe.states.to(expected) if expected.shape == probe.states.shape else expected
     tolerance = 1e-4 * added.norm(dim=-1) + 1e-6 * expected.norm(dim=-1)
-    for fold in _candidates(block, readers, sources, widths.pop()):
+    for fold in _candidates(block, readers, sources, input_sizes.pop()):
         # Powers of two cost no precision, and large ones show up a clamp that ordinary values would not reach.
-        powers = torch.randint(13, (fold.width,), generator=torch.Generator().manual_seed(0), device="cpu")
+        powers = torch.randint(13, (fold.num_channels,), generator=torch.Generator().manual_seed(0), device="cpu")
         found = probe.run(block, fold.parameters(0.5 ** powers.to(expected)))
         if ((found - expected).norm(dim=-1) <= tolerance).all():
             return fold
@@ -69,19 +69,19 @@ def find(block: nn.Module, probe: Batch, readers: Sequence[Site], sources: Mappi
 
 
 def _candidates(
-    block: nn.Module, readers: Sequence[Site], sources: Mapping[str, Site | None], width: int
+    block: nn.Module, readers: Sequence[Site], sources: Mapping[str, Site | None], in_features: int
 ) -> Iterator[Fold]:
-    columns = torch.arange(width, device=readers[0].tensor.device)
+    columns = torch.arange(in_features, device=readers[0].tensor.device)
     for path, site in sources.items():
         module = block.get_submodule(path)
         if site is None:
-            if isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.shape == (width,):
+            if isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.shape == (in_features,):
                 yield from (Fold(readers, Site(f"{path}.weight", module, "weight"), columns, one) for one in (0, 1))
             continue
         attention = block.get_submodule(path.rpartition(".")[0])
-        size, copies = getattr(attention, "head_dim", 0), getattr(attention, "num_key_value_groups", 1)
+        head_dim, num_kv_groups = getattr(attention, "head_dim", 0), getattr(attention, "num_key_value_groups", 1)
         maps = [columns]
-        if size and copies > 1 and width % (size * copies) == 0:
-            maps.append(columns // (size * copies) * size + columns % size)
+        if head_dim and num_kv_groups > 1 and in_features % (head_dim * num_kv_groups) == 0:
+            maps.append(columns // (head_dim * num_kv_groups) * head_dim + columns % head_dim)
         outputs = site.tensor.shape[-1 if site.transposed else 0]
-        yield from (fold for channels in maps if (fold := Fold(readers, site, channels)).width <= outputs)
+        yield from (fold for channels in maps if (fold := Fold(readers, site, channels)).num_channels <= outputs)

@@ -1,8 +1,8 @@
-"""GPTQ (arXiv 2210.17323): columns are rounded in turn, and those that remain make up for each one's error.
+"""GPTQ (arXiv 2210.17323): columns are quantized in turn, and the remaining ones compensate for each one's error.
 
-With `H = L Lᵀ`, the outputs' squared error is `|E L|²`, and column j of `E L` holds only the errors of columns j and
-later. So going from the last column to the first gives the paper's result from one factorization, with no inverse.
-The grid is fixed beforehand in the matrix's own column order, so the order of the turns leaves no trace.
+With the Hessian `H = L Lᵀ`, the outputs' squared error is `|E L|²`, and column j of `E L` holds only the errors of
+columns j and later. So going from the last column to the first gives the paper's result from one Cholesky
+factorization, with no inverse. This is act-order with static groups: the grid is fixed first, so no `g_idx` is stored.
 """
 
 from __future__ import annotations
@@ -14,67 +14,67 @@ from torch import Tensor
 
 from aoquant.quantize.calibration.grid import Grid
 
-_BLOCK = 64  # columns whose errors reach the others in one product
+_BLOCK_SIZE = 64  # columns per lazy batch update
 _ATTEMPTS = 8
-_BASE, _SCARCE = 0.01, 0.25
+_DAMP_PERCENT, _FEW_TOKENS_DAMP = 0.01, 0.25
 
 
 @dataclass(frozen=True)
-class Factor:
-    """The Cholesky factors of a stack of damped Hessians, with the most active inputs last."""
+class Cholesky:
+    """The Cholesky factors of a stack of damped Hessians, permuted for act-order: the largest diagonal is last."""
 
     lower: Tensor  # [B, K, K]
-    order: Tensor  # [B, K]: the input in each place
+    perm: Tensor  # [B, K]: the input channel at each index
 
     @property
     def costs(self) -> Tensor:
-        """What a squared error in each input's column costs, after the columns with later turns have made up for it."""
+        """The cost of a squared error in each input's column, after the remaining columns have compensated for it."""
         pivots = self.lower.diagonal(dim1=1, dim2=2).square()
-        return torch.empty_like(pivots).scatter_(1, self.order, pivots)
+        return torch.empty_like(pivots).scatter_(1, self.perm, pivots)
 
     def divide(self, matrices: Tensor) -> Tensor:
         """`matrices @ H⁻¹`."""
-        half = torch.linalg.solve_triangular(self.lower, _take(matrices.mT, self.order), upper=False)
-        return _take(torch.linalg.solve_triangular(self.lower.mT, half, upper=True), self.order.argsort(1)).mT
+        half = torch.linalg.solve_triangular(self.lower, _gather_rows(matrices.mT, self.perm), upper=False)
+        return _gather_rows(torch.linalg.solve_triangular(self.lower.mT, half, upper=True), self.perm.argsort(1)).mT
 
 
-def factorize(hessians: Tensor, tokens: Tensor, ridge: float = 1) -> Factor:
-    """Factorize `XᵀX`, damped more where it comes from few `tokens` `[B]`, and more again until that succeeds.
+def factorize(hessians: Tensor, num_tokens: Tensor, ridge: float = 1) -> Cholesky:
+    """Factorize the Hessians `XᵀX`, damped more for few `num_tokens` `[B]`, and more again until that succeeds.
 
     `ridge` multiplies the damping.
     """
-    diagonal, order = hessians.diagonal(dim1=1, dim2=2).sort(dim=1, stable=True)
-    # In proportion to each input's own size: a share of the mean would let one huge input drown all the others.
+    diagonal, perm = hessians.diagonal(dim1=1, dim2=2).sort(dim=1, stable=True)
+    # Damping follows each diagonal entry: a fraction of the mean would let one outlier channel swamp the others.
     typical = diagonal[:, diagonal.shape[1] // 2, None].maximum(diagonal[:, -1:] * 1e-8)
     damping = (diagonal + typical.where(typical > 0, 1)) / 2
-    damping *= ridge * (_BASE + _SCARCE * diagonal.shape[1] / tokens).unsqueeze(1)
-    damped = _take(_take(hessians, order).mT, order)
+    damping *= ridge * (_DAMP_PERCENT + _FEW_TOKENS_DAMP * diagonal.shape[1] / num_tokens).unsqueeze(1)
+    damped = _gather_rows(_gather_rows(hessians, perm).mT, perm)
     for _ in range(_ATTEMPTS):
         damped.diagonal(dim1=1, dim2=2).copy_(diagonal + damping)
         lower, failed = torch.linalg.cholesky_ex(damped)
         if not failed.any():
-            return Factor(lower, order)
+            return Cholesky(lower, perm)
         damping[failed > 0] *= 10
-    raise ValueError("the inputs' second moments cannot be factorized, however much they are damped")
+    raise ValueError("the Cholesky factorization of a layer's Hessian failed, even with more damping")
 
 
-def solve(matrices: Tensor, factor: Factor, grid: Grid) -> Tensor:
-    """Each weight's number of steps on the grid."""
-    columns = _take(matrices.mT, factor.order)  # [B, K, N]
-    targets = columns.clone()  # each gives way to its steps
-    pivots = factor.lower.diagonal(dim1=1, dim2=2).unsqueeze(1)
-    for end in range(columns.shape[1], 0, -_BLOCK):
-        start = max(end - _BLOCK, 0)
-        pulls = (factor.lower[:, start:end, :end] / pivots[..., :end]).mT.contiguous()  # [B, end, block]
+def solve(matrices: Tensor, cholesky: Cholesky, grid: Grid) -> Tensor:
+    """The GPTQ solution: each weight's level on the grid."""
+    columns = _gather_rows(matrices.mT, cholesky.perm)  # [B, K, N]
+    targets = columns.clone()  # overwritten with levels, column by column
+    pivots = cholesky.lower.diagonal(dim1=1, dim2=2).unsqueeze(1)
+    for end in range(columns.shape[1], 0, -_BLOCK_SIZE):
+        start = max(end - _BLOCK_SIZE, 0)
+        feedback = (cholesky.lower[:, start:end, :end] / pivots[..., :end]).mT.contiguous()  # [B, end, block]
         errors = torch.zeros_like(columns[:, start:end])
-        parts = columns[:, start:end], targets[:, start:end], pulls[:, start:], errors
-        turns = zip(*(part.split(1, 1) for part in (*parts, *grid.spread(factor.order[:, start:end]))), strict=True)
-        for column, target, pull, error, scale, low, high in reversed(list(turns)):
-            steps = grid.snap(target.baddbmm_(pull, errors).div_(scale), low, high)
-            torch.addcmul(column, steps, scale, value=-1, out=error)
-        targets[:, :start].baddbmm_(pulls[:, :start], errors)
-    return _take(targets, factor.order.argsort(1)).mT
+        parts = columns[:, start:end], targets[:, start:end], feedback[:, start:], errors
+        views = [part.split(1, 1) for part in (*parts, *grid.for_columns(cholesky.perm[:, start:end]))]
+        for column, target, row, error, scale, qmin, qmax in reversed(list(zip(*views, strict=True))):
+            levels = grid.round_(target.baddbmm_(row, errors).div_(scale), qmin, qmax)
+            torch.addcmul(column, levels, scale, value=-1, out=error)
+        targets[:, :start].baddbmm_(feedback[:, :start], errors)
+    return _gather_rows(targets, cholesky.perm.argsort(1)).mT
 
 
-def _take(matrices: Tensor, rows: Tensor) -> Tensor:
+def _gather_rows(matrices: Tensor, rows: Tensor) -> Tensor:
     return matrices[torch.arange(len(rows), device=rows.device).unsqueeze(1), rows]

@@ -1,4 +1,4 @@
-"""What each method does with a stack of matrices, once it knows their inputs."""
+"""The AWQ, GPTQ and combined quantization of a stack of matrices, given the statistics of their inputs."""
 
 from __future__ import annotations
 
@@ -13,80 +13,79 @@ from aoquant.quantize.calibration import awq, gptq, grid
 
 
 @dataclass
-class Moments:
-    """Sums over the tokens that a layer has seen."""
+class InputStats:
+    """A layer's activation statistics, summed over tokens: `|x|`, `x²` and the Hessian `XᵀX`."""
 
     tokens: int
-    magnitudes: Tensor  # [K]
-    energies: Tensor  # [K]
+    abs_sums: Tensor  # [K]
+    square_sums: Tensor  # [K]
     hessian: Tensor | None  # [K, K]
 
     @staticmethod
-    def of(inputs: Tensor, full: bool = True) -> Moments:
-        return Moments(len(inputs), inputs.abs().sum(0), inputs.square().sum(0), inputs.T @ inputs if full else None)
+    def of(inputs: Tensor, full: bool = True) -> InputStats:
+        return InputStats(len(inputs), inputs.abs().sum(0), inputs.square().sum(0), inputs.T @ inputs if full else None)
 
-    def add(self, inputs: Tensor) -> Moments:
+    def add(self, inputs: Tensor) -> InputStats:
         self.tokens += len(inputs)
-        self.magnitudes += inputs.abs().sum(0)
-        self.energies += inputs.square().sum(0)
+        self.abs_sums += inputs.abs().sum(0)
+        self.square_sums += inputs.square().sum(0)
         if self.hessian is not None:
             self.hessian.addmm_(inputs.T, inputs)
         return self
 
-    def merge(self, other: Moments) -> Moments:
+    def merge(self, other: InputStats) -> InputStats:
         self.tokens += other.tokens
-        self.magnitudes += other.magnitudes
-        self.energies += other.energies
+        self.abs_sums += other.abs_sums
+        self.square_sums += other.square_sums
         if self.hessian is not None and other.hessian is not None:
             self.hessian += other.hessian
         return self
 
     def divide(self, scales: Tensor) -> None:
-        """As if each input had been divided by its scale."""
-        self.magnitudes /= scales
-        self.energies /= scales.square()
+        """Update the statistics as if each input channel had been divided by its scale."""
+        self.abs_sums /= scales
+        self.square_sums /= scales.square()
         if self.hessian is not None:
             self.hessian.div_(scales).div_(scales.unsqueeze(1))
 
     def check(self) -> None:
-        if not self.energies.isfinite().all():
+        if not self.square_sums.isfinite().all():
             raise ValueError("its activations are not finite. Check that the float model works on this text")
 
 
-def choose_scales(method: str, rows: Tensor, scheme: Scheme, channels: Tensor, seen: Moments) -> Tensor:
-    seen.check()
+def choose_scales(method: str, rows: Tensor, scheme: Scheme, channels: Tensor, stats: InputStats) -> Tensor:
+    stats.check()
     if method == "best":
-        return awq.balance_scales(rows, scheme, channels, seen.energies)
-    assert seen.hessian is not None
-    return awq.search_scales(rows, scheme, channels, seen.magnitudes, seen.hessian)
+        return awq.balance_scales(rows, scheme, channels, stats.square_sums)
+    assert stats.hessian is not None
+    return awq.search_scales(rows, scheme, channels, stats.abs_sums, stats.hessian)
 
 
-def round_stack(
+def quantize_stack(
     method: str,
     matrices: Tensor,
     scheme: Scheme,
-    seen: list[Moments],
-    shortfall: Tensor | None = None,
+    stats: list[InputStats],
+    cross_term: Tensor | None = None,
     ridge: float = 1,
 ) -> Weight:
     """Quantize `[B, N, K]` matrices, each for its own inputs `X`.
 
-    `shortfall` is `DᵀX`, where `D` is what the matrices' outputs lack of the float model's. The matrices then move
-    to the least-squares fit of those before they are rounded, so errors of earlier layers are taken out again.
-    That fit is damped `ridge` times as much as the rounding.
+    `cross_term` is `DᵀX`, where `D` is the float model's outputs less the matrices'. With it, the matrices first move
+    to the least-squares fit of the float outputs, which corrects the errors of earlier layers. That fit is damped
+    `ridge` times as much as GPTQ.
     """
-    for each in seen:
+    for each in stats:
         each.check()
-    squares = [each.hessian for each in seen if each.hessian is not None]
-    hessians = squares[0].unsqueeze(0) if len(squares) == 1 else torch.stack(squares)
+    each_hessian = [each.hessian for each in stats if each.hessian is not None]
+    hessians = each_hessian[0].unsqueeze(0) if len(each_hessian) == 1 else torch.stack(each_hessian)
     if method == "awq":
-        clipped = grid.clipped_for_outputs(matrices, scheme, hessians)
+        clipped = grid.clip_by_output_error(matrices, scheme, hessians)
         return clipped.weight(clipped.nearest(matrices))
-    tokens = matrices.new_tensor([each.tokens for each in seen])
-    factor = gptq.factorize(hessians, tokens)
-    if shortfall is not None:
-        matrices = matrices + (factor if ridge == 1 else gptq.factorize(hessians, tokens, ridge)).divide(shortfall)
-    points = (
-        grid.clipped_for_columns(matrices, scheme, factor.costs) if method == "best" else grid.plain(matrices, scheme)
-    )
-    return points.weight(gptq.solve(matrices, factor, points))
+    tokens = matrices.new_tensor([each.tokens for each in stats])
+    cholesky = gptq.factorize(hessians, tokens)
+    if cross_term is not None:
+        matrices = matrices + (cholesky if ridge == 1 else gptq.factorize(hessians, tokens, ridge)).divide(cross_term)
+    clips = method == "best"
+    chosen = grid.clip_by_column_cost(matrices, scheme, cholesky.costs) if clips else grid.min_max(matrices, scheme)
+    return chosen.weight(gptq.solve(matrices, cholesky, chosen))

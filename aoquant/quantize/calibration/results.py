@@ -1,4 +1,4 @@
-"""The result of calibrating one block, its form in the journal, and the room that it takes on disk."""
+"""The result of calibrating one block, its form in the journal, and its size on disk."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from aoquant.formats import bits
 from aoquant.models.state import Method
 from aoquant.models.structure import Site
 
-_BYTES_A_GROUP = 4  # a float32 scale, or a 16-bit one and a zero point
-_BYTES_A_MATRIX = 2048  # for its tensors' names and headers
+_GROUP_BYTES = 4  # a float32 scale, or a 16-bit one and a zero point
+_MATRIX_BYTES = 2048  # for its tensors' names and headers
 
 
 @dataclass
 class BlockResult:
     """What replaces a block's parameters, by their names in the block."""
 
-    folded: dict[str, Tensor]  # float parameters that took in scales
+    folded: dict[str, Tensor]  # float parameters into which AWQ scales were folded
     weights: dict[str, list[Weight]]  # one for each expert
     notes: dict[str, Method]
 
@@ -37,10 +37,10 @@ class BlockResult:
 
 
 def stored_bytes(site: Site, scheme: Scheme) -> int:
-    """About the most that a weight takes in the journal or a checkpoint, whose groups must divide the width."""
+    """An upper estimate of a weight's bytes in the journal or a checkpoint, whose groups must divide in_features."""
     width = site.tensor.shape[-2 if site.transposed else -1]
     groups = site.elements // math.gcd(width, scheme.group_size or width)
-    return site.elements * scheme.bits // 8 + groups * _BYTES_A_GROUP + site.tensor.shape[:-2].numel() * _BYTES_A_MATRIX
+    return site.elements * scheme.bits // 8 + groups * _GROUP_BYTES + site.tensor.shape[:-2].numel() * _MATRIX_BYTES
 
 
 def _packed(weight: Weight) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def test_padding_does_not_count(model, side):
 
 
 def test_long_text_is_cut_into_windows_that_each_open_as_a_text_does(model, monkeypatch):
-    monkeypatch.setattr(data, "MOST_TOKENS", 4 * data.WINDOW)
+    monkeypatch.setattr(data, "MAX_TOKENS", 4 * data.WINDOW)
     samples = data.Samples(model, ["a " * 3000, "b " * 3000])
     found = samples.rows()
     assert len(found) == 4 and all(row[0] == 1 and len(row) >= data.WINDOW - 1 for row in found)
@@ -67,7 +67,7 @@ def test_long_text_is_cut_into_windows_that_each_open_as_a_text_does(model, monk
 
 
 def test_an_endless_stream_is_cut_short(monkeypatch):
-    monkeypatch.setattr(data, "MOST_TOKENS", 10)
+    monkeypatch.setattr(data, "MAX_TOKENS", 10)
     assert data.read(itertools.repeat("text")) == ["text"] * 10
 
 

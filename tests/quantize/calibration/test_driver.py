@@ -78,14 +78,14 @@ def test_folding_leaves_the_float_function_as_it_was(family, sources, method, mo
         def __init__(self, values):
             self.dequantize, self.expert = lambda: values, lambda index: None
 
-    monkeypatch.setattr(fitting.Fitting, "_round", lambda *_: None)
-    monkeypatch.setattr(experts, "round_stack", lambda method, matrices, *_: Unrounded(matrices))
+    monkeypatch.setattr(fitting.BlockCalibrator, "_quantize", lambda *_: None)
+    monkeypatch.setattr(experts, "quantize_stack", lambda method, matrices, *_: Unrounded(matrices))
     with torch.no_grad():
         block, probe, batch = first_block(lively(family))
         before, expected = copy.deepcopy(block.state_dict()), batch.run(block)
         found = sites(block)
         schemes = {site.name: STRINGS["int4wo-32"] for site in found if not site.caution and not site.obstacle}
-        work = fitting.Fitting(block, method, schemes, probe, [batch])
+        work = fitting.BlockCalibrator(block, method, schemes, probe, [batch])
         work.run({site.name: site.caution for site in found}, dict.fromkeys(before, torch.bfloat16), [batch])
         torch.testing.assert_close(batch.run(block), expected, atol=2e-5, rtol=1e-4)
     floats = work.folded - schemes.keys()
@@ -100,7 +100,7 @@ def test_no_scale_is_folded_through_a_clamp_that_the_text_does_not_reach():
     with torch.no_grad():
         block, probe, batch = first_block(tiny("dbrx"))
         schemes = {site.name: STRINGS["int4wo-32"] for site in sites(block) if ".attn." in site.name}
-        work = fitting.Fitting(block, "awq", schemes, probe, [batch])
+        work = fitting.BlockCalibrator(block, "awq", schemes, probe, [batch])
         work.run({}, dict.fromkeys(block.state_dict(), torch.float32), [])
     assert work.folded == {"norm_attn_norm.norm_1.weight", "norm_attn_norm.attn.Wqkv.weight"}
 
@@ -108,8 +108,8 @@ def test_no_scale_is_folded_through_a_clamp_that_the_text_does_not_reach():
 def test_the_layers_that_add_to_the_residual_stream_are_found_with_their_factor():
     with torch.no_grad():
         block, probe, _ = first_block(tiny("granitemoe", residual_multiplier=0.22))
-        assert list(dataflow.trace(block, probe).writers.values()) == pytest.approx([0.22, 0.22], rel=1e-3)
-        assert not dataflow.trace(*first_block(tiny("bert"))[:2]).writers
+        assert list(dataflow.trace(block, probe).residual_writers.values()) == pytest.approx([0.22, 0.22], rel=1e-3)
+        assert not dataflow.trace(*first_block(tiny("bert"))[:2]).residual_writers
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -223,7 +223,7 @@ def test_written_text_is_drawn_from_the_model_and_leaves_the_global_seed_alone(d
 def test_an_interruption_leaves_a_working_model_and_a_true_report_and_can_be_resumed(where, monkeypatch):
     reference = lively("llama")
     model, calls = copy.deepcopy(reference), []
-    home, name, at = (fitting, "round_stack", 7) if where == "solving" else (layer, "install", 3)
+    home, name, at = (fitting, "quantize_stack", 7) if where == "solving" else (layer, "install", 3)
     real = getattr(home, name)
 
     def interrupted(*args):

@@ -24,7 +24,7 @@ class Command:
         self.make("llama")
         self.text.write_text(TEXT)
         self.flags = {"torchao-config": "int4wo-64", "method": "gptq", "calibration": self.text, "device": "cpu"}
-        fitting = driver.Fitting
+        fitting = driver.BlockCalibrator
 
         def counted(*arguments):
             if self.fitted == self.limit:
@@ -32,7 +32,7 @@ class Command:
             self.fitted += 1
             return fitting(*arguments)
 
-        monkeypatch.setattr(driver, "Fitting", counted)
+        monkeypatch.setattr(driver, "BlockCalibrator", counted)
 
     def make(self, family):
         language_model(self.source, family, num_hidden_layers=3)
@@ -86,7 +86,7 @@ def test_the_models_own_text_and_a_budgets_plan_are_kept(command, monkeypatch):
     monkeypatch.setattr("aoquant.quantize.calibration.allocation.LENGTH", 8)
     command.flags |= {"calibration": None, "torchao-config": "auto-6bit"}
     assert [command("whole"), command("out", stop_after=2)] == [0, 130]
-    for step in ("writing.write", "allocation.costs"):
+    for step in ("generated_text.write", "allocation.costs"):
         monkeypatch.setattr(f"aoquant.quantize.calibration.{step}", lambda *_: pytest.fail("it was done again"))
     assert command("out") == 0 and command.fitted == 1 and command.files("out") == command.files("whole")
 

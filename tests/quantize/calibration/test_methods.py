@@ -6,7 +6,7 @@ import torch
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import STRINGS
 from aoquant.quantize.calibration import awq, gptq, grid
-from aoquant.quantize.calibration.methods import Moments, round_stack
+from aoquant.quantize.calibration.methods import InputStats, quantize_stack
 
 INT4 = STRINGS["int4wo-32"]
 SOME = ["int4wo-32", "int4wo-128", "int4wo-per_row", "int8wo", "fp8wo", "fp8dq-per_tensor"]
@@ -25,15 +25,15 @@ def loss(x, ours, theirs):
 @pytest.mark.parametrize("string", ["int4wo-32", "int4wo-per_row", "int8wo"])
 def test_gptq_gives_the_codes_of_the_papers_algorithm(string):
     x, matrix, scheme = inputs(), torch.randn(20, 150), STRINGS[string]
-    factor, points = gptq.factorize((x.T @ x)[None], torch.tensor([600.0])), grid.plain(matrix[None], scheme)
+    factor, points = gptq.factorize((x.T @ x)[None], torch.tensor([600.0])), grid.min_max(matrix[None], scheme)
     steps = gptq.solve(matrix[None], factor, points)[0]
 
-    back = factor.order[0].argsort()
+    back = factor.perm[0].argsort()
     lower = factor.lower[0].double()
     inverse, rest, expected = (lower @ lower.T)[back][:, back].inverse(), matrix.double(), torch.zeros(20, 150)
     for column in x.square().sum(0).argsort(descending=True).tolist():
         scale, low, high = (
-            t[0, :, column // (scheme.group_size or 150)] for t in (points.scales, points.low, points.high)
+            t[0, :, column // (scheme.group_size or 150)] for t in (points.scales, points.qmin, points.qmax)
         )
         expected[:, column] = (rest[:, column] / scale).round().clamp(low, high)
         error = rest[:, column] - expected[:, column] * scale.double()
@@ -45,7 +45,7 @@ def test_gptq_gives_the_codes_of_the_papers_algorithm(string):
 @pytest.mark.parametrize("string", SOME)
 def test_with_unrelated_inputs_gptq_is_plain_rounding(string):
     matrix, scheme = torch.randn(9, 150), STRINGS[string]
-    found = round_stack("gptq", matrix[None], scheme, [Moments.of(torch.eye(150))])
+    found = quantize_stack("gptq", matrix[None], scheme, [InputStats.of(torch.eye(150))])
     assert found.expert(0).same_as(round_to_nearest(matrix, scheme))
 
 
@@ -54,7 +54,7 @@ def test_with_unrelated_inputs_gptq_is_plain_rounding(string):
 def test_a_method_beats_rounding_on_new_inputs_with_exact_scales_and_no_order(method, string):
     x, matrix, scheme = inputs(3000), torch.randn(64, 150) * 0.02, STRINGS[string]
     matrix[0] = 0
-    weight = round_stack(method, matrix[None], scheme, [Moments.of(x[:2000])]).expert(0)
+    weight = quantize_stack(method, matrix[None], scheme, [InputStats.of(x[:2000])]).expert(0)
     ratio = loss(x[2000:], weight.dequantize(), matrix) / loss(
         x[2000:], round_to_nearest(matrix, scheme).dequantize(), matrix
     )
@@ -69,10 +69,10 @@ def test_a_method_beats_rounding_on_new_inputs_with_exact_scales_and_no_order(me
 
 @pytest.mark.parametrize("method", ["awq", "gptq", "best"])
 def test_matrices_in_a_stack_do_not_affect_each_other(method):
-    matrices, seen = torch.randn(3, 8, 150), [Moments.of(inputs(tokens)) for tokens in (5, 200, 900)]
-    together = round_stack(method, matrices, INT4, seen)
+    matrices, seen = torch.randn(3, 8, 150), [InputStats.of(inputs(tokens)) for tokens in (5, 200, 900)]
+    together = quantize_stack(method, matrices, INT4, seen)
     for index in range(3):
-        alone = round_stack(method, matrices[index, None], INT4, [seen[index]]).expert(0)
+        alone = quantize_stack(method, matrices[index, None], INT4, [seen[index]]).expert(0)
         assert (together.expert(index).codes == alone.codes).all(1).sum() >= 7
 
 
@@ -89,29 +89,31 @@ def test_damping_rises_only_for_the_matrix_that_needs_it():
 )
 def test_degenerate_inputs_leave_the_weights_near_their_values(method, x):
     matrix = torch.randn(16, 64)
-    found = round_stack(method, matrix[None], INT4, [Moments.of(x)]).dequantize()[0]
+    found = quantize_stack(method, matrix[None], INT4, [InputStats.of(x)]).dequantize()[0]
     assert (found - matrix).norm() < 0.25 * matrix.norm()
 
 
 def test_inputs_that_are_not_finite_are_refused():
     with pytest.raises(ValueError, match="not finite"):
-        round_stack("gptq", torch.ones(1, 2, 32), INT4, [Moments.of(torch.full((2, 32), torch.inf))])
+        quantize_stack("gptq", torch.ones(1, 2, 32), INT4, [InputStats.of(torch.full((2, 32), torch.inf))])
 
 
 def test_fitting_undoes_an_error_in_the_inputs():
     true, matrix = inputs(3000), torch.randn(16, 150)
     x = true * 0.7
-    shortfall = ((true - x) @ matrix.T).T @ x
-    found = round_stack("best", matrix[None], STRINGS["int8wo"], [Moments.of(x)], shortfall[None]).dequantize()[0]
+    cross_term = ((true - x) @ matrix.T).T @ x
+    found = quantize_stack("best", matrix[None], STRINGS["int8wo"], [InputStats.of(x)], cross_term[None]).dequantize()[
+        0
+    ]
     assert loss(true, found * 0.7, matrix) < 0.01 * loss(true, matrix * 0.7, matrix)
 
 
 @pytest.mark.parametrize("shared", [1, 2])
 def test_scales_lower_the_error_and_are_one_a_channel(shared):
     x, matrix, channels = inputs(width=128), torch.randn(64, 128), torch.arange(128) % (128 // shared)
-    seen, plain = Moments.of(x), loss(x, round_to_nearest(matrix, INT4).dequantize(), matrix)
-    searched = awq.search_scales(matrix, INT4, channels, seen.magnitudes, seen.hessian)
-    for scales in (searched, awq.balance_scales(matrix, INT4, channels, seen.energies)):
+    seen, plain = InputStats.of(x), loss(x, round_to_nearest(matrix, INT4).dequantize(), matrix)
+    searched = awq.search_scales(matrix, INT4, channels, seen.abs_sums, seen.hessian)
+    for scales in (searched, awq.balance_scales(matrix, INT4, channels, seen.square_sums)):
         assert len(scales) == 128 // shared
         assert (
             loss(x, round_to_nearest(matrix * scales[channels], INT4).dequantize() / scales[channels], matrix)
