@@ -84,9 +84,9 @@ def bytes_per_step(model: Any, batch_size: int) -> int:
     head = model.get_output_embeddings()
     shares = {id(parameter): 1.0 for parameter in model.parameters()}
     for site in sites(model):
-        if isinstance(site.module, torch.nn.Embedding) or "tower" in (site.caution or ""):
+        if isinstance(site.module, torch.nn.Embedding) or "tower" in (site.skip_reason or ""):
             shares[id(site.tensor)] = float(any(other.module is head for other in site.shared))
-        elif top_k and site.tensor.ndim == 3 and not site.obstacle:
+        elif top_k and site.tensor.ndim == 3 and not site.unsupported_reason:
             shares[id(site.tensor)] = 1 - (1 - top_k / site.tensor.shape[0]) ** batch_size
     return round(sum(stored_bytes(parameter) * shares[id(parameter)] for parameter in model.parameters()))
 

@@ -32,8 +32,8 @@ class Site:
     module: nn.Module
     parameter: str
     transposed: bool = False  # stored as [..., K, N]
-    obstacle: str | None = None  # why it cannot be quantized
-    caution: str | None = None  # why it is not, unless asked for
+    unsupported_reason: str | None = None  # why it cannot be quantized
+    skip_reason: str | None = None  # why it is not, unless asked for
     shared: list[Site] = field(default_factory=list, repr=False)  # the other places that hold the same tensor
 
     @property
@@ -49,13 +49,15 @@ def sites(model: nn.Module) -> list[Site]:
     """Every parameter of two or more axes, once for each name that it has."""
     modules = dict(model.named_modules(remove_duplicate=False))
     found = [site for path, module in modules.items() for site in own_sites(module, path)]
-    read, cautions = _read_by_ancestors(modules), _cautions(modules)
+    read, skip_reasons = _read_by_ancestors(modules), _skip_reasons(modules)
     holders = defaultdict(list)
     for site in found:
         path = site.name.rpartition(".")[0]
         if site.parameter == "weight" and path in read:
-            site.obstacle = site.obstacle or read[path]
-        site.caution = next((cautions[above] for above in lineage(site.name) if above in cautions), site.caution)
+            site.unsupported_reason = site.unsupported_reason or read[path]
+        site.skip_reason = next(
+            (skip_reasons[above] for above in lineage(site.name) if above in skip_reasons), site.skip_reason
+        )
         holders[id(site.tensor)].append(site)
     for site in found:
         site.shared = [other for other in holders[id(site.tensor)] if other is not site]
@@ -69,11 +71,13 @@ def own_sites(module: nn.Module, path: str = "") -> Iterator[Site]:
         if parameter.endswith("bias"):
             continue
         if nn.parameter.is_lazy(tensor):
-            yield Site(name, module, parameter, obstacle="a lazy module that has not run yet")
+            yield Site(name, module, parameter, unsupported_reason="a lazy module that has not run yet")
         elif tensor.ndim >= 2:
             transposed = _transposed(module, parameter)
-            obstacle = _unknown(module) if transposed is None else _obstacle(module, tensor)
-            yield Site(name, module, parameter, bool(transposed), obstacle, TABLE if is_table(module) else None)
+            unsupported_reason = _unknown(module) if transposed is None else _unsupported_reason(module, tensor)
+            yield Site(
+                name, module, parameter, bool(transposed), unsupported_reason, TABLE if is_table(module) else None
+            )
 
 
 def is_table(module: nn.Module) -> bool:
@@ -136,7 +140,7 @@ def _unknown(module: nn.Module) -> str:
     return f"{type(module).__name__} uses it in its own way, not as a linear layer"
 
 
-def _obstacle(module: nn.Module, tensor: Tensor) -> str | None:
+def _unsupported_reason(module: nn.Module, tensor: Tensor) -> str | None:
     if not tensor.numel():
         return "it is empty"
     if tensor.dtype == torch.float64 or tensor.is_complex():
@@ -164,17 +168,17 @@ def _fits(path: str, pattern: str) -> bool:
     return path.count(".") == pattern.count(".") and fnmatchcase(path, pattern)
 
 
-def _cautions(modules: dict[str, nn.Module]) -> dict[str, str]:
+def _skip_reasons(modules: dict[str, nn.Module]) -> dict[str, str]:
     """Modules and parameters that stay float by default, with all that is below them."""
-    cautions = dict.fromkeys(_towers(modules), "part of a vision or audio tower")
-    cautions |= dict.fromkeys(_kept_in_fp32(modules), "the model asks to keep it in float32")
+    skip_reasons = dict.fromkeys(_towers(modules), "part of a vision or audio tower")
+    skip_reasons |= dict.fromkeys(_kept_in_fp32(modules), "the model asks to keep it in float32")
     for path, module in modules.items():
         parent, _, name = path.rpartition(".")
         if families.ADAPTERS.fullmatch(name):
-            cautions[path] = "a LoRA adapter"
+            skip_reasons[path] = "a LoRA adapter"
         elif path and _is_router(name, module, modules[parent]):
-            cautions[path] = ROUTER
-    return cautions | dict.fromkeys(_heads(modules), HEAD)
+            skip_reasons[path] = ROUTER
+    return skip_reasons | dict.fromkeys(_heads(modules), HEAD)
 
 
 def _is_router(name: str, module: nn.Module, parent: nn.Module) -> bool:

@@ -96,7 +96,7 @@ def can_fuse(gate_up: QuantTensor, down: QuantTensor) -> bool:
 def swiglu_experts(x: Tensor, ids: Tensor, shares: Tensor, gate_up: QuantTensor, down: QuantTensor) -> Tensor:
     """`Kernel.swiglu_experts`, checked, for `[T, K]` tokens and two weights that `can_fuse`."""
     ids = _checked_ids(x, ids)
-    check_shares(x, ids, shares)
+    check_topk_weights(x, ids, shares)
     shares = shares.contiguous()
     if not is_dynamo_compiling():
         first, second = gate_up.plan, down.plan
@@ -119,7 +119,7 @@ def linear_backward(grad: Tensor, weight: QuantTensor) -> Tensor:
     return ops.linear_backward(grad, *_arguments(weight), weight.kernel)
 
 
-def check_shares(x: Tensor, ids: Tensor, shares: Tensor) -> None:
+def check_topk_weights(x: Tensor, ids: Tensor, shares: Tensor) -> None:
     if x.ndim != 2 or shares.shape != ids.shape or not shares.is_floating_point() or shares.device != x.device:
         raise RuntimeError(
             f"experts take [tokens, width] inputs, and a float routing weight on the same device for each id; got "

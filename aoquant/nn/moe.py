@@ -58,7 +58,7 @@ def forward(module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         and functional.can_fuse(first, down)
     ):
         return _as(functional.swiglu_experts(_for_weight(x, first), ids, shares, first, down), x.dtype)
-    functional.check_shares(x, ids, shares)
+    functional.check_topk_weights(x, ids, shares)
     choices = tuple(ids.shape)
     hidden = _project(x, ids, first, module, name).flatten(0, 1)
     hidden = activate(module, hidden)

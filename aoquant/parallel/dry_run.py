@@ -172,7 +172,7 @@ class Rehearsal:
             stand_in = partial(self._experts, path, twin, first.shape[1 + module.is_transposed])
         if stand_in:
             twin.forward = stand_in
-        elif any(not site.obstacle and not isinstance(module, nn.Linear) for site in own_sites(module)):
+        elif any(not site.unsupported_reason and not isinstance(module, nn.Linear) for site in own_sites(module)):
             raise TypeError(f"{path} keeps its matrices in its own way")
         for name, tensor in own_parameters(module).items():
             if stand_in and tensor is not None and tensor.ndim > 1 and not name.endswith("bias"):

@@ -22,7 +22,7 @@ from aoquant.parallel.cuts import Cut, HeadsCut
 from aoquant.parallel.dry_run import Fault, Rehearsal
 
 
-class Share:
+class RankPlan:
     """`cuts` says what to keep of each parameter that is split. Once they are in place, `connect` joins the ranks."""
 
     def __init__(self, model: Any, group: Any, ep_size: int = 1) -> None:

@@ -13,7 +13,7 @@ from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
 from aoquant.parallel import collectives
 from aoquant.parallel.cuts import Cut, HeadsCut, Orders
-from aoquant.parallel.rank_plan import Share
+from aoquant.parallel.rank_plan import RankPlan
 
 
 def shard(model: Any, device_mesh: Any, *, ep_size: int = 1) -> Any:
@@ -29,7 +29,7 @@ def shard(model: Any, device_mesh: Any, *, ep_size: int = 1) -> Any:
     Raises:
         ValueError: Before anything changes, for a model or a size that cannot work. It names those that can.
     """
-    share = Share(model, collectives.resolve(device_mesh), ep_size)
+    share = RankPlan(model, collectives.resolve(device_mesh), ep_size)
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) > 1 or model.device.type == "meta":
         where = " and ".join(sorted(map(str, devices)))

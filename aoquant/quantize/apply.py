@@ -79,7 +79,10 @@ def apply_quant(
     calibrating = _prepare(model, choices, work, method, samples)
 
     for choice in choices:
-        _record(choice.site, None if choice.reason == (choice.site.caution or choice.site.obstacle) else choice.reason)
+        _record(
+            choice.site,
+            None if choice.reason == (choice.site.skip_reason or choice.site.unsupported_reason) else choice.reason,
+        )
     for places, _ in work:
         for site in places:
             _record(site, _UNSPENT if budget else _UNFINISHED)
@@ -179,7 +182,9 @@ def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list
         if isinstance(choice.scheme, AOBaseConfig):
             if kernel:
                 raise ValueError("kernel= is for config strings: torchao's own configs run torchao's kernels")
-            if reason := next(filter(None, map(torchao_native.obstacle, (choice.site, *choice.site.shared))), None):
+            if reason := next(
+                filter(None, map(torchao_native.unsupported_reason, (choice.site, *choice.site.shared))), None
+            ):
                 choice.give_up(reason)
     pending = [(c.site, c.scheme) for c in choices if c.scheme and not _is_done(c.site, c.scheme, kernel)]
     checks.check_values([site for site, _ in pending if not _is_quantized(site)])
@@ -190,7 +195,7 @@ def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list
     for site, recipe in pending:
         kind = (id(recipe), site.tensor.shape, site.tensor.dtype, site.tensor.device)
         if isinstance(recipe, AOBaseConfig) and kind not in taken:
-            taken[kind] = torchao_native.rehearse(site, recipe)
+            taken[kind] = torchao_native.dry_run(site, recipe)
         if isinstance(recipe, Scheme) and kernel:
             checks.check_kernel(site, recipe, kernel)
         if taken.get(kind, True):
@@ -203,13 +208,13 @@ def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list
 
 def _is_done(site: Site, recipe: Recipe, kernel: str | None) -> bool:
     made_by = state_of(site.module).torchao_configs.get(site.parameter)
-    if torchao_native.is_stock(site.tensor) and made_by == repr(recipe):
+    if torchao_native.is_native(site.tensor) and made_by == repr(recipe):
         return True
     return checks.is_done(site, recipe) and kernel in (None, getattr(site.tensor, "kernel", None))
 
 
 def _is_quantized(site: Site) -> bool:
-    return isinstance(site.tensor, QuantTensor) or torchao_native.is_stock(site.tensor)
+    return isinstance(site.tensor, QuantTensor) or torchao_native.is_native(site.tensor)
 
 
 def _record(site: Site, reason: str | None) -> None:

@@ -10,7 +10,7 @@ from aoquant.models.structure import HEAD, Site, foreign_type, lineage, sites
 from aoquant.nn.tensor import QuantTensor
 from aoquant.quantize.report_view import Report, WeightReport
 from aoquant.quantize.rounding_error import rounding_error
-from aoquant.quantize.torchao_native import is_stock, stored_bytes
+from aoquant.quantize.torchao_native import is_native, stored_bytes
 
 _METHOD = "method {name}: {outcome}"
 
@@ -49,17 +49,17 @@ def _describe(site: Site, first_name: str, model: nn.Module, any_quantized: bool
         error = rounding_error(tensor)
         if method := state.methods.get(site.parameter):
             notes.append(_METHOD.format(**method))
-    elif is_stock(tensor):
+    elif is_native(tensor):
         config = state.torchao_configs.get(site.parameter, "a torchao config").partition("(")[0]
         kernel, notes = "torchao", [f"made by {config}: torchao's own tensor and kernels run it, not aoquant's"]
     if scheme is None:
         unexplained = "it was not among the weights chosen" if any_quantized else "the model is not quantized"
-        reason = state.skips.get(site.parameter) or site.caution or site.obstacle or unexplained
-    elif kernel and site.obstacle:
-        notes.append(f"it may fail to run: {site.obstacle}")
-    elif kernel and site.caution:
-        notes.append(f"float by default in apply_quant: {site.caution}")
-    if kernel and site.caution == HEAD and _was_tied(site, model):
+        reason = state.skips.get(site.parameter) or site.skip_reason or site.unsupported_reason or unexplained
+    elif kernel and site.unsupported_reason:
+        notes.append(f"it may fail to run: {site.unsupported_reason}")
+    elif kernel and site.skip_reason:
+        notes.append(f"float by default in apply_quant: {site.skip_reason}")
+    if kernel and site.skip_reason == HEAD and _was_tied(site, model):
         before = 0
         notes.append("it was tied to the embedding table, which stays float, so this copy adds memory")
     if first_name != site.name:

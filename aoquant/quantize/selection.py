@@ -45,14 +45,14 @@ def select(
     for pattern in listed(include):
         matched = _possible(names.matching(pattern, "include"), found, f"include pattern {pattern!r}")
         # A table has to be named: a pattern that also takes in ordinary layers is not asking for it.
-        broad = not all(found[name].caution for name in matched)
-        lifted |= {name for name in matched if not (broad and found[name].caution == TABLE)}
+        broad = not all(found[name].skip_reason for name in matched)
+        lifted |= {name for name in matched if not (broad and found[name].skip_reason == TABLE)}
     mapping = schemes if isinstance(schemes, Mapping) else {"*": schemes}
     keys = _assign(mapping, names, found, lifted)
     # A table takes the head that is tied to it along, since the pair saves memory only as one tensor.
-    for name in [name for name in lifted if found[name].caution == TABLE and name in keys]:
+    for name in [name for name in lifted if found[name].skip_reason == TABLE and name in keys]:
         for other in found[name].shared:
-            if other.caution in (HEAD, TABLE) and other.name not in lifted and keys.get(other.name, "*") == "*":
+            if other.skip_reason in (HEAD, TABLE) and other.name not in lifted and keys.get(other.name, "*") == "*":
                 keys[other.name] = keys[name]
                 lifted.add(other.name)
 
@@ -65,16 +65,16 @@ def select(
         reason: str | None
         if excluder is not None:
             reason = f"excluded by {excluder!r}"
-        elif site.caution and lifted.isdisjoint(aliases):
-            reason = site.caution
-        elif site.obstacle:
-            reason = site.obstacle
+        elif site.skip_reason and lifted.isdisjoint(aliases):
+            reason = site.skip_reason
+        elif site.unsupported_reason:
+            reason = site.unsupported_reason
         elif key is None:
             reason = "no pattern of the mapping matches it"
         else:
             reason = "the mapping gives it no scheme" if mapping[key] is None else None
         scheme = None if reason or key is None else mapping[key]
-        choices[name] = Choice(site, scheme, reason, unable=reason is not None and reason == site.obstacle)
+        choices[name] = Choice(site, scheme, reason, unable=reason is not None and reason == site.unsupported_reason)
     _settle_shared(choices, lifted)
     return list(choices.values())
 
@@ -100,10 +100,10 @@ def listed(patterns: Patterns) -> list[str]:
 
 def _possible(matched: set[str], found: dict[str, Site], what: str) -> set[str]:
     """Those of the matched parameters that can be quantized, which must be some."""
-    if possible := {name for name in matched if name in found and not found[name].obstacle}:
+    if possible := {name for name in matched if name in found and not found[name].unsupported_reason}:
         return possible
     name = min(matched, key=lambda name: (name not in found, name))
-    reason = found[name].obstacle if name in found else "it is not a matrix"
+    reason = found[name].unsupported_reason if name in found else "it is not a matrix"
     raise ValueError(f"{what} matches nothing that can be quantized. {name}: {reason}.")
 
 
@@ -117,7 +117,7 @@ def _assign(
         if key != "*" and mapping[key] is not None:
             matched = _possible(matched, found, f"mapping pattern {key!r}")
             # "lm_head" can only mean the head, but "mlp" is not asking for the router inside it.
-            if all(found[name].caution for name in matched):
+            if all(found[name].skip_reason for name in matched):
                 lifted |= matched
         free = [name for name in matched if name not in keys]
         if not free and key != "*" and any(mapping[keys[name]] != mapping[key] for name in matched):
@@ -137,7 +137,7 @@ def _settle_shared(choices: dict[str, Choice[Recipe]], lifted: set[str]) -> None
             if choice.scheme is None:
                 break
             theirs = choices[other.name].scheme
-            may_part = name in lifted and other.module is not choice.site.module and choice.site.caution != TABLE
+            may_part = name in lifted and other.module is not choice.site.module and choice.site.skip_reason != TABLE
             if other.name in staying and not may_part:
                 choice.scheme, choice.reason = None, f"tied to {other.name}, which stays float"
             elif theirs is not None and theirs != choice.scheme:

@@ -55,9 +55,9 @@ def _handler(module: nn.Module, config: SchemeConfig, *, parameter_name: str | N
     for site in found:
         if parameter_name not in (None, site.parameter):
             continue
-        if site.obstacle:
-            record_skip(module, site.parameter, site.obstacle)
-            warnings.warn(f"{site.name} stays float: {site.obstacle}", stacklevel=2)
+        if site.unsupported_reason:
+            record_skip(module, site.parameter, site.unsupported_reason)
+            warnings.warn(f"{site.name} stays float: {site.unsupported_reason}", stacklevel=2)
         elif not checks.is_done(site, scheme):
             chosen.append(site)
     checks.check_values(chosen)

@@ -14,11 +14,11 @@ from torchao.utils import TorchAOBaseTensor
 from aoquant.models.structure import Site, float_class, foreign_type
 
 
-def is_stock(tensor: Tensor) -> bool:
+def is_native(tensor: Tensor) -> bool:
     return isinstance(tensor, TorchAOBaseTensor) and foreign_type(tensor) is not None
 
 
-def obstacle(site: Site) -> str | None:
+def unsupported_reason(site: Site) -> str | None:
     """Why torchao's tensors cannot stand in for this matrix."""
     inside_attention = isinstance(site.module, nn.modules.linear.NonDynamicallyQuantizableLinear)
     if float_class(site.module).forward is nn.Linear.forward and not inside_attention:
@@ -38,7 +38,7 @@ def quantize(site: Site, config: AOBaseConfig) -> Tensor:
     return stand_in.weight
 
 
-def rehearse(site: Site, config: AOBaseConfig) -> bool:
+def dry_run(site: Site, config: AOBaseConfig) -> bool:
     """Whether torchao takes such a weight. Raises if it fails, or if what it makes cannot run on this device."""
     try:
         with torch.no_grad():
@@ -51,7 +51,7 @@ def rehearse(site: Site, config: AOBaseConfig) -> bool:
             f"torchao's {type(config).__name__} cannot run {site.name} ({list(site.tensor.shape)}, "
             f"{site.tensor.dtype}, {site.tensor.device}): {error}. A config string such as 'int8wo' runs everywhere."
         ) from error
-    return is_stock(weight)
+    return is_native(weight)
 
 
 def stored_bytes(tensor: Tensor) -> int:

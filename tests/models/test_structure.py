@@ -11,9 +11,9 @@ def meta(family, **config):
         return tiny(family, **config)
 
 
-def cautions(model):
-    found = (site for site in sites(model) if site.caution not in (None, TABLE))
-    return {site.name.removesuffix(".weight"): site.caution for site in found}
+def skip_reasons(model):
+    found = (site for site in sites(model) if site.skip_reason not in (None, TABLE))
+    return {site.name.removesuffix(".weight"): site.skip_reason for site in found}
 
 
 def holding(**children):
@@ -23,10 +23,10 @@ def holding(**children):
 @pytest.mark.parametrize("family", [*MOE_FAMILIES, "granitemoe", "jetmoe", "dbrx"])
 def test_routers_are_found_and_experts_are_not_taken_for_them(family):
     # Only a router has as few outputs as there are experts, and only a shared expert's gate has one.
-    found = [site for site in sites(meta(family)) if site.caution not in (HEAD, TABLE)]
+    found = [site for site in sites(meta(family)) if site.skip_reason not in (HEAD, TABLE)]
     routers = {site.name for site in found if site.tensor.ndim == 2 and len(site.tensor) in (1, 4)}
     assert routers
-    assert {site.name for site in found if site.caution} == routers
+    assert {site.name for site in found if site.skip_reason} == routers
 
 
 def test_a_gate_is_a_router_only_beside_experts():
@@ -38,13 +38,15 @@ def test_a_gate_is_a_router_only_beside_experts():
         unnamed=holding(gate=nn.Linear(8, 4), ffns=experts()),
         dense=holding(gate=nn.Linear(8, 16), up=nn.Linear(8, 16)),
     )
-    assert cautions(model) == {"named.gate": ROUTER, "unnamed.gate": ROUTER}
+    assert skip_reasons(model) == {"named.gate": ROUTER, "unnamed.gate": ROUTER}
 
 
 def test_the_head_of_a_hand_written_language_model():
     blocks = nn.ModuleList([nn.Linear(16, 50)])
-    assert cautions(holding(table=nn.Embedding(50, 16), blocks=blocks, output=nn.Linear(16, 50))) == {"output": HEAD}
-    assert cautions(holding(table=nn.Embedding(50, 16), blocks=blocks, output=nn.Linear(16, 16))) == {}
+    assert skip_reasons(holding(table=nn.Embedding(50, 16), blocks=blocks, output=nn.Linear(16, 50))) == {
+        "output": HEAD
+    }
+    assert skip_reasons(holding(table=nn.Embedding(50, 16), blocks=blocks, output=nn.Linear(16, 16))) == {}
 
 
 def test_task_heads_and_heads_inside_a_wrapper():
@@ -52,21 +54,21 @@ def test_task_heads_and_heads_inside_a_wrapper():
 
     with torch.device("meta"):
         config = meta("bert").config
-        assert cautions(transformers.BertForSequenceClassification(config)) == {"classifier": HEAD}
+        assert skip_reasons(transformers.BertForSequenceClassification(config)) == {"classifier": HEAD}
         wrapped = holding(inner=transformers.BertForMaskedLM(config))
-    assert cautions(wrapped) == {"inner.cls.predictions.decoder": HEAD}
+    assert skip_reasons(wrapped) == {"inner.cls.predictions.decoder": HEAD}
 
 
 def test_a_tower_stays_float_unless_it_is_the_model():
     model = meta("llava")
     for site in sites(model):
-        assert ("tower" in (site.caution or "")) == ("vision_tower" in site.name or "projector" in site.name)
-    assert cautions(holding(vision_model=model.model.vision_tower)) == {}
+        assert ("tower" in (site.skip_reason or "")) == ("vision_tower" in site.name or "projector" in site.name)
+    assert skip_reasons(holding(vision_model=model.model.vision_tower)) == {}
 
 
 def test_adapters_stay_float():
     layer = holding(base_layer=nn.Linear(8, 8), lora_A=holding(default=nn.Linear(8, 2)))
-    assert cautions(layer) == {"lora_A.default": "a LoRA adapter"}
+    assert skip_reasons(layer) == {"lora_A.default": "a LoRA adapter"}
 
 
 @pytest.mark.parametrize(("family", "transposed"), [("mixtral", False), ("gpt_oss", True), ("llama4_text", True)])
@@ -79,4 +81,4 @@ def test_a_convolution_that_is_called_conv1d_is_not_gpt2s():
     class Conv1D(nn.Conv1d):
         pass
 
-    assert [site.obstacle for site in sites(Conv1D(4, 4, 3))] == ["a convolution"]
+    assert [site.unsupported_reason for site in sites(Conv1D(4, 4, 3))] == ["a convolution"]

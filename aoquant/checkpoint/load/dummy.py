@@ -16,7 +16,7 @@ from aoquant.hub.model_config import read_config
 from aoquant.hub.repo import locate, require_config
 from aoquant.models import shapes
 from aoquant.nn import layer
-from aoquant.parallel.rank_plan import Share
+from aoquant.parallel.rank_plan import RankPlan
 from aoquant.quantize.apply import warn_of_gaps
 from aoquant.quantize.selection import require_some, select
 from aoquant.quantize.torchao_config import quantize
@@ -65,7 +65,7 @@ def random_model(
         warn_of_gaps(choices)
         chosen = {choice.site.name: choice.site for choice in choices if choice.scheme}
 
-    share = None if ep_size is None else Share(model, torch.distributed.group.WORLD, ep_size)
+    share = None if ep_size is None else RankPlan(model, torch.distributed.group.WORLD, ep_size)
     generator = torch.Generator(device).manual_seed(0)
     made: dict[int, Any] = {}
     for name, empty in list(model.named_parameters(remove_duplicate=False)):

@@ -30,7 +30,7 @@ from aoquant.formats import Format
 from aoquant.hub import file_stamps, limits, repo, thread_safety
 from aoquant.hub.tensor_files import CheckpointError, Files, open_paths
 from aoquant.models.state import update_state
-from aoquant.parallel.rank_plan import Share
+from aoquant.parallel.rank_plan import RankPlan
 from aoquant.quantize.apply import apply_quant, parse_recipes
 from aoquant.quantize.selection import Patterns
 from aoquant.utils import callbacks
@@ -137,7 +137,7 @@ class Quantizer(HfQuantizer):
         if isinstance(request, Request):
             request.plan = self.plan
             if request.ep_size is not None:
-                self.share = Share(self.model, dist.group.WORLD, request.ep_size)
+                self.share = RankPlan(self.model, dist.group.WORLD, request.ep_size)
                 self.plan.cuts = self.share.cuts
         if not isinstance(self.device_map, str):
             self.validate_environment(device_map=self.device_map)

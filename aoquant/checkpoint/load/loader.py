@@ -24,7 +24,7 @@ from aoquant.hub import file_stamps, limits, model_classes, repo, tensor_files, 
 from aoquant.hub.model_config import read_config
 from aoquant.hub.tensor_files import Files
 from aoquant.parallel import process_group
-from aoquant.parallel.rank_plan import Share
+from aoquant.parallel.rank_plan import RankPlan
 from aoquant.quantize.apply import parse_recipes
 from aoquant.quantize.selection import Patterns
 
@@ -195,7 +195,7 @@ def _check_split(model_class: Any, config: Any, trusted: bool, ep_size: int) -> 
     with torch.device("meta"):
         auto = hasattr(model_class, "from_config")
         model = model_class.from_config(config, trust_remote_code=trusted) if auto else model_class(config)
-    Share(model, torch.distributed.group.WORLD, ep_size)
+    RankPlan(model, torch.distributed.group.WORLD, ep_size)
 
 
 def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

@@ -54,11 +54,11 @@ class Plan:
             self._choose(schemes, exclude, include)
         self.quantized = {name for name, source in self.sources.items() if source.quantized} | self.schemes.keys()
         for name in sorted(self.quantized):
-            if obstacle := self.sites[name].obstacle if name in self.sites else "it is not a layer's weight":
-                self._leave_float(name, obstacle)
+            if reason := self.sites[name].unsupported_reason if name in self.sites else "it is not a layer's weight":
+                self._leave_float(name, reason)
         for name in (self.sites.keys() & self.sources.keys()) - self.quantized if survey.format else ():
             site = self.sites[name]
-            if not (site.caution or site.obstacle or any(schemes.values())):
+            if not (site.skip_reason or site.unsupported_reason or any(schemes.values())):
                 record_skip(site.module, site.parameter, "the checkpoint has it in float")
         self._settle_ties()
 
@@ -77,7 +77,7 @@ class Plan:
             site = choice.site
             if choice.scheme is not None:
                 self.schemes[site.name] = choice.scheme
-            elif choice.reason != (site.caution or site.obstacle):
+            elif choice.reason != (site.skip_reason or site.unsupported_reason):
                 record_skip(site.module, site.parameter, choice.reason)
 
     def _settle_ties(self) -> None:
@@ -88,7 +88,11 @@ class Plan:
             if not present or self.quantized.isdisjoint(pair):
                 continue
             alike = self.sources[present[0]].quantized or self.quantized.issuperset(pair)
-            if len(present) == 1 and alike and self.sites[pair[0]].obstacle is self.sites[pair[1]].obstacle is None:
+            if (
+                len(present) == 1
+                and alike
+                and self.sites[pair[0]].unsupported_reason is self.sites[pair[1]].unsupported_reason is None
+            ):
                 self.quantized -= {*pair} - {*present}  # they go on sharing one tensor
                 continue
             for name in pair:

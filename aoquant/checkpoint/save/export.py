@@ -82,7 +82,7 @@ class Export:
             } | self.carried.specs
             floats: list[str] = []
             for name, site in found.items():
-                linear = not is_table(site.module) and site.obstacle != CONVOLUTION and site.tensor.ndim < 4
+                linear = not is_table(site.module) and site.unsupported_reason != CONVOLUTION and site.tensor.ndim < 4
                 if linear and name not in contents.specs:
                     # transformers matches a skip list against its own names, and other engines against the file's.
                     floats += [*(module for row in self.names.modules(site) for module in row), name]

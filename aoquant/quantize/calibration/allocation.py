@@ -87,7 +87,8 @@ def find_groups(
     extra = [
         site.name
         for site in sites(model)
-        if not site.obstacle and (site.caution == HEAD or (site.caution == TABLE and site.module is embedding))
+        if not site.unsupported_reason
+        and (site.skip_reason == HEAD or (site.skip_reason == TABLE and site.module is embedding))
     ]
     choices = select(model, "auto", exclude=exclude, include=[*listed(include), *extra])
     require_some(choices)

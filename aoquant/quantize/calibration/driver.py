@@ -62,7 +62,7 @@ class Calibration:
 
     @torch.no_grad()
     def run(self, kernel: str | None) -> None:
-        cautions = {site.name: site.caution for site in sites(self.model)}
+        skips = {site.name: site.skip_reason for site in sites(self.model)}
         holders = Counter(id(tensor) for _, tensor in self.model.named_parameters(remove_duplicate=False))
         todo = {site.name: site for site in self.work if holders[id(site.tensor)] == 1}
         finished = self._resume()
@@ -82,7 +82,7 @@ class Calibration:
                 dtypes = {name: tensor.dtype for name, tensor in block.named_parameters() if holders[id(tensor)] == 1}
                 try:
                     fitting = BlockCalibrator(copy, self.method, schemes, self.probe, self.batches)
-                    fitting.run({name: cautions.get(f"{path}.{name}") for name in dtypes}, dtypes, self.float_batches)
+                    fitting.run({name: skips.get(f"{path}.{name}") for name in dtypes}, dtypes, self.float_batches)
                     result = self._result(block, own, fitting)
                     entry = self.journal and result.to_entry()
                     self._commit(block, own, result, kernel)

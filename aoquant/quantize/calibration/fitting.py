@@ -42,11 +42,11 @@ class BlockCalibrator:
         self._targets: dict[str, list[Tensor]] = defaultdict(list)
         self._importances: list[Tensor] = []  # for the experts, of each batch's tokens as they leave the float block
 
-    def run(self, cautions: Mapping[str, str | None], dtypes: Mapping[str, torch.dtype], floats: list[Batch]) -> None:
+    def run(self, skips: Mapping[str, str | None], dtypes: Mapping[str, torch.dtype], floats: list[Batch]) -> None:
         """Calibrate. For "best", `floats` are the float model's batches, which advance by one block."""
         if self.method == "best":
             self._record_float_targets(floats)
-            self._fold_scales(cautions, dtypes)
+            self._fold_scales(skips, dtypes)
             self._stats.clear()
             for path, stage in self._stages.items():
                 if self._matrices(stage):
@@ -55,7 +55,7 @@ class BlockCalibrator:
         else:
             self._gather(self._stages | self._others)
             if self.method == "awq":
-                self._fold_scales(cautions, dtypes)
+                self._fold_scales(skips, dtypes)
         for path, stage in (self._stages | self._others).items():
             if path in self._stats:
                 self._quantize(stage, self._stats.pop(path))
@@ -149,14 +149,14 @@ class BlockCalibrator:
                 self.batches[index].run(self.block)
         return correction.finish(None if factor else torch.cat([_out_by_in(site) for site in self._matrices(stage)]))
 
-    def _fold_scales(self, cautions: Mapping[str, str | None], dtypes: Mapping[str, torch.dtype]) -> None:
+    def _fold_scales(self, skips: Mapping[str, str | None], dtypes: Mapping[str, torch.dtype]) -> None:
         previous: list[str] = []
         for stage in self.dataflow.stages:
             path, layers, previous = stage[0], previous, stage
             readers = [site for site in self._sites(stage) if site.tensor.ndim == 2 or site.parameter != "down_proj"]
             chosen = [site for site in readers if site.name in self.schemes]
             # A layer that is to stay float, or is quantized already, stays as it is. Only a router is rescaled too.
-            if not chosen or not all(site in chosen or cautions.get(site.name) == ROUTER for site in readers):
+            if not chosen or not all(site in chosen or skips.get(site.name) == ROUTER for site in readers):
                 continue
             sources: dict[str, Site | None] = dict.fromkeys(self.dataflow.sources[path])
             sources = sources or {site.name.rpartition(".")[0]: site for site in reversed(self._matrices(layers))}

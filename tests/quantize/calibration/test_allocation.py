@@ -115,7 +115,7 @@ def test_a_model_made_in_inference_mode():
 
 def test_a_weight_that_the_text_never_reaches_is_not_taken_for_harmless():
     model = tiny("bert")
-    found = sensitivity.measure(model, [site for site in sites(model) if not site.caution], IDS)
+    found = sensitivity.measure(model, [site for site in sites(model) if not site.skip_reason], IDS)
     assert found["pooler.dense.weight"].cost(STRINGS["int4wo-32"]) > 0
 
 

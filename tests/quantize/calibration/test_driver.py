@@ -39,7 +39,7 @@ def notes(model):
 
 
 def first_block(model):
-    members = list(blocks.find(model, [site for site in sites(model) if not site.caution]).values())
+    members = list(blocks.find(model, [site for site in sites(model) if not site.skip_reason]).values())
     probe, batch = blocks.capture(model, members, [IDS[:1, :16], IDS[:4]])
     return blocks.working_copy(members[0], torch.device("cpu")), probe, batch
 
@@ -84,9 +84,11 @@ def test_folding_leaves_the_float_function_as_it_was(family, sources, method, mo
         block, probe, batch = first_block(lively(family))
         before, expected = copy.deepcopy(block.state_dict()), batch.run(block)
         found = sites(block)
-        schemes = {site.name: STRINGS["int4wo-32"] for site in found if not site.caution and not site.obstacle}
+        schemes = {
+            site.name: STRINGS["int4wo-32"] for site in found if not site.skip_reason and not site.unsupported_reason
+        }
         work = fitting.BlockCalibrator(block, method, schemes, probe, [batch])
-        work.run({site.name: site.caution for site in found}, dict.fromkeys(before, torch.bfloat16), [batch])
+        work.run({site.name: site.skip_reason for site in found}, dict.fromkeys(before, torch.bfloat16), [batch])
         torch.testing.assert_close(batch.run(block), expected, atol=2e-5, rtol=1e-4)
     floats = work.folded - schemes.keys()
     assert len(floats) == len(sources) and all(any(name.endswith(end) for name in floats) for end in sources)
