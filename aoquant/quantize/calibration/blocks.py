@@ -13,12 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aoquant.models import running
 from aoquant.models.structure import Site
+from aoquant.utils.compat.torch import grouped_mm, own_modules, tree_leaves, tree_map_only
+from aoquant.utils.compat.transformers import STORED_ATTENTION, STORED_EXPERTS
 
-_MATMULS = ("linear", "addmm", "matmul", "bmm", "baddbmm", "grouped_mm", "_grouped_mm", "scaled_dot_product_attention")
+_MATMULS = (
+    "linear",
+    "addmm",
+    "matmul",
+    "bmm",
+    "baddbmm",
+    "grouped_mm",
+    grouped_mm.__name__,
+    "scaled_dot_product_attention",
+)
 _USE_GPU = ContextVar("use_gpu", default=True)
 _ADVICE = "Leave out method= to use round-to-nearest."
 
@@ -93,7 +103,7 @@ def find(model: nn.Module, sites: Sequence[Site]) -> dict[str, nn.Module]:
     if not any(sizes.values()):
         raise ValueError(f"calibration goes through a list of blocks, and none holds the chosen weights. {_ADVICE}")
     path = max(sizes, key=sizes.__getitem__)
-    return {f"{path}.{name}": block for name, block in lists[path]._modules.items() if block is not None}
+    return {f"{path}.{name}": block for name, block in own_modules(lists[path]).items() if block is not None}
 
 
 def capture(model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -> list[Batch]:
@@ -131,10 +141,10 @@ def working_copy(block: nn.Module, device: torch.device) -> nn.Module:
     for module in clone.modules():
         # The copy has configs of its own. transformers' faster paths take only 16-bit numbers.
         settings = getattr(getattr(module, "config", None), "__dict__", {})
-        if "flash" in str(settings.get("_attn_implementation_internal")):
-            settings["_attn_implementation_internal"] = "sdpa"
-        if "_experts_implementation_internal" in settings:
-            settings["_experts_implementation_internal"] = "eager"
+        if "flash" in str(settings.get(STORED_ATTENTION)):
+            settings[STORED_ATTENTION] = "sdpa"
+        if STORED_EXPERTS in settings:
+            settings[STORED_EXPERTS] = "eager"
     return clone
 
 

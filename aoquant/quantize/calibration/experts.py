@@ -12,7 +12,7 @@ from torch import Tensor
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
-from aoquant.nn.moe import first_name
+from aoquant.nn.moe import activate, first_name
 from aoquant.quantize.calibration.methods import InputStats, choose_scales, quantize_stack
 
 _CHUNK = {"cpu": 1 << 23}  # elements of the experts that are solved side by side
@@ -95,7 +95,7 @@ def _hidden(module: Any, expert: int, inputs: Tensor) -> Tensor:
     outputs = inputs @ _stack(module, name)[expert].T
     if module.has_bias:
         outputs += getattr(module, f"{name}_bias")[expert]
-    return module._apply_gate(outputs) if module.has_gate else module.act_fn(outputs)
+    return activate(module, outputs)
 
 
 def _is_linear_in_up(module: Any) -> bool:
@@ -105,4 +105,4 @@ def _is_linear_in_up(module: Any) -> bool:
     size = _stack(module, "down_proj").shape[2]
     outputs = torch.randn(8, 2 * size, generator=torch.Generator().manual_seed(0), device="cpu").to(module.down_proj)
     scaled = torch.cat([outputs[:, :size], outputs[:, size:] * 4096], 1)
-    return torch.allclose(module._apply_gate(scaled), module._apply_gate(outputs) * 4096, rtol=1e-5, atol=0)
+    return torch.allclose(activate(module, scaled), activate(module, outputs) * 4096, rtol=1e-5, atol=0)

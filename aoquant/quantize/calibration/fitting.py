@@ -62,11 +62,11 @@ class BlockCalibrator:
         for path in self._experts:
             self._quantize_experts(path)
 
-    def _modules(self, paths: Iterable[str]) -> dict[str, nn.Module]:
+    def _submodules(self, paths: Iterable[str]) -> dict[str, nn.Module]:
         return {path: self.block.get_submodule(path) for path in paths}
 
     def _sites(self, paths: Sequence[str]) -> list[Site]:
-        return [site for path, module in self._modules(paths).items() for site in own_sites(module, path)]
+        return [site for path, module in self._submodules(paths).items() for site in own_sites(module, path)]
 
     def _pending(self, paths: Sequence[str]) -> list[Site]:
         return [site for site in self._sites(paths) if site.name in self.schemes]
@@ -95,7 +95,7 @@ class BlockCalibrator:
                 self._routings[path].append([_tokens(value).to(device, copy=True) for value in arguments[:3]])
 
         for batch in self.batches if stages or self._experts else ():
-            with hooked(self._modules([*stages, *self._experts]), before=keep):
+            with hooked(self._submodules([*stages, *self._experts]), before=keep):
                 batch.run(self.block)
 
     def _record_float_targets(self, floats: list[Batch]) -> None:
@@ -113,7 +113,7 @@ class BlockCalibrator:
 
         for index, batch in enumerate(floats):
             residual[:] = [_tokens(batch.states)]
-            with hooked(self._modules([*self._stages, *self.dataflow.residual_writers]), after=keep):
+            with hooked(self._submodules([*self._stages, *self.dataflow.residual_writers]), after=keep):
                 floats[index] = batch.after(self.block)
             if self._experts:
                 self._importances.append(_importance(_tokens(floats[index].states)))
@@ -145,7 +145,7 @@ class BlockCalibrator:
 
         for index in range(len(self.batches)):
             residual[:] = [_tokens(self.batches[index].states)]
-            with hooked(self._modules([path, *self.dataflow.residual_writers]), before=before, after=after):
+            with hooked(self._submodules([path, *self.dataflow.residual_writers]), before=before, after=after):
                 self.batches[index].run(self.block)
         return correction.finish(None if factor else torch.cat([_out_by_in(site) for site in self._matrices(stage)]))
 

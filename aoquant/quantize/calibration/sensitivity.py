@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
 from aoquant.models import running
 from aoquant.models.structure import Site
+from aoquant.utils.compat.torch import TorchDispatchMode, aten_grouped_mm
 
 _GROUP = 32  # the smallest group: errors within it are of one size, so it needs one number
 _CHUNK = 1 << 22  # elements taken to float32 at once
-_MATMULS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten._grouped_mm)
+_MATMULS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, aten_grouped_mm)
 
 
 class Sensitivity:

@@ -123,7 +123,6 @@ def test_no_private_name_of_another_library_is_used_elsewhere():
     ours, known = {name for source in sources.values() for name in defined_names(source)} | PUBLIC, compat_names()
     ours -= known - {"_apply"}  # which a quantized layer overrides
     found = {(file, name) for file, source in sources.items() for name in private_names(source, known)}
-    found = {(file, name) for file, name in found if not file.startswith("quantize/calibration/")}
     assert sorted((file, name) for file, name in found if name not in ours) == []
 
 
