@@ -20,10 +20,12 @@ from aoquant.engine.request import Request
 from aoquant.engine.settings import TYPE_IDS
 from aoquant.models import generate_state
 from aoquant.models.running import context_limit
+from aoquant.utils.compat.torch import is_compiled
+from aoquant.utils.compat.transformers import IS_USER_DEFINED, LOOP_STEPS, pad_token_tensor
 
 _CACHE_NAMES = ("cache", "past_key_values")  # by version of transformers
 _READ_ELSEWHERE = (*_CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer")
-_STEPS_OF_THE_LOOP = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+_STEPS_OF_THE_LOOP = ("prepare_inputs_for_generation", *LOOP_STEPS)
 _HOST = ", and the arguments need the host at each token"
 
 
@@ -91,7 +93,7 @@ def sample(
 
 def _why_not(model: Any, config: Any, inputs: Mapping[str, Any]) -> str | None:
     """What the call asks for, or was done to this one model, that the engine would not honour."""
-    if model._compiled_call_impl or hasattr(vars(model).get("forward"), "_torchdynamo_orig_callable"):
+    if is_compiled(model):
         return "the model is compiled"
     if config.is_assistant:
         return "the model is an assistant"
@@ -99,7 +101,7 @@ def _why_not(model: Any, config: Any, inputs: Mapping[str, Any]) -> str | None:
         name = "cache_implementation" if config.cache_implementation else "use_cache"
         return f"the call has {name}={getattr(config, name)!r}"
     cache = next((inputs[name] for name in _CACHE_NAMES if name in inputs), None)
-    if getattr(cache, "_is_user_defined", False):
+    if getattr(cache, IS_USER_DEFINED, False):
         return "the call passes a KV cache"
     if type(cache) is not DynamicCache:
         return f"{type(model).__name__} has its own kind of cache"
@@ -160,7 +162,7 @@ def _prompts(input_ids: Tensor, inputs: Mapping[str, Any], vocabulary: int) -> t
 
 
 def _pad(config: Any, criteria: Any) -> int:
-    pad = config._pad_token_tensor
+    pad = pad_token_tensor(config)
     if pad is not None and pad.numel() == 1:
         return int(pad)
     if any(hasattr(criterion, "eos_token_id") for criterion in criteria):

@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from aoquant.engine.driver import HostRules
 from aoquant.engine.request import Sampling
 from aoquant.engine.settings import HOST_OPTIONS, Settings
+from aoquant.utils.compat.transformers import get_logits_processor, get_stopping_criteria, prepare_special_tokens
 
 # The processors that the engine's sampler stands in for, in its order, each with its field of `Sampling`.
 _ON_DEVICE: dict[type, str | None] = {
@@ -40,9 +41,9 @@ def host_rules(model: Any, options: Mapping[str, Any], wanted: Settings, ids: Te
     vars(config).update(values, repetition_penalty=sampling.repetition_penalty)
     if isinstance(config.watermarking_config, dict):
         config.watermarking_config = transformers.WatermarkingConfig.from_dict(config.watermarking_config)
-    model._prepare_special_tokens(config, True, device=device)
+    prepare_special_tokens(model)(config, True, device=device)
     mask = torch.arange(length, device=device) >= torch.tensor(starts, device=device)[:, None]
-    processors = model._get_logits_processor(
+    processors = get_logits_processor(model)(
         generation_config=config,
         input_ids_seq_length=length,
         encoder_input_ids=ids[:: config.num_return_sequences].to(device),
@@ -53,7 +54,7 @@ def host_rules(model: Any, options: Mapping[str, Any], wanted: Settings, ids: Te
         negative_prompt_ids=options.get("negative_prompt_ids"),
         negative_prompt_attention_mask=options.get("negative_prompt_attention_mask"),
     )
-    criteria = model._get_stopping_criteria(config, options.get("stopping_criteria", []), options.get("tokenizer"))
+    criteria = get_stopping_criteria(model)(config, options.get("stopping_criteria", []), options.get("tokenizer"))
     kept = [
         bool(options.get("return_dict_in_generate") and options.get(name))
         for name in ("output_scores", "output_logits")

@@ -148,9 +148,12 @@ def alone_in_a_graph(group, device):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "all_reduce", all_reduce)
+        decoder.generate(tokens(1), max_new_tokens=6, eos_token_id=[])
+        assert any(capturing)
+        capturing.clear()
         out = decoder.generate(tokens(1), max_new_tokens=6, eos_token_id=[])
-    assert decoder.path in (("fused", "captured") if on_gpu else ("plain",)), decoder.reason
-    assert sum(capturing) == 2 * 2 * (1 if on_gpu else 6)  # two sums in each of two layers, recorded once
+    assert decoder.path == ("fused" if on_gpu else "paged"), decoder.reason
+    assert len(capturing) == (0 if on_gpu else 2 * 2 * 6)  # two sums in each of two layers, which a graph replays
     # Rounding may tip a near tie, so each token need only be about the whole model's best.
     logits = outputs(whole, out[:, :-1])[0, -6:].float()
     assert (logits.amax(1) - logits.gather(1, out[0, -6:, None])[:, 0] <= 0.1 * logits.std()).all()

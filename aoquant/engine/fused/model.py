@@ -5,8 +5,6 @@ norm + q, k, v  ─▶  RoPE + KV cache + attention  ─▶  o + residual  ─�
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
@@ -61,9 +59,7 @@ class FusedModel:
     def __init__(self, spec: ModelSpec, cache: KvCache) -> None:
         self._spec, self._attention, route = spec, PagedAttention(spec.norm.weight), MoeRoute(spec.device)
         self._layers = [_Layer(layer, index * cache.layer_stride, route) for index, layer in enumerate(spec.layers)]
-        # For a few ids indexing is several times faster than torch's embedding kernel, which takes them in turn.
-        plain = type(spec.embed.weight) is nn.Parameter and spec.embed.max_norm is None
-        self._embed: Callable[[Tensor], Tensor] = spec.embed.weight.__getitem__ if plain else spec.embed
+        self._plain_table = type(spec.embed.weight) is nn.Parameter and spec.embed.max_norm is None
         stacks = [
             each for layer in spec.layers if isinstance(layer.mlp, Moe) for each in layer.mlp.experts.parameters()
         ]
@@ -74,7 +70,9 @@ class FusedModel:
 
     def __call__(self, inputs: Inputs) -> Tensor:
         """The final norm's output for the rows that want logits. Calling it twice does no harm."""
-        residual = Residual(self._embed(inputs.ids).contiguous())
+        # torch's embedding kernel takes a few ids in turn, so from two of them indexing is faster.
+        embed, ids = self._spec.embed, inputs.ids
+        residual = Residual((embed.weight[ids] if self._plain_table and len(ids) > 1 else embed(ids)).contiguous())
         for layer in self._layers:
             residual, qkv = layer.qkv.after_norm(residual, layer.spec.attention_norm)
             if inputs.tiles is None:

@@ -17,14 +17,17 @@ from torch import Tensor
 
 from aoquant.models import generate_state
 from aoquant.models.state import state_of
+from aoquant.utils.compat import patch
+from aoquant.utils.compat.torch import APPLY
+from aoquant.utils.compat.transformers import SAMPLE
 
 
 @functools.cache
 def wrap_generate() -> None:
-    mixin: Any = transformers.GenerationMixin
-    mixin.generate = _noting_other_loops(mixin.generate)
-    mixin._sample = _on_engine(mixin._sample)
-    transformers.PreTrainedModel._apply = _apply  # type: ignore[method-assign, assignment]
+    consequence = "model.generate runs in transformers' own, slower loop"
+    patch(transformers.GenerationMixin, "generate", _noting_other_loops, consequence)
+    patch(transformers.GenerationMixin, SAMPLE, _on_engine, consequence)
+    patch(transformers.PreTrainedModel, APPLY, _dropping_engines, "a moved model's old weights are freed late")
 
 
 def _noting_other_loops(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,7 +47,7 @@ def _noting_other_loops(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _on_engine(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
-    def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (wanted := state_of(self).fast_generate) is None or torch.compiler.is_compiling():
             return original(self, *args, **kwargs)
         if wanted:
@@ -59,14 +62,18 @@ def _on_engine(original: Callable[..., Any]) -> Callable[..., Any]:
         generate_state.record_loop(self, generate_state.OWN_LOOP, reason)
         return original(self, *args, **kwargs)
 
-    return _sample
+    return sample
 
 
-def _apply(self: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-    """What `.to()` and its kin call. A move to where the model is already keeps the engine, whose graphs are dear."""
-    if generate_state.engine_owners(self):
-        probe = torch.zeros(1, dtype=self.dtype, device=self.device)
-        if fn(probe) is not probe:
-            generate_state.drop_engines(self)
-    parent: Any = super(transformers.PreTrainedModel, self)
-    return parent._apply(fn, *args, **kwargs)
+def _dropping_engines(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def apply(self: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        # A move to where the model is already keeps the engine, whose graphs are dear.
+        if generate_state.engine_owners(self):
+            probe = torch.zeros(1, dtype=self.dtype, device=self.device)
+            if fn(probe) is not probe:
+                generate_state.drop_engines(self)
+        # Not `original`, which is torch's: that would pass over the bases that a model lists after this one.
+        return getattr(super(transformers.PreTrainedModel, self), APPLY)(fn, *args, **kwargs)
+
+    return apply

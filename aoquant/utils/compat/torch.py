@@ -44,12 +44,18 @@ non_persistent_buffers, hook_tables = (
 )
 GLOBAL_HOOK_TABLES = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
 MODULES, ORIGINAL_MODULE = "_modules", "_orig_mod"  # the second is in torch.compile's wrapper
+APPLY = "_apply"  # what `Module.to` and its kin call
 DDP_BROADCAST = "_sync_params_and_buffers"  # in torch.distributed.utils
 
 
 def own_parameters(module: Any) -> dict[str, Any]:
     """A module's table of parameters. torch.compile traces this, and it is quicker than `Module.__getattr__`."""
     return module._parameters
+
+
+def is_compiled(module: Any) -> bool:
+    """Whether `module.compile()` was called, or its forward was replaced by a compiled one."""
+    return bool(module._compiled_call_impl) or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
 
 
 def is_watched() -> bool:

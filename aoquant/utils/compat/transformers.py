@@ -17,6 +17,11 @@ can_compile_fullgraph = attrgetter("_can_compile_fullgraph")
 KEEP_IN_FP32 = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 WEIGHT_CONVERSIONS, HAS_ADAPTERS = "_weight_conversions", "_hf_peft_config_loaded"
 FINALIZE_LOADING, PREPARE_POSITION_IDS = "_finalize_model_loading", "_prepare_position_ids_for_generation"
+SAMPLE, LOOP_STEPS = "_sample", ("_update_model_kwargs_for_generation", "_prefill")  # generate's loop, and its parts
+prepare_special_tokens = attrgetter("_prepare_special_tokens")
+get_logits_processor, get_stopping_criteria = attrgetter("_get_logits_processor"), attrgetter("_get_stopping_criteria")
+# Of the generation config and the KV cache that `generate` has prepared
+pad_token_tensor, IS_USER_DEFINED = attrgetter("_pad_token_tensor"), "_is_user_defined"
 # Of a module
 IS_INITIALIZED, APPLY_POST_EXPERT_NORM, APPLY_GATE = "_is_hf_initialized", "_apply_post_expert_norm", "_apply_gate"
 ACCELERATE_HOOK, ACCELERATE_FORWARD = "_hf_hook", "_old_forward"

@@ -45,7 +45,8 @@ OWNERS = {
         _can_compile_fullgraph _keep_in_fp32_modules _keep_in_fp32_modules_strict _finalize_model_loading
         _prepare_position_ids_for_generation _hf_peft_config_loaded lm_head._is_hf_initialized
         config._attn_implementation config._attn_implementation_internal config._experts_implementation
-        config._experts_implementation_internal config._dict_from_json_file""",
+        config._experts_implementation_internal config._dict_from_json_file _compiled_call_impl _sample _prefill
+        _update_model_kwargs_for_generation _prepare_special_tokens _get_logits_processor _get_stopping_criteria""",
     ),
     "experts": (lambda: tiny("mixtral").model.layers[0].mlp.experts, "_apply_gate"),
     "moe": (lambda: pytest.importorskip("transformers.integrations.moe"), "_default_apply_gate"),
@@ -60,6 +61,9 @@ MENTIONS = {
     "_weight_conversions": ("transformers", "core_model_loading.py"),
     "_commit_hash": ("transformers", "configuration_utils.py"),
     "_apply_post_expert_norm": ("transformers", "integrations/moe.py"),
+    "_torchdynamo_orig_callable": ("torch", "_dynamo/eval_frame.py"),
+    "_pad_token_tensor": ("transformers", "generation/utils.py"),
+    "_is_user_defined": ("transformers", "generation/utils.py"),
     "_hf_hook": ("accelerate", "hooks.py"),
     "_old_forward": ("accelerate", "hooks.py"),
 }
