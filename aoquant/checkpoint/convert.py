@@ -1,4 +1,4 @@
-"""From one checkpoint to another, with no more than one shard and one layer in memory unless it calibrates."""
+"""`convert`: one checkpoint to another, with at most one shard and one layer in memory unless it calibrates."""
 
 from __future__ import annotations
 
@@ -51,16 +51,16 @@ def convert(
     max_shard_size: int | str = saver.SHARD_SIZE,
     **options: Any,
 ) -> tuple[dict[str, Spec], list[str]]:
-    """Write what `load` and then `save` would. Returns what is quantized, and remarks. `options` are `load`'s."""
+    """Write what `load` and then `save` would. Returns the weights' specs, and notes. `options` are `load`'s."""
     destination = output_path(folder)
     require_other_folder(destination, name)
     saver.check_folder(destination, {}, 0)
     format, max_shard_size = formats.written_name(format), parse_size(max_shard_size)
-    whole = calibrated.needs_float_model(torchao_config, method, calibration)
-    items = data.read(calibration)
+    calibrates = calibrated.needs_float_model(torchao_config, method, calibration)
+    samples = data.read(calibration)
     if not (budget := parse_budget(torchao_config)):
-        contents, notes = _streamed(name, torchao_config, exclude, include, device, options)
-    if whole:
+        contents, notes = _lazy_contents(name, torchao_config, exclude, include, device, options)
+    if calibrates:
         choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include}
         # What the format cannot hold is refused before the long part.
         if budget:
@@ -68,8 +68,8 @@ def convert(
         else:
             saver.check_folder(destination, saver.companions(contents.source), Export(contents, format).nbytes)
         with blocks.using_gpu(device != "cpu"):
-            plain = partial(loader.load, name, **options)
-            model = calibrated.load_and_apply(plain, torchao_config, items, device, move=False, **choices)
+            load_float = partial(loader.load, name, **options)
+            model = calibrated.load_and_apply(load_float, torchao_config, samples, device, move=False, **choices)
         contents, notes = (
             saver.contents_of(model, source=folder_of(model)),
             [*report(model).notes, *uncalibrated(model)],
@@ -86,7 +86,7 @@ def _check_budget(
     saver.check_folder(destination, saver.companions(folder_of(model)), size)
 
 
-def _streamed(
+def _lazy_contents(
     name: str | os.PathLike[str],
     torchao_config: str | None,
     exclude: list[str] | None,

@@ -181,7 +181,7 @@ def _gigabytes(count: int | None) -> str:
 
 
 def _table(rows: list[Row]) -> list[str]:
-    """Speedup compares decode speed with the first config's, at the same sizes."""
+    """The summary table. Its speedup compares decode throughput with the first config's, at the same sizes."""
     sizes, speed = ("batch_size", "input_len", "output_len"), "median_decode_throughput"
     lines = [["config", "batch", "input", "output", "prefill token/s", "decode token/s", "speedup"]]
     lines[0] += ["weights GB", "peak GB", "bandwidth"]

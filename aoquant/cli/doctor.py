@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _PACKAGES = ("torch", "torchao", "transformers", "accelerate", "safetensors", "cuda-bindings")
 _SCHEMES = list(dict.fromkeys(STRINGS.values()))
-_WIDTH = 512
+_FEATURES = 512
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,11 +74,11 @@ def _spec(scheme: Scheme) -> Spec:
     from aoquant.core.rounding import round_to_nearest
     from aoquant.core.spec import Spec
 
-    return Spec.of(round_to_nearest(torch.ones(_WIDTH, _WIDTH, dtype=torch.bfloat16), scheme))
+    return Spec.of(round_to_nearest(torch.ones(_FEATURES, _FEATURES, dtype=torch.bfloat16), scheme))
 
 
 def _show_kernels(device: torch.device) -> list[str]:
-    """Print the kernels in order of preference, and return those that fail their trial."""
+    """Print the kernels in order of preference, and return those that fail their self-test."""
     import torch
 
     from aoquant import kernels
@@ -86,24 +86,24 @@ def _show_kernels(device: torch.device) -> list[str]:
     specs = {scheme: _spec(scheme) for scheme in _SCHEMES}
     failed = []
     for name, kernel in kernels.KERNELS.items():
-        verdicts = _grouped({s: kernels.objection(kernel, spec, device, torch.bfloat16) for s, spec in specs.items()})
+        reasons = _grouped({s: kernels.objection(kernel, spec, device, torch.bfloat16) for s, spec in specs.items()})
         lines = []
-        if runs := verdicts.pop(None, None):
-            fault = _trial(kernel, runs[0], device)
-            lines.append(f"FAILED at {runs[0]}: {fault}" if fault else f"runs {_listed(runs)}")
-            failed += [f"{name} on {device}"] if fault else []
+        if runs := reasons.pop(None, None):
+            failure = _self_test(kernel, runs[0], device)
+            lines.append(f"FAILED at {runs[0]}: {failure}" if failure else f"runs {_listed(runs)}")
+            failed += [f"{name} on {device}"] if failure else []
             caveats = _grouped({scheme: kernel.caveat(specs[scheme], device, torch.bfloat16) for scheme in runs})
             lines += [f"for {_listed(schemes)}: {caveat}" for caveat, schemes in caveats.items() if caveat]
-        for reason, schemes in verdicts.items():
+        for reason, schemes in reasons.items():
             lines.append(f"cannot run{'' if schemes == _SCHEMES else ' ' + _listed(schemes)}: {reason}")
         print(f"  {name:<12}" + f"\n{'':<14}".join(lines), flush=True)
     return failed
 
 
-def _grouped(remarks: dict[Scheme, str | None]) -> dict[str | None, list[Scheme]]:
+def _grouped(reasons: dict[Scheme, str | None]) -> dict[str | None, list[Scheme]]:
     groups = defaultdict(list)
-    for scheme, remark in remarks.items():
-        groups[remark].append(scheme)
+    for scheme, reason in reasons.items():
+        groups[reason].append(scheme)
     return groups
 
 
@@ -111,14 +111,14 @@ def _listed(schemes: list[Scheme]) -> str:
     return "every string" if schemes == _SCHEMES else ", ".join(map(str, schemes))
 
 
-def _trial(kernel: Kernel, scheme: Scheme, device: torch.device) -> str | None:
+def _self_test(kernel: Kernel, scheme: Scheme, device: torch.device) -> str | None:
     """What goes wrong when the kernel multiplies a random matrix, or None."""
     import torch
 
     from aoquant.core.rounding import round_to_nearest
     from aoquant.core.spec import Spec
 
-    values = torch.randn(_WIDTH + 1, _WIDTH, generator=torch.Generator().manual_seed(0)).bfloat16()
+    values = torch.randn(_FEATURES + 1, _FEATURES, generator=torch.Generator().manual_seed(0)).bfloat16()
     x, weight = values[:1], round_to_nearest(values[1:], scheme)
     try:
         packed = kernel.pack(weight.to(device))
@@ -127,6 +127,6 @@ def _trial(kernel: Kernel, scheme: Scheme, device: torch.device) -> str | None:
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     expected = x.double() @ weight.dequantize(torch.float64).T
-    distance = float((found - expected).norm() / expected.norm())
+    rel_error = float((found - expected).norm() / expected.norm())
     # Rounding to bf16 costs about 0.3%, and rounding the activations to fp8 about 3%.
-    return None if distance < (0.06 if scheme.activation else 0.015) else f"the result is off by {distance:.1%}"
+    return None if rel_error < (0.06 if scheme.activation else 0.015) else f"the result is off by {rel_error:.1%}"

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--pooling", metavar="MODE", help="mean, cls, lasttoken, max, weightedmean or mean_sqrt_len_tokens")
     add("--normalize", action=argparse.BooleanOptionalAction, help="scale each vector to length 1")
-    add("--max-length", type=options.number(int, 1), metavar="N", help="cut longer texts to N tokens")
+    add("--max-length", type=options.number(int, 1), metavar="N", help="truncate longer texts to N tokens")
     add("--batch-size", type=options.number(int, 1), default=32, metavar="N", help="texts at a time (default: 32)")
 
 
@@ -76,7 +76,7 @@ def _check_output(name: str, source: str) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device, which is written to and must not be replaced."""
+    """Whether it is a pipe or a device, which is written to and must not be replaced."""
     return path.exists() and not path.is_file()
 
 

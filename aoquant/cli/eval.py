@@ -1,4 +1,4 @@
-"""`aoquant eval`: a row of quality figures for each config string."""
+"""`aoquant eval`: a row of quality metrics for each config string."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
 
 @contextmanager
 def _rereadable(name: str) -> Iterator[Path]:
-    """Each string reads the text anew, which a pipe does not allow."""
+    """A regular file with the text. Each config reads it anew, which a pipe does not allow."""
     path = Path(name).expanduser()
     if name != "-" and path.is_file():
         yield path
@@ -84,7 +84,7 @@ def _results(args: argparse.Namespace, text: windows.TextFile) -> Iterator[tuple
     if not calibrated and (args.method != "rtn" or args.calibration):
         raise ValueError("--method needs a --torchao-config, and --calibration needs a --method or a budget.")
     if args.calibration == args.text:
-        warnings.warn("the text that is scored is also the calibration text, which flatters the figures.", stacklevel=2)
+        warnings.warn("the text that is scored is also the calibration text, which flatters the metrics.", stacklevel=2)
     method = {"method": args.method, "calibration": data.read(args.calibration)}
     folder = locate(args.model, code=args.trust_remote_code, revision=args.revision)
     tokenizer = load_tokenizer(args.model, folder, args.trust_remote_code)
@@ -101,16 +101,16 @@ def _results(args: argparse.Namespace, text: windows.TextFile) -> Iterator[tuple
             "--torchao-config, or as --reference to measure a quantized checkpoint."
         )
     for string in strings:
-        alone = string is None and not args.reference
+        is_reference = string is None and not args.reference
         own = settings | (method if string in calibrated else {})
-        model = reference if alone else load(args.model, torchao_config=string, **own)
+        model = reference if is_reference else load(args.model, torchao_config=string, **own)
         found = report(model)
         if found.coverage:
             options.show_model(model, args)
-        if alone and len(strings) > 1 and not running.predicts_tokens(model):
-            continue  # an embedding model has no figure of its own
+        if is_reference and len(strings) > 1 and not running.predicts_tokens(model):
+            continue  # an embedding model has no metric without a reference
         choices: dict[str, Any] = {"tokenizer": tokenizer, "window": args.window, "limit": args.limit}
-        result = evaluate(model, text, reference=None if alone else reference, **choices)
+        result = evaluate(model, text, reference=None if is_reference else reference, **choices)
         del model
         yield string or ("as saved" if found.coverage else "none"), found.bytes_after, result
 

@@ -57,7 +57,8 @@ def _answer(args: argparse.Namespace, prompt: str) -> None:
     folder = locate(args.model, code=args.trust_remote_code, revision=args.revision)
     tokenizer = load_tokenizer(args.model, folder, args.trust_remote_code)
     ids = encode_prompt(tokenizer, prompt, system=args.system, raw=args.raw)
-    most = min(args.max_new_tokens, room_to_answer(folder, len(ids), args.trust_remote_code) or args.max_new_tokens)
+    room = room_to_answer(folder, len(ids), args.trust_remote_code)
+    max_tokens = min(args.max_new_tokens, room or args.max_new_tokens)
     model = load(args.model, **load_options)
     options.show_model(model, args)
 
@@ -66,18 +67,18 @@ def _answer(args: argparse.Namespace, prompt: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     start = time.perf_counter()
-    count, ended, how = stream_answer(model, tokenizer, ids, most, args.enable_torch_compile, **_sampling(args))
+    count, ended, how = stream_answer(model, tokenizer, ids, max_tokens, args.enable_torch_compile, **_sampling(args))
     seconds = time.perf_counter() - start
-    limit = "--max-new-tokens" if most == args.max_new_tokens else "the model's length limit"
+    limit = "--max-new-tokens" if max_tokens == args.max_new_tokens else "the model's length limit"
     cut = "" if ended else f", stopped by {limit}"
     print(f"{count} token{'s' * (count != 1)} in {seconds:.1f} s{cut} ({how})", file=sys.stderr)
 
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:
-    """Only what was asked for, so that the model's own settings stand otherwise."""
-    asked = {name: value for name in ("temperature", "top_k", "top_p") if (value := getattr(args, name)) is not None}
+    """The sampling parameters that flags gave. The model's generation config supplies the rest."""
+    params = {name: value for name in ("temperature", "top_k", "top_p") if (value := getattr(args, name)) is not None}
     if args.temperature == 0:
-        asked = {"do_sample": False, "temperature": None, "top_k": None, "top_p": None}
-    elif asked:
-        asked["do_sample"] = True
-    return asked | ({} if args.repetition_penalty is None else {"repetition_penalty": args.repetition_penalty})
+        params = {"do_sample": False, "temperature": None, "top_k": None, "top_p": None}
+    elif params:
+        params["do_sample"] = True
+    return params | ({} if args.repetition_penalty is None else {"repetition_penalty": args.repetition_penalty})

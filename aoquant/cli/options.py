@@ -116,14 +116,14 @@ READING: dict[str, dict[str, Any]] = {
 }
 
 
-def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type: an `int` or a `float` from `least` to `most`."""
+def number(kind: type, minimum: float, maximum: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type: an `int` or a `float` from `minimum` to `maximum`."""
 
     def parse(text: str) -> Any:
         with contextlib.suppress(ValueError, OverflowError):
-            if math.isfinite(value := kind(text)) and least <= value <= most:
+            if math.isfinite(value := kind(text)) and minimum <= value <= maximum:
                 return value
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise argparse.ArgumentTypeError(f"{text!r:.60} is not a {'whole ' * (kind is int)}number {bounds}")
 
     return parse

@@ -1,4 +1,4 @@
-"""Running a command as several processes on this machine, which all end when one of them fails or the command does."""
+"""The rank launcher: a command as several local processes, which all end when one fails or the command does."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from aoquant.cli import options
 
 Work = Callable[..., None]
 _FAILED, _PIPE_CLOSED = 70, 71  # a rank's exit statuses, apart from those that Python gives a crash
-_GRACE = 0.2  # seconds for a rank that was killed to be seen, after another has noticed
+_GRACE_SECONDS = 0.2  # seconds for a rank that was killed to be seen, after another has noticed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, size = parser.add_argument_group("parallelism").add_argument, options.number(int, 1, 64)
-    add("--tp-size", "--tp", type=size, default=1, metavar="N", help="split the weights across N processes")
-    add("--ep-size", type=size, default=1, metavar="N", help="deal the experts into N sets, instead of splitting each")
+    add("--tp-size", "--tp", type=size, default=1, metavar="N", help="tensor parallelism across N processes")
+    add("--ep-size", type=size, default=1, metavar="N", help="expert parallelism: N groups of whole experts")
 
 
 def run(work: Work, args: argparse.Namespace, *inputs: Any) -> None:
@@ -48,12 +48,12 @@ def run(work: Work, args: argparse.Namespace, *inputs: Any) -> None:
         _watch([_start(rank, args.tp_size, folder, stack) for rank in range(args.tp_size)], folder)
 
 
-def _start(rank: int, size: int, folder: Path, stack: contextlib.ExitStack) -> subprocess.Popen[bytes]:
+def _start(rank: int, world_size: int, folder: Path, stack: contextlib.ExitStack) -> subprocess.Popen[bytes]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     loopback = "lo0" if sys.platform == "darwin" else "lo"  # the ranks' sockets are for this machine alone
-    env = {"OMP_NUM_THREADS": str(max(1, cores // size)), "GLOO_SOCKET_IFNAME": loopback}
+    env = {"OMP_NUM_THREADS": str(max(1, cores // world_size)), "GLOO_SOCKET_IFNAME": loopback}
     env |= {"NCCL_SOCKET_IFNAME": loopback, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
+    env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
     log = stack.enter_context((folder / f"log{rank}").open("wb")) if rank else None
     # In a session of its own, a rank leaves Ctrl-C to this process.
     process = subprocess.Popen(
@@ -75,19 +75,19 @@ def _watch(processes: list[subprocess.Popen[bytes]], folder: Path) -> None:
         if None not in statuses:
             return
         time.sleep(0.05)
-    time.sleep(_GRACE)
+    time.sleep(_GRACE_SECONDS)
     statuses = [process.poll() for process in processes]
     if _PIPE_CLOSED in statuses:
         raise BrokenPipeError
     for rank, status in enumerate(statuses):
         if status and status != _FAILED:  # it had no chance to say why, and the others' errors follow from it
             how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-            said = (folder / f"log{rank}").read_text(errors="replace").strip().rpartition("\n")[2] if rank else ""
-            raise RuntimeError(f"rank {rank} {how}. {said[-300:]}")
+            last_line = (folder / f"log{rank}").read_text(errors="replace").strip().rpartition("\n")[2] if rank else ""
+            raise RuntimeError(f"rank {rank} {how}. {last_line[-300:]}")
     raise RuntimeError((folder / "error").read_text("utf-8", "replace"))
 
 
-def _serve(folder: Path) -> int:
+def _run_rank(folder: Path) -> int:
     threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
     rank = int(os.environ["RANK"])
     try:
@@ -111,12 +111,12 @@ def _serve(folder: Path) -> int:
 
 
 def _end_with_parent(folder: Path) -> None:
-    """Only the parent holds the other end of stdin, so this works however it dies."""
+    """Exit when the parent does. Only it holds the other end of stdin, so this works however it dies."""
     os.read(0, 1)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(_FAILED)
 
 
 if __name__ == "__main__":
-    if status := _serve(Path(sys.argv[1])):
+    if status := _run_rank(Path(sys.argv[1])):
         os._exit(status)  # an orderly exit could wait for the other ranks

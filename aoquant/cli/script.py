@@ -27,11 +27,11 @@ def from_args(model: Model, args: argparse.Namespace | Mapping[str, Any]) -> Mod
     values = args if isinstance(args, Mapping) else {name: getattr(args, name) for name in dir(args)}
     if "torchao_config" not in values:
         raise TypeError("args has no torchao_config. Call aoquant.add_arguments(parser) before parser.parse_args().")
-    asked: dict[str, Any] = {name: values.get(f"torchao_{name}") for name in options.QUANTIZING}
-    asked = {name: value for name, value in asked.items() if value is not None and (name, value) != ("method", "rtn")}
-    if asked and "config" not in asked:
-        raise ValueError(f"--torchao-{next(iter(asked))} does nothing without a --torchao-config, such as int4wo-128.")
+    given: dict[str, Any] = {name: values.get(f"torchao_{name}") for name in options.QUANTIZING}
+    given = {name: value for name, value in given.items() if value is not None and (name, value) != ("method", "rtn")}
+    if given and "config" not in given:
+        raise ValueError(f"--torchao-{next(iter(given))} does nothing without a --torchao-config, such as int4wo-128.")
 
     from aoquant.quantize.apply import apply_quant
 
-    return apply_quant(model, asked.pop("config", None), **asked)
+    return apply_quant(model, given.pop("config", None), **given)

@@ -1,4 +1,4 @@
-"""`embed`: texts in, one vector for each out, from a float or quantized embedding model."""
+"""`embed`: one pooled vector for each text, from a float or quantized embedding model."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from aoquant.checkpoint.load.loader import load
-from aoquant.embedding.pooling import Recipe, read_recipe
+from aoquant.embedding.pooling import PoolerConfig, read_pooler_config
 from aoquant.hub import file_stamps, repo
 from aoquant.hub.tokenizer import check_texts, load_tokenizer
 from aoquant.models.origin import folder_of, revision_of
@@ -32,8 +32,8 @@ def _weighted_mean(states: Tensor, first: int) -> Tensor:
     return weights @ states / weights.sum()
 
 
-# Each takes the `[tokens, width]` states of one text, with no padding, and the position of the first of them.
-_POOLING: dict[str, Callable[[Tensor, int], Tensor]] = {
+# Each takes the `[seq_len, hidden_size]` hidden states of one text, unpadded, and the position of the first.
+_POOLERS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "cls": lambda states, _: states[0],
     "lasttoken": lambda states, _: states[-1],
     "max": lambda states, _: states.amax(0),
@@ -71,7 +71,7 @@ def embed(
 
 
 class Embedder:
-    """A model with its tokenizer and recipe. The arguments are `embed`'s, and are checked before a model is loaded."""
+    """A model with its tokenizer and pooling. The arguments are `embed`'s, and are checked before a model loads."""
 
     def __init__(
         self,
@@ -89,8 +89,8 @@ class Embedder:
             _check_count("max_length", max_length)
         folder = _folder(model, load_options)
         stamps = repo.stamps(folder) if folder else {}
-        self.recipe = _overridden(read_recipe(folder) if folder else Recipe(), pooling, normalize)
-        self.prefix = _prefix(self.recipe, prompt, prompt_name)
+        self.config = _with_overrides(read_pooler_config(folder) if folder else PoolerConfig(), pooling, normalize)
+        self.prefix = _prefix(self.config, prompt, prompt_name)
         if tokenizer is None:
             if folder is None:
                 raise ValueError("the model was not loaded from files, so its tokenizer is unknown. Pass tokenizer=.")
@@ -101,71 +101,71 @@ class Embedder:
         self.model = model if isinstance(model, PreTrainedModel) else load(os.fspath(model), **load_options)
         if folder and not load_options.get("force_download"):  # the tokenizer is to be of the weights' own version
             file_stamps.check_unchanged(folder, stamps)
-        self.body = _body(self.model)
-        self.recipe.pooling = self.recipe.pooling or [_guess_pooling(self.body)]
-        self.limit = _length_limit(self.body, tokenizer, self.recipe, max_length)
-        self.first = 0  # the first token that is pooled
-        if self.prefix and not self.recipe.pool_prompt:
+        self.body = _backbone(self.model)
+        self.config.pooling = self.config.pooling or [_guess_pooling(self.body)]
+        self.limit = _max_length(self.body, tokenizer, self.config, max_length)
+        self.first = 0  # the index of the first token that is pooled
+        if self.prefix and not self.config.pool_prompt:
             (ids,) = self.tokenize([""], self.limit)
             self.first = len(ids) - sum(last in tokenizer.all_special_ids for last in ids[-1:])
 
-    def tokenize(self, texts: list[str], limit: int) -> list[list[int]]:
-        whole = [(self.prefix + text).lower() if self.recipe.lower_case else self.prefix + text for text in texts]
-        return self.tokenizer(whole, truncation=True, max_length=limit, padding=False)["input_ids"]
+    def tokenize(self, texts: list[str], max_length: int) -> list[list[int]]:
+        prompted = [(self.prefix + text).lower() if self.config.lower_case else self.prefix + text for text in texts]
+        return self.tokenizer(prompted, truncation=True, max_length=max_length, padding=False)["input_ids"]
 
     def encode(self, texts: list[str], batch_size: int) -> np.ndarray:
-        # Only the lengths are kept, so memory does not grow with the tokens. Room for one more shows what is cut.
-        chunks = (texts[start : start + 1024] for start in range(0, len(texts), 1024))
+        # Only the lengths are kept, so memory does not grow with the tokens. One extra token shows truncation.
+        chunks = (texts[offset : offset + 1024] for offset in range(0, len(texts), 1024))
         lengths = [len(ids) for chunk in chunks for ids in self.tokenize(chunk, self.limit + 1)]
-        if cut := [row for row, length in enumerate(lengths) if length > self.limit]:
-            warnings.warn(f"truncated to {self.limit} tokens: {_counted(cut)}.", stacklevel=3)
+        if truncated := [row for row, length in enumerate(lengths) if length > self.limit]:
+            warnings.warn(f"truncated to {self.limit} tokens: {_text_numbers(truncated)}.", stacklevel=3)
         if empty := [row for row, length in enumerate(lengths) if length <= self.first]:
-            warnings.warn(f"no tokens to pool, so a vector of zeros: {_counted(empty)}.", stacklevel=3)
+            warnings.warn(f"no tokens to pool, so a vector of zeros: {_text_numbers(empty)}.", stacklevel=3)
 
         # Longest first, so that a batch that does not fit in memory fails at once.
         order = sorted(set(range(len(texts))) - set(empty), key=lambda row: -lengths[row])
         vectors = None
         with progress("Embedding", len(order), "text") as bar:
-            for start in range(0, len(order), batch_size):
-                batch = order[start : start + batch_size]
-                found = self.forward(self.tokenize([texts[row] for row in batch], self.limit))
-                if broken := [row for row, fine in zip(batch, np.isfinite(found).all(1), strict=True) if not fine]:
+            for offset in range(0, len(order), batch_size):
+                batch = order[offset : offset + batch_size]
+                pooled = self.forward(self.tokenize([texts[row] for row in batch], self.limit))
+                if bad := [row for row, ok in zip(batch, np.isfinite(pooled).all(1), strict=True) if not ok]:
                     raise ValueError(
-                        f"the model gave NaN or infinite values for {_counted(sorted(broken))}. "
+                        f"the model gave NaN or infinite values for {_text_numbers(sorted(bad))}. "
                         "If it is in float16, load it in bfloat16 or float32."
                     )
                 if vectors is None:
-                    vectors = np.zeros((len(texts), found.shape[1]), np.float32)
-                vectors[batch] = found
+                    vectors = np.zeros((len(texts), pooled.shape[1]), np.float32)
+                vectors[batch] = pooled
                 bar.update(len(batch))
         return np.zeros((len(texts), self.width()), np.float32) if vectors is None else vectors
 
     def width(self) -> int:
-        """The length of a vector, found by making one."""
+        """The embedding dimension, found by running the model once."""
         return self.forward([[0] * (self.first + 1)]).shape[1]
 
     @torch.no_grad()
     def forward(self, batch: list[list[int]]) -> np.ndarray:
         # Padded on the right whatever the tokenizer prefers: each text then has the positions that it has alone.
-        width, pad, device = max(map(len, batch)), self.tokenizer.pad_token_id or 0, self.body.device
-        ids = torch.tensor([row + [pad] * (width - len(row)) for row in batch], device=device)
-        mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in batch], device=device)
+        seq_len, pad, device = max(map(len, batch)), self.tokenizer.pad_token_id or 0, self.body.device
+        ids = torch.tensor([row + [pad] * (seq_len - len(row)) for row in batch], device=device)
+        mask = torch.tensor([[1] * len(row) + [0] * (seq_len - len(row)) for row in batch], device=device)
         no_cache = {"use_cache": False} if getattr(self.body.config, "use_cache", False) else {}
         with evaluating(self.body):
             states = self.body(input_ids=ids, attention_mask=mask, **no_cache)[0]
         vectors = torch.stack([self.pool(own[: len(row)]) for own, row in zip(states, batch, strict=True)]).cpu()
-        for step in self.recipe.steps:
+        for step in self.config.steps:
             vectors = step(vectors)
-        if self.recipe.normalize:
+        if self.config.normalize:
             vectors = nn.functional.normalize(vectors)
-        return vectors[:, : self.recipe.dimensions].numpy()
+        return vectors[:, : self.config.dimensions].numpy()
 
     def pool(self, states: Tensor) -> Tensor:
         pooled = states[self.first :].float()
-        return torch.cat([_POOLING[mode](pooled, self.first) for mode in self.recipe.pooling])
+        return torch.cat([_POOLERS[mode](pooled, self.first) for mode in self.config.pooling])
 
 
-def _counted(rows: list[int]) -> str:
+def _text_numbers(rows: list[int]) -> str:
     return f"{numbered('text', [row + 1 for row in rows])} (counting from 1)"
 
 
@@ -175,7 +175,7 @@ def _check_count(name: str, number: Any) -> None:
 
 
 def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
-    """Where the model's small files are, or None for a model that was built in memory."""
+    """The folder of the model's config and tokenizer, or None for a model that was built in memory."""
     if isinstance(model, str | os.PathLike):
         options = {name: load_options.get(name) for name in repo.OPTIONS}
         return repo.locate(model, code=load_options.get("trust_remote_code", False), **options)
@@ -194,29 +194,29 @@ def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
     return folder_of(model) or repo.locate(model.name_or_path, revision=revision_of(model))  # for its error
 
 
-def _overridden(recipe: Recipe, pooling: str | None, normalize: bool | None) -> Recipe:
-    modes = recipe.pooling if pooling is None else [str(pooling).strip().lower()]
-    if unknown := [mode for mode in modes if mode not in _POOLING]:
-        raise ValueError(f"unknown pooling {unknown[0]!r:.60}. The modes are: {', '.join(_POOLING)}.")
-    if normalize and (kept := recipe.dimensions):  # the model's own Normalize comes before the cut, and this after it
-        recipe = replace(recipe, steps=[*recipe.steps, lambda vectors: vectors[:, :kept]])
-    return replace(recipe, pooling=modes, normalize=recipe.normalize if normalize is None else normalize)
+def _with_overrides(config: PoolerConfig, pooling: str | None, normalize: bool | None) -> PoolerConfig:
+    modes = config.pooling if pooling is None else [str(pooling).strip().lower()]
+    if unknown := [mode for mode in modes if mode not in _POOLERS]:
+        raise ValueError(f"unknown pooling {unknown[0]!r:.60}. The modes are: {', '.join(_POOLERS)}.")
+    if normalize and (kept := config.dimensions):  # the model's own Normalize precedes truncation; this follows it
+        config = replace(config, steps=[*config.steps, lambda vectors: vectors[:, :kept]])
+    return replace(config, pooling=modes, normalize=config.normalize if normalize is None else normalize)
 
 
-def _prefix(recipe: Recipe, prompt: str | None, name: str | None) -> str:
+def _prefix(config: PoolerConfig, prompt: str | None, name: str | None) -> str:
     if prompt is not None and name is not None:
         raise ValueError("give a prompt or the name of one, not both.")
     if prompt is not None:
         return check_texts([prompt], "prompt")[0]
-    if (name := name or recipe.default_prompt_name) is None:
+    if (name := name or config.default_prompt_name) is None:
         return ""
-    if name not in recipe.prompts:
-        raise ValueError(f"the model has no prompt named {name!r:.60}. It has: {', '.join(recipe.prompts) or 'none'}.")
-    return recipe.prompts[name] or ""
+    if name not in config.prompts:
+        raise ValueError(f"the model has no prompt named {name!r:.60}. It has: {', '.join(config.prompts) or 'none'}.")
+    return config.prompts[name] or ""
 
 
-def _body(model: PreTrainedModel) -> Any:
-    """The part that turns tokens into states, without a head or a decoder."""
+def _backbone(model: PreTrainedModel) -> Any:
+    """The backbone: the part that turns tokens into hidden states, without a head or a decoder."""
     if "AutoModel" in getattr(model.config, "auto_map", {}) and is_from_transformers(type(model)):
         warnings.warn(
             f"{model.name_or_path} brings its own code, which was not run, so the vectors may differ from its "
@@ -226,24 +226,24 @@ def _body(model: PreTrainedModel) -> Any:
     return model.get_encoder() if model.config.is_encoder_decoder else model.base_model
 
 
-def _guess_pooling(body: PreTrainedModel) -> str:
-    causal = getattr(body.config, "is_causal", True) and any(getattr(m, "is_causal", False) for m in body.modules())
+def _guess_pooling(model: PreTrainedModel) -> str:
+    causal = getattr(model.config, "is_causal", True) and any(getattr(m, "is_causal", False) for m in model.modules())
     mode = "lasttoken" if causal else "mean"
     warnings.warn(
-        f"{body.name_or_path or 'the model'} has no modules.json to say how it pools, so {mode!r} is used. "
-        "Name the pooling to be sure.",
+        f"{model.name_or_path or 'the model'} has no modules.json to name its pooling mode, so {mode!r} is used. "
+        "Pass the pooling mode to be sure.",
         stacklevel=4,
     )
     return mode
 
 
-def _length_limit(body: PreTrainedModel, tokenizer: Any, recipe: Recipe, asked: int | None) -> int:
-    positions = context_limit(body.config) or _NO_LIMIT
-    table = getattr(getattr(body, "embeddings", None), "position_embeddings", None)
+def _max_length(backbone: PreTrainedModel, tokenizer: Any, config: PoolerConfig, max_len: int | None) -> int:
+    max_positions = context_limit(backbone.config) or _NO_LIMIT
+    table = getattr(getattr(backbone, "embeddings", None), "position_embeddings", None)
     if (padding := getattr(table, "padding_idx", None)) is not None:
-        positions -= padding + 1  # RoBERTa and its kin count positions from after the padding id
-    if asked is None:
-        return min(recipe.max_length or int(tokenizer.model_max_length), positions)
-    if not (least := tokenizer.num_special_tokens_to_add() + 1) <= asked <= positions:
-        raise ValueError(f"max_length is {asked}, and this model takes from {least} to {positions} tokens.")
-    return asked
+        max_positions -= padding + 1  # RoBERTa and its kin count positions from after the padding id
+    if max_len is None:
+        return min(config.max_length or int(tokenizer.model_max_length), max_positions)
+    if not (min_len := tokenizer.num_special_tokens_to_add() + 1) <= max_len <= max_positions:
+        raise ValueError(f"max_length is {max_len}, and this model takes from {min_len} to {max_positions} tokens.")
+    return max_len

@@ -61,51 +61,51 @@ def compare(
     calibration = _calibration(candidates, method, calibration)
     choices: dict[str, Any] = {"method": method, "kernel": kernel}
     choices |= {"exclude": listed(exclude), "include": listed(include)}
-    readings = _readings(texts, len(candidates))
-    reference = _twin(_float_model(model, load_options))
+    copies = _text_copies(texts, len(candidates))
+    reference = _shallow_copy(_float_model(model, load_options))
 
-    def attempt(label: str, config: Any) -> tuple[Trial, Speed]:
-        """The quantized weights go when this returns, so there is only ever one set of them."""
+    def run_trial(label: str, config: Any) -> tuple[Trial, Speed]:
+        """Quantize and measure one config. Its weights are freed on return, so only one set exists at a time."""
         if isinstance(config, nn.Module):
-            quantized = _twin(config)
+            quantized = _shallow_copy(config)
         else:
-            text = calibration if _reads_text(config, method) else None
-            quantized = apply_quant(_twin(reference), config, calibration=text, **choices)
-        quality = evaluate(quantized, next(readings), reference=reference, tokenizer=tokenizer, **scoring)
+            text = calibration if _needs_calibration(config, method) else None
+            quantized = apply_quant(_shallow_copy(reference), config, calibration=text, **choices)
+        quality = evaluate(quantized, next(copies), reference=reference, tokenizer=tokenizer, **scoring)
         return _trial(label, quantized, quality, tokenizer, compile)
 
     scoring, results = {"window": window, "limit": limit}, []
     with progress("Comparing", len(candidates) + 1, "model") as bar:
         for label, config in candidates.items():
             try:
-                results.append(attempt(label, config))
+                results.append(run_trial(label, config))
             except Exception as error:
                 error.add_note(f"compare was trying {label!r:.200}. The model is unchanged.")
                 raise
             bar.update()
         quality = reference_quality(results[0][0].quality)
-        label = _unused(_precision(reference), candidates)
+        label = _unique_label(_dtype_name(reference), candidates)
         results.insert(0, _trial(label, reference, quality, tokenizer, compile))
     return Comparison([row for row, _ in results], list(_notes(results, method)))
 
 
 def _labelled(configs: Any) -> dict[str, Any]:
     """Each config under a label of its own, checked. "none" is dropped, because the float model always has a row."""
-    alone = isinstance(configs, str | Mapping | nn.Module) or not isinstance(configs, Iterable)
+    single = isinstance(configs, str | Mapping | nn.Module) or not isinstance(configs, Iterable)
     found: dict[str, Any] = {}
-    for item in [configs] if alone else configs:
+    for item in [configs] if single else configs:
         label, config = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
         if not (isinstance(config, nn.Module) or parse_budget(config) or any(parse_recipes(config).values())):
             continue
         label = _label(config) if label is None else str(label)
         if found.get(label) != config:
-            found[_unused(label, found)] = config
+            found[_unique_label(label, found)] = config
     if not found:
         raise ValueError("there is nothing to compare the float model with. Give strings, as in ['int8wo', 'int4wo'].")
     return found
 
 
-def _unused(label: str, taken: Container[str]) -> str:
+def _unique_label(label: str, taken: Container[str]) -> str:
     numbered = (f"{label} ({number})" if number > 1 else label for number in count(1))
     return next(name for name in numbered if name not in taken)
 
@@ -120,7 +120,7 @@ def _label(config: Any) -> str:
     return (config or "none").strip()
 
 
-def _reads_text(config: Any, method: str) -> bool:
+def _needs_calibration(config: Any, method: str) -> bool:
     return method != "rtn" or bool(parse_budget(config))
 
 
@@ -129,14 +129,14 @@ def _calibration(candidates: Mapping[str, Any], method: str, calibration: Any) -
     configs = [config for config in candidates.values() if not isinstance(config, nn.Module)]
     if not configs and (method != "rtn" or calibration is not None):
         raise ValueError("method= and calibration= are for config strings, and these models are quantized already.")
-    used = any(_reads_text(config, method) for config in configs)
+    used = any(_needs_calibration(config, method) for config in configs)
     for config in configs:
         check_method(config, method, None if used else calibration)
     return data.read(calibration)
 
 
-def _readings(texts: Any, number: int) -> Iterator[Any]:
-    """The same text so many times, even if it can be iterated only once or comes in a new order each time."""
+def _text_copies(texts: Any, number: int) -> Iterator[Any]:
+    """`number` copies of the same text, even if it can be iterated only once or comes in a new order each time."""
     if file := windows.as_file(texts):
         if not os.path.isfile(os.path.expanduser(file.path)):
             raise FileNotFoundError(f"there is no text file {os.fspath(file.path)!r:.200}. For text, pass a list.")
@@ -166,7 +166,7 @@ def _float_model(model: Any, options: dict[str, Any]) -> nn.Module:
     return model
 
 
-def _twin(model: nn.Module) -> nn.Module:
+def _shallow_copy(model: nn.Module) -> nn.Module:
     """A copy in eval mode that shares the parameters' memory. Quantizing replaces parameters and never writes to one.
 
     So the caller's model is not even run, and there is nothing to put back after a failure.
@@ -174,19 +174,19 @@ def _twin(model: nn.Module) -> nn.Module:
     require_whole(model, "compared")
     checks.check_values([site for site in sites(model) if site.tensor.is_meta])
     try:
-        twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+        clone = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     except (TypeError, RuntimeError) as error:
         raise ValueError(f"the model cannot be copied ({error}). Give its name, or load it afresh.") from error
-    for (path, ours), theirs in zip(twin.named_modules(), model.modules(), strict=True):
-        if (forward := vars(ours).get("forward")) is not None and forward is vars(theirs).get("forward"):
+    for (path, copied), original in zip(clone.named_modules(), model.modules(), strict=True):
+        if (forward := vars(copied).get("forward")) is not None and forward is vars(original).get("forward"):
             raise ValueError(
                 f"the forward of {path or 'the model'} was replaced, perhaps by torch.compile, and a copy would still "
                 "run the original weights. Give the model's name, or load it afresh."
             )
-    return twin.eval()
+    return clone.eval()
 
 
-def _precision(model: nn.Module) -> str:
+def _dtype_name(model: nn.Module) -> str:
     return str(max(model.parameters(), key=torch.numel).dtype).removeprefix("torch.")
 
 

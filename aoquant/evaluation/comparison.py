@@ -18,7 +18,7 @@ _UNCHANGED = {"kl": 0.0, "top1": 1.0, "cosine": 1.0, "neighbours": 1.0}  # a mod
 
 @dataclass(frozen=True)
 class Trial:
-    """One config's figures, or the float model's."""
+    """One config's metrics, or the float model's."""
 
     config: str
     kernels: list[str]  # none for the float model
@@ -59,11 +59,11 @@ class Comparison:
 
     def plot(self) -> Chart:
         """What each config loses, against its size and against its speed, as a matplotlib figure."""
-        return _trade_off(self)
+        return _plot_trade_off(self)
 
     def plot_layers(self) -> Chart:
         """How far each block's output is from the float model's, as a matplotlib figure."""
-        return _layers(self)
+        return _plot_layers(self)
 
     def __repr__(self) -> str:
         return _table(self).text()
@@ -73,7 +73,7 @@ class Comparison:
 
 
 def reference_quality(other: Evaluation) -> Evaluation:
-    """The float model's own figures, from an evaluation in which it was the reference."""
+    """The float model's own metrics, from an evaluation in which it was the reference."""
     figures: dict[str, Any] = {name: value for name, value in _UNCHANGED.items() if name in other.samples}
     for field in ("standard_errors", "samples"):
         found = getattr(other, field).get("reference_perplexity")
@@ -91,7 +91,7 @@ def _table(comparison: Comparison) -> Table:
     return Table(rows, "<<".ljust(len(rows[0]), ">"), comparison.notes)
 
 
-def _trade_off(comparison: Comparison) -> Chart:
+def _plot_trade_off(comparison: Comparison) -> Chart:
     from aoquant.utils.chart import Chart, style
 
     reference, *trials = comparison.rows
@@ -114,17 +114,17 @@ def _trade_off(comparison: Comparison) -> Chart:
             drawn = axes.errorbar(getattr(row, field) / scale, loss(row), error, linestyle="", **style(number))
             marks[row.config] = drawn.lines[0]
         axes.set_xlim(0, 1.1 * max(getattr(row, field) for row in comparison.rows) / scale)
-    least, most = min(map(loss, trials)), max(map(loss, trials))
-    if 0 < 10 * least < most:
-        left.set(yscale="log", ylim=(least / 3, most * 3))
+    min_loss, max_loss = min(map(loss, trials)), max(map(loss, trials))
+    if 0 < 10 * min_loss < max_loss:
+        left.set(yscale="log", ylim=(min_loss / 3, max_loss * 3))
         left.yaxis.set_major_formatter("{x:g}")
     else:
-        left.set_ylim(0, 1.25 * most or None)
+        left.set_ylim(0, 1.25 * max_loss or None)
     chart.key(marks)
     return chart
 
 
-def _layers(comparison: Comparison) -> Chart:
+def _plot_layers(comparison: Comparison) -> Chart:
     from aoquant.utils.chart import by_layer
 
     found = {row.config: row.quality.layers.values() for row in comparison.rows if row.quality.layers}

@@ -1,4 +1,4 @@
-"""`evaluate`: what quantizing cost a model, measured on text against the float model."""
+"""`evaluate`: a model's perplexity, and its KL divergence or cosine similarity against the float model."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from aoquant.utils import windows
 from aoquant.utils.progress import progress
 from aoquant.utils.texts import read_texts
 
-_WINDOW = 2048
-_ROWS = 128  # of logits, taken to float32 at once
-_POOL = 1024  # texts among which neighbours are sought
+_DEFAULT_WINDOW = 2048
+_CHUNK_TOKENS = 128  # of logits, taken to float32 at once
+_POOL_SIZE = 1024  # texts among which neighbours are sought
 _NEIGHBOURS = 10
 LABELS = {
     "perplexity": "perplexity",
@@ -36,17 +36,17 @@ LABELS = {
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """What `evaluate` measured. A figure that does not apply, or that needs a reference that was not given, is None."""
+    """The metrics from `evaluate`. One that does not apply, or that needs a reference that was not given, is None."""
 
     perplexity: float | None = None
     reference_perplexity: float | None = None
-    kl: float | None = None  # KL(reference || model), in nats a token
-    top1: float | None = None  # the share of tokens where both models' first choice is the same
+    kl: float | None = None  # KL(reference || model), in nats per token
+    top1: float | None = None  # the share of tokens where both models' argmax is the same
     cosine: float | None = None
     neighbours: float | None = None  # the share of a text's ten nearest neighbours that both models name
     tokens: int = 0
-    standard_errors: dict[str, float] = field(default_factory=dict)  # by figure; none from a single sample
-    samples: dict[str, list[float]] = field(default_factory=dict)  # by figure; a perplexity's are its logarithms
+    standard_errors: dict[str, float] = field(default_factory=dict)  # by metric; none from a single sample
+    samples: dict[str, list[float]] = field(default_factory=dict)  # by metric; a perplexity's are its logarithms
     layers: dict[str, float] = field(default_factory=dict)  # the relative error of each block's output
 
     def to_dict(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class Evaluation:
 
 
 def figure(result: Evaluation, name: str) -> str:
-    """One figure with its standard error, for a table."""
+    """One metric with its standard error, formatted for a table."""
     style = {"kl": ".5f", "cosine": ".5f", "top1": ".2%", "neighbours": ".2%"}.get(name, ".2f")
     found = (getattr(result, name), result.standard_errors.get(name))
     return " ± ".join(format(value, style) for value in found if value is not None)
@@ -95,19 +95,19 @@ def evaluate(
         stack.enter_context(torch.no_grad())
         for each in models:
             stack.enter_context(running.evaluating(each))
-        tally = _Tally(stack, models)
+        metrics = _Accumulator(stack, models)
         if running.predicts_tokens(model):
             length = _window_length(models, window)
             rows = windows.windows(texts, lambda: tokenizer or running.own_tokenizer(models[0]), length)
             for row in stack.enter_context(progress("Evaluating", limit, "window", islice(rows, limit))):
-                _score_window(row, models, tally)
+                _score_window(row, models, metrics)
         else:
             file = windows.as_file(texts)
             lines = read_texts(file.path, **file.options) if file else windows.items(texts)
             filled = islice((line for line in windows.checked(lines) if line.strip()), limit)
             bar = stack.enter_context(progress("Evaluating", limit, "text", filled))
-            _score_vectors(bar, models, tokenizer, window, tally)
-    return tally.result()
+            _score_embeddings(bar, models, tokenizer, window, metrics)
+    return metrics.result()
 
 
 def _check(models: list[nn.Module], window: int | None, limit: int | None) -> None:
@@ -121,36 +121,36 @@ def _check(models: list[nn.Module], window: int | None, limit: int | None) -> No
         )
     if len(set(map(running.predicts_tokens, models))) > 1:
         raise ValueError("only one of the model and the reference is a language model. Load both in the same way.")
-    for name, value, least in (("window", window, 2), ("limit", limit, 1)):
-        if value is not None and (not isinstance(value, Integral) or value < least):
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r:.60}.")
+    for name, value, minimum in (("window", window, 2), ("limit", limit, 1)):
+        if value is not None and (not isinstance(value, Integral) or value < minimum):
+            raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r:.60}.")
 
 
-def _window_length(models: list[nn.Module], asked: int | None) -> int:
-    most = min(filter(None, map(running.context_limit, models)), default=None)
-    if asked and most and asked > most:
-        raise ValueError(f"the window is {asked} tokens, and the model holds {most}.")
-    return asked or min(_WINDOW, most or _WINDOW)
+def _window_length(models: list[nn.Module], window: int | None) -> int:
+    max_len = min(filter(None, map(running.context_limit, models)), default=None)
+    if window and max_len and window > max_len:
+        raise ValueError(f"the window is {window} tokens, and the model holds {max_len}.")
+    return window or min(_DEFAULT_WINDOW, max_len or _DEFAULT_WINDOW)
 
 
-class _Tally:
-    """Each figure's samples, and the error of each block that both models have, gathered while they run in turn."""
+class _Accumulator:
+    """Each metric's samples, and the error of each block that both models have, gathered while they run in turn."""
 
     def __init__(self, stack: ExitStack, models: list[nn.Module]) -> None:
         self.samples: dict[str, list[float]] = defaultdict(list)
         self.weights: list[int] = []  # of the samples; empty where they are equal
         self.tokens = 0
-        self.real: Tensor | None = None  # which positions of a batch are not padding
+        self.attention_mask: Tensor | None = None  # which positions of a batch are not padding
         self._expected: dict[str, Tensor] = {}
         self._errors: dict[str, Tensor] = {}
         self._counts: dict[str, int] = defaultdict(int)
         if len(models) == 2:
-            theirs, ours = map(running.blocks, models)
-            for name in (name for name in ours if name in theirs):
-                stack.enter_context(self._watching(name, theirs[name], ours[name]))
+            reference, quantized = map(running.blocks, models)
+            for name in (name for name in quantized if name in reference):
+                stack.enter_context(self._hooked(name, reference[name], quantized[name]))
 
     @contextmanager
-    def _watching(self, name: str, theirs: nn.Module, ours: nn.Module) -> Iterator[None]:
+    def _hooked(self, name: str, reference: nn.Module, quantized: nn.Module) -> Iterator[None]:
         def states(output: Any) -> Any:
             return output[0] if isinstance(output, tuple | list) else output
 
@@ -164,12 +164,12 @@ class _Tally:
                 # Token by token, because a few tokens' states are so large that they would hide all the others.
                 expected = expected.to(found.device, torch.float32)
                 errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
-                if self.real is not None and self.real.shape == errors.shape:
-                    errors = errors[self.real.to(errors.device)]
+                if self.attention_mask is not None and self.attention_mask.shape == errors.shape:
+                    errors = errors[self.attention_mask.to(errors.device)]
                 self._errors[name] = self._errors.get(name, 0) + errors.sum()
                 self._counts[name] += errors.numel()
 
-        with theirs.register_forward_hook(keep), ours.register_forward_hook(compare):
+        with reference.register_forward_hook(keep), quantized.register_forward_hook(compare):
             yield
 
     def result(self) -> Evaluation:
@@ -191,8 +191,8 @@ class _Tally:
         return Evaluation(**figures, tokens=self.tokens, standard_errors=errors, samples=samples, layers=layers)
 
 
-def _score_window(row: list[int], models: list[nn.Module], tally: _Tally) -> None:
-    ids = torch.tensor([row])
+def _score_window(token_ids: list[int], models: list[nn.Module], metrics: _Accumulator) -> None:
+    ids = torch.tensor([token_ids])
     for model in models:
         running.check_ids(model, ids)
     logits = [running.logits(model, ids)[0, :-1] for model in models]
@@ -203,19 +203,19 @@ def _score_window(row: list[int], models: list[nn.Module], tally: _Tally) -> Non
         )
     device = logits[-1].device
     sums: dict[str, Any] = defaultdict(int)
-    for targets, *parts in zip(*(each.split(_ROWS) for each in (ids[0, 1:].to(device), *logits)), strict=True):
-        *others, ours = (part.to(device, torch.float32).log_softmax(-1) for part in parts)
-        sums["perplexity"] += nn.functional.nll_loss(ours, targets, reduction="sum")
-        for theirs in others:
-            sums["reference_perplexity"] += nn.functional.nll_loss(theirs, targets, reduction="sum")
-            sums["kl"] += (theirs - ours).masked_fill_(theirs == -math.inf, 0).mul_(theirs.exp()).sum()
-            sums["top1"] += (theirs.argmax(-1) == ours.argmax(-1)).sum()
+    for targets, *parts in zip(*(each.split(_CHUNK_TOKENS) for each in (ids[0, 1:].to(device), *logits)), strict=True):
+        *references, logprobs = (part.to(device, torch.float32).log_softmax(-1) for part in parts)
+        sums["perplexity"] += nn.functional.nll_loss(logprobs, targets, reduction="sum")
+        for ref in references:
+            sums["reference_perplexity"] += nn.functional.nll_loss(ref, targets, reduction="sum")
+            sums["kl"] += (ref - logprobs).masked_fill_(ref == -math.inf, 0).mul_(ref.exp()).sum()
+            sums["top1"] += (ref.argmax(-1) == logprobs.argmax(-1)).sum()
     for name, total in sums.items():
         if "perplexity" in name and total.isnan():
-            raise _not_finite(name != "perplexity", f"window {len(tally.weights) + 1}")
-        tally.samples[name].append(total.item() / (len(row) - 1))
-    tally.weights.append(len(row) - 1)
-    tally.tokens += len(row) - 1
+            raise _not_finite(name != "perplexity", f"window {len(metrics.weights) + 1}")
+        metrics.samples[name].append(total.item() / (len(token_ids) - 1))
+    metrics.weights.append(len(token_ids) - 1)
+    metrics.tokens += len(token_ids) - 1
 
 
 def _not_finite(reference: bool, where: str) -> ValueError:
@@ -225,8 +225,8 @@ def _not_finite(reference: bool, where: str) -> ValueError:
     )
 
 
-def _score_vectors(
-    texts: Iterable[str], models: list[Any], tokenizer: Any, max_length: int | None, tally: _Tally
+def _score_embeddings(
+    texts: Iterable[str], models: list[Any], tokenizer: Any, max_length: int | None, metrics: _Accumulator
 ) -> None:
     from aoquant.embedding.embedder import Embedder
 
@@ -235,34 +235,34 @@ def _score_vectors(
             f"a {type(models[0]).__name__} does not predict the next token, so it has no perplexity. "
             "Give the float model as the reference, to compare their vectors."
         )
-    theirs = Embedder(models[0], tokenizer=tokenizer, max_length=max_length)
-    ours = Embedder(models[1], tokenizer=theirs.tokenizer, max_length=max_length)
+    reference = Embedder(models[0], tokenizer=tokenizer, max_length=max_length)
+    quantized = Embedder(models[1], tokenizer=reference.tokenizer, max_length=max_length)
     for pool in _pools(iter(texts)):
-        rows = theirs.tokenize(pool, theirs.limit)
-        order = sorted((n for n, row in enumerate(rows) if len(row) > theirs.first), key=lambda n: -len(rows[n]))
+        rows = reference.tokenize(pool, reference.limit)
+        order = sorted((n for n, row in enumerate(rows) if len(row) > reference.first), key=lambda n: -len(rows[n]))
         if not order:
             continue
         found = []
         for start in range(0, len(order), 16):
             batch = [rows[n] for n in order[start : start + 16]]
-            tally.real = torch.arange(len(batch[0])) < torch.tensor([[len(row)] for row in batch])
-            found.append(torch.stack([torch.from_numpy(each.forward(batch)) for each in (theirs, ours)]))
+            metrics.attention_mask = torch.arange(len(batch[0])) < torch.tensor([[len(row)] for row in batch])
+            found.append(torch.stack([torch.from_numpy(each.forward(batch)) for each in (reference, quantized)]))
         vectors = nn.functional.normalize(torch.cat(found, 1).double(), dim=2)[:, torch.tensor(order).argsort()]
         if not vectors.isfinite().all():
             raise _not_finite(not vectors[0].isfinite().all(), "some of the texts")
-        tally.tokens += sum(len(rows[n]) for n in order)
-        tally.samples["cosine"] += (vectors[0] * vectors[1]).sum(1).tolist()
+        metrics.tokens += sum(len(rows[n]) for n in order)
+        metrics.samples["cosine"] += (vectors[0] * vectors[1]).sum(1).tolist()
         # Among a handful of texts, any ten would be the nearest.
         if count := min(_NEIGHBOURS, (len(order) - 1) // 2):
             nearest = [(each @ each.T).fill_diagonal_(-2).topk(count).indices for each in vectors]
             kept = (nearest[0].unsqueeze(2) == nearest[1].unsqueeze(1)).any(2)
-            tally.samples["neighbours"] += kept.double().mean(1).tolist()
+            metrics.samples["neighbours"] += kept.double().mean(1).tolist()
 
 
 def _pools(texts: Iterator[str]) -> Iterator[list[str]]:
-    """The last pool takes in what is left over, which on its own would make neighbours easy to keep."""
-    pool = list(islice(texts, _POOL))
-    while len(following := list(islice(texts, _POOL))) == _POOL:
+    """The texts in neighbour-search pools. The last takes in the remainder, which alone would be too easy a search."""
+    pool = list(islice(texts, _POOL_SIZE))
+    while len(following := list(islice(texts, _POOL_SIZE))) == _POOL_SIZE:
         yield pool
         pool = following
     if pool:

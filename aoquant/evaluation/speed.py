@@ -25,7 +25,7 @@ _BUSY = 0.8  # a process that got less than this of one core's time was kept wai
 
 @dataclass(frozen=True)
 class Speed:
-    """Tokens a second."""
+    """Prefill (input) and decode (output) throughput, in tokens per second."""
 
     input: float
     output: float | None  # None for a model that `Decoder` does not take

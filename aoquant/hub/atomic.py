@@ -1,4 +1,4 @@
-"""Putting a checkpoint's files into a folder all together or not at all, and leaving its other files alone."""
+"""Atomic saving: a checkpoint's files enter a folder all together or not at all, and its other files are left alone."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ import filelock
 
 # Inside the folder, and so on its file system even if it is a mount point or its parent is read-only
 _WORKSPACE = ".aoquant-saving"
-_KEYSTONE = "config.json"  # no engine takes a folder without it for a model, so it leaves first and arrives last
+_COMMIT_FILE = "config.json"  # no engine loads a folder without it, so it is moved out first and in last
 
 
 def output_path(name: str | os.PathLike[str]) -> Path:
-    """The folder, if it can be written or made. Nothing is changed."""
+    """The output folder, checked to be writable or creatable. Nothing is changed."""
     if not os.fspath(name).strip():
         raise ValueError("the folder's name is empty. For the current folder, write '.'.")
     folder = Path(name).expanduser()
@@ -54,10 +54,10 @@ def _nearest_existing(folder: Path) -> Path:
 
 def check_save_finished(folder: Path) -> None:
     """Refuse a folder that holds parts of two checkpoints, because a save is at its last renames or died there."""
-    if not _is_half_exchanged(folder):
+    if not _is_half_committed(folder):
         return
     remedy = "Save the model again."
-    if (folder / _WORKSPACE / "old" / _KEYSTONE).exists():
+    if (folder / _WORKSPACE / "old" / _COMMIT_FILE).exists():
         command = shlex.join([sys.executable, "-m", __name__, str(folder)])
         remedy = f"Save the model again, or get the old checkpoint back with: {command}"
     raise ValueError(f"a save into {folder} was cut short, unless it is still running. {remedy}")
@@ -72,15 +72,15 @@ def restore(folder: Path) -> None:
 
 @contextmanager
 def replacing(folder: Path, obsolete: Callable[[Path], Iterable[str]]) -> Iterator[Path]:
-    """Give an empty folder to write in. Its files then move to `folder`, and those that `obsolete` names there go.
+    """An empty staging folder. On exit its files move to `folder`, and those that `obsolete` names there are deleted.
 
-    Nothing of the old checkpoint is touched until the new one is on the disk. The exchange is a series of renames that
-    is undone if it is interrupted, or by the next save or `restore` if the process was killed.
+    Nothing of the old checkpoint is touched until the new one is on the disk. The commit is a series of renames that
+    is rolled back if it is interrupted, or by the next save or `restore` if the process was killed.
     """
     with _workspace(folder) as workspace:
         (workspace / "new").mkdir()
         yield workspace / "new"
-        _exchange(folder, workspace, obsolete(workspace / "new"))
+        _commit(folder, workspace, obsolete(workspace / "new"))
 
 
 @contextmanager
@@ -100,54 +100,54 @@ def _workspace(folder: Path) -> Iterator[Path]:
         cleanup.callback(_remove_if_empty, workspace)
         cleanup.callback((workspace / "lock").unlink, missing_ok=True)
         cleanup.callback(lock.release)
-        _settle(folder, workspace)
-        cleanup.callback(_settle, folder, workspace)
+        _roll_back(folder, workspace)
+        cleanup.callback(_roll_back, folder, workspace)
         yield workspace
 
 
-def _exchange(folder: Path, workspace: Path, obsolete: Iterable[str]) -> None:
+def _commit(folder: Path, workspace: Path, obsolete: Iterable[str]) -> None:
     new, old = workspace / "new", workspace / "old"
-    arriving = _files(new)
-    leaving = [name for name in dict.fromkeys([_KEYSTONE, *arriving, *obsolete]) if os.path.lexists(folder / name)]
-    if in_the_way := [name for name in leaving if (folder / name).is_dir()]:
+    incoming = _files(new)
+    outgoing = [name for name in dict.fromkeys([_COMMIT_FILE, *incoming, *obsolete]) if os.path.lexists(folder / name)]
+    if in_the_way := [name for name in outgoing if (folder / name).is_dir()]:
         raise IsADirectoryError(f"{folder / in_the_way[0]} is a folder, where the checkpoint needs a file.")
-    (workspace / "arriving").write_text(json.dumps(arriving))
-    for path in (*(new / name for name in arriving), workspace / "arriving"):
+    (workspace / "arriving").write_text(json.dumps(incoming))
+    for path in (*(new / name for name in incoming), workspace / "arriving"):
         with path.open("rb+") as file:  # a full disk may show only now
             os.fsync(file.fileno())
     old.mkdir()
-    for name in leaving:
+    for name in outgoing:
         _move(folder / name, old / name)
-    for name in arriving:
+    for name in incoming:
         _move(new / name, folder / name)
 
 
-def _is_half_exchanged(folder: Path) -> bool:
+def _is_half_committed(folder: Path) -> bool:
     workspace = folder / _WORKSPACE
-    began = os.path.isdir(workspace / "old") and os.path.exists(workspace / "new" / _KEYSTONE)
-    return began and not os.path.lexists(folder / _KEYSTONE)
+    began = os.path.isdir(workspace / "old") and os.path.exists(workspace / "new" / _COMMIT_FILE)
+    return began and not os.path.lexists(folder / _COMMIT_FILE)
 
 
-def _settle(folder: Path, workspace: Path) -> None:
-    """Undo an exchange that began and did not end, and clear the workspace. It can itself be interrupted."""
-    new, old, journal = workspace / "new", workspace / "old", workspace / "arriving"
-    if _is_half_exchanged(folder):
-        if journal.exists():
-            for name in json.loads(journal.read_text()):
+def _roll_back(folder: Path, workspace: Path) -> None:
+    """Roll back an unfinished commit, and clear the workspace. It is safe to interrupt."""
+    new, old, manifest = workspace / "new", workspace / "old", workspace / "arriving"
+    if _is_half_committed(folder):
+        if manifest.exists():
+            for name in json.loads(manifest.read_text()):
                 if not (new / name).exists():
                     (folder / name).unlink(missing_ok=True)
-            journal.unlink()
+            manifest.unlink()
         for name in _files(old):
             _move(old / name, folder / name)
     for path in (old, new):
         if path.exists():
             shutil.rmtree(path)
-    journal.unlink(missing_ok=True)
+    manifest.unlink(missing_ok=True)
 
 
 def _files(folder: Path) -> list[str]:
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-    return sorted(names, key=lambda name: (name == _KEYSTONE, name))
+    return sorted(names, key=lambda name: (name == _COMMIT_FILE, name))
 
 
 def _move(source: Path, destination: Path) -> None:

@@ -10,7 +10,7 @@ Stamp = tuple[int, int, int] | None  # None where there is no such file
 
 
 def stamp(path: Path) -> Stamp:
-    """What differs once a file is written to or replaced. Inode numbers are left out: FUSE mounts change them."""
+    """A file's size, mtime and ctime. The inode number is left out, since FUSE mounts change it."""
     try:
         status = os.stat(path)
     except OSError:

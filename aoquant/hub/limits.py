@@ -19,8 +19,8 @@ _COUNTS = {
     "heads, codebooks or stages": (65_536, r"(.*_)?(num|n)_(.*_)?(heads?|codebooks|quantizers|stages)"),
     "labels": (1_000_000, r"(.*_)?(num|n)_(labels|classes)"),
 }
-_LISTS_OF_COUNTS = ("depths", "num_blocks")  # other lists hold widths or indices
-_LONGEST_KEY = 100
+_LISTS_OF_COUNTS = ("depths", "num_blocks")  # other lists hold hidden sizes or indices
+_MAX_KEY_LENGTH = 100
 _SIZE = re.compile(r"(.*_)?(size|dim|heads?|layers?|experts|groups|embd|inner|model|ff|kv|embeddings|positions)")
 _CORE_SIZE = re.compile(r"(.*_)?(heads?|hidden_size|vocab_size|head_dim|n_embd|d_model)|intermediate_size")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
@@ -32,14 +32,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_nesting(path: Path, text: str) -> None:
-    """It scans the text, since JSON that is deep enough stops the parser with no word of where."""
+    """Refuse JSON that is nested too deep. The text is scanned, since the parser would fail without saying where."""
     depth, field = 0, ""
     for token in map(re.Match.group, _JSON_TOKEN.finditer(text)):
         if token[0] == '"':
             field = token if depth == 1 else field
         elif (depth := depth + (1 if token in "[{" else -1)) > MAX_NESTING:
             raise ValueError(
-                f"{path}: {field[:_LONGEST_KEY] or 'the JSON'} is nested more than {MAX_NESTING} deep, which is the "
+                f"{path}: {field[:_MAX_KEY_LENGTH] or 'the JSON'} is nested more than {MAX_NESTING} deep, which is the "
                 "limit. Repair the file, or get it again."
             )
 
@@ -47,7 +47,7 @@ def check_nesting(path: Path, text: str) -> None:
 def fields(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str, Any]]:
     """Each setting's dotted name, its own key and its value, also within nested configs."""
     for key, value in settings.items():
-        if isinstance(key, str) and len(key) <= _LONGEST_KEY and key not in ("label2id", "quantization_config"):
+        if isinstance(key, str) and len(key) <= _MAX_KEY_LENGTH and key not in ("label2id", "quantization_config"):
             if isinstance(value, Mapping):
                 yield from fields(value, f"{prefix}{key}.")
             else:
@@ -70,14 +70,14 @@ def check_counts(where: object, settings: Mapping[str, Any]) -> None:
 
 @contextmanager
 def naming_fields(path: Path, settings: Mapping[str, Any]) -> Iterator[None]:
-    """Around building a config or a model. Only a failure is explained, so nothing that can be built is refused."""
+    """Name the config field at fault if building a config or a model fails. Nothing that can be built is refused."""
     try:
         yield
     except (MemoryError, OSError, ImportError, Warning):
         raise
     except Exception as error:
         reason = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
-        if suspects := _suspects(settings, error):
+        if suspects := _suspect_fields(settings, error):
             raise ValueError(f"{path}: transformers cannot use {suspects} ({reason}). Correct it.") from error
         if isinstance(error, ValueError | TypeError):  # of the call, or clear as it is
             raise
@@ -90,7 +90,7 @@ def empty_sizes(settings: Mapping[str, Any]) -> str:
     return _listed([(name, value) for name, value in found if type(value) is int and value < 1])
 
 
-def _suspects(settings: Mapping[str, Any], error: Exception) -> str:
+def _suspect_fields(settings: Mapping[str, Any], error: Exception) -> str:
     """The fields that an error quotes by key or by value, or else the sizes that no tensor can have."""
     quoted = set(re.findall(r"""['"`]([^'"`\s]*)['"`]""", str(error)))
     own = [field for field in fields(settings) if not field[1].startswith("_")]

@@ -13,14 +13,14 @@ from transformers.models.auto import modeling_auto
 from aoquant.hub import repo
 from aoquant.hub.tensor_files import CheckpointError
 
-_GENERATES = re.compile(r"ForCausalLM|ForConditionalGeneration|LMHead|ForGeneration|ForChat", re.IGNORECASE)
+_GENERATIVE = re.compile(r"ForCausalLM|ForConditionalGeneration|LMHead|ForGeneration|ForChat", re.IGNORECASE)
 
 
 def model_class(config: Any, folder: Path, trusted: bool) -> Any:
     architecture = str((config.architectures or [""])[0])
-    embeds = any(str(stage.get("type")).endswith("Pooling") for stage in repo.modules(folder))
+    has_pooling = any(str(module.get("type")).endswith("Pooling") for module in repo.modules(folder))
     remote = {auto: path for auto, path in getattr(config, "auto_map", {}).items() if auto.startswith("AutoModel")}
-    if embeds and not architecture.endswith("EncoderModel"):
+    if has_pooling and not architecture.endswith("EncoderModel"):
         return transformers.AutoModel
     if trusted and remote:
         return getattr(transformers, max(remote, key=lambda auto: (remote[auto].endswith(f".{architecture}"), auto)))
@@ -28,10 +28,10 @@ def model_class(config: Any, folder: Path, trusted: bool) -> Any:
         known = getattr(transformers, name, None)
         if isinstance(known, type) and issubclass(known, transformers.PreTrainedModel):
             return known
-    guess = _usual_class(config)
+    guess = _default_auto_class(config)
     unknown = f"{folder / 'config.json'} has the architecture {architecture!r:.80}, which transformers does not have"
     remedy = "Give model_class=, or trust_remote_code if the checkpoint brings its own code."
-    if _GENERATES.search(architecture):
+    if _GENERATIVE.search(architecture):
         if guess is transformers.AutoModel:
             raise CheckpointError(f"{unknown}, and no class for {config.model_type} has an output head. {remedy}")
     elif "For" in architecture:
@@ -50,7 +50,7 @@ def _respelled(architecture: str, model_type: str) -> str | None:
     return same.pop() if len(same) == 1 else None
 
 
-def _usual_class(config: Any) -> Any:
+def _default_auto_class(config: Any) -> Any:
     kind = type(config)
     if config.is_encoder_decoder and kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForSeq2SeqLM

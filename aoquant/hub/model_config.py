@@ -12,7 +12,7 @@ from aoquant.hub import limits, text_repair, thread_safety
 
 
 def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The model's config without a word of quantization, and the options that were not settings of it."""
+    """The model's config without its quantization_config, and the options that are not config fields."""
     settings = limits.read_json(path := folder / "config.json")
     limits.check_counts(path, settings)
     limits.check_counts("the call", options)
@@ -27,6 +27,6 @@ def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[A
 
 
 def clear_tie_flag(config: Any, remaining: Collection[str]) -> None:
-    """The one flag covers all of a model's ties, and in T5 it also scales the logits."""
+    """Unset `tie_word_embeddings` if no tie remains. It covers all ties, and in T5 it also scales the logits."""
     if not remaining and not config.is_encoder_decoder:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

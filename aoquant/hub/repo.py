@@ -1,4 +1,4 @@
-"""From a hub name or a path to a local folder, and the files that travel with a model's weights."""
+"""Resolving a hub name or a path to a local folder, and the companion files: tokenizer, processor and pooling."""
 
 from __future__ import annotations
 
@@ -37,8 +37,8 @@ class GatedModelError(PermissionError, FileNotFoundError):
     """A hub model that needs access. Callers may catch it as either of its bases."""
 
 
-class _Patient(tqdm):
-    """A bar that stays hidden while files come from the cache."""
+class _DelayedBar(tqdm):
+    """A progress bar that stays hidden while files come from the cache."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._shown_from = time.monotonic() + 2
@@ -50,7 +50,7 @@ class _Patient(tqdm):
 
 
 def locate(name: str | os.PathLike[str], *, code: bool = False, **options: Any) -> Path:
-    """The folder of a model's small files, fetched if `name` is on the hub. `code` fetches its Python files too."""
+    """The folder of a model's config and tokenizer, fetched if `name` is on the hub. `code` adds its Python files."""
     if not isinstance(name, str | os.PathLike):
         raise TypeError(
             f"a hub name or a folder is needed, not a {type(name).__name__}. For a model in memory, use apply_quant."
@@ -65,8 +65,8 @@ def locate(name: str | os.PathLike[str], *, code: bool = False, **options: Any) 
     patterns = [*_CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *EMBEDDING_FILES, *(["*.py"] if code else [])]
     try:
         folder = _fetch(text, patterns, options)
-        if stages := [f"{module}/{file}" for module in module_folders(folder) for file in _MODULE_FILES]:
-            _fetch(text, stages, options | {"revision": folder.name})
+        if files := [f"{module}/{file}" for module in module_folders(folder) for file in _MODULE_FILES]:
+            _fetch(text, files, options | {"revision": folder.name})
     except HFValidationError:
         raise FileNotFoundError(f"there is no folder {text!r:.200}, and it is not a hub name like org/model.") from None
     except GatedRepoError as error:
@@ -107,7 +107,7 @@ def _fetch(name: str, patterns: list[str], options: dict[str, Any], required: bo
     if huggingface_hub.is_offline_mode():
         given["local_files_only"] = True
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=_Patient, **given))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=_DelayedBar, **given))
     except LocalEntryNotFoundError as error:
         # Without the hub, a snapshot is called incomplete if it lacks any of these files. transformers caches only
         # those that it has needed, which for a model alone leaves out the tokenizer's.
@@ -125,7 +125,7 @@ def _gated(name: str, error: GatedRepoError) -> OSError:
 
 
 def stamps(folder: Path) -> dict[str, file_stamps.Stamp]:
-    """Of the checkpoint's files. Those that it could have are included, unless the hub's cache may yet fetch them."""
+    """The stamps of the checkpoint's files. Absent files are included, unless the hub's cache may yet fetch them."""
     names = [*_CONFIG_FILES, tensor_files.SINGLE, tensor_files.INDEX, *companions(folder, stages=False)]
     names += [path.name for path in folder.glob("*.safetensors.index*.json")]
     found = file_stamps.stamps(folder, names)
@@ -133,19 +133,19 @@ def stamps(folder: Path) -> dict[str, file_stamps.Stamp]:
 
 
 def modules(folder: Path) -> list[dict[str, Any]]:
-    """A sentence-transformers model's stages, or none for another model."""
+    """A sentence-transformers model's modules, or none for another model."""
     path = folder / "modules.json"
     if not path.is_file():
         return []
     limits.check_nesting(path, text := texts.read_config(path, legacy=True))
     try:
-        return [dict(stage) for stage in json.loads(text)]
+        return [dict(module) for module in json.loads(text)]
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"{path} is not a JSON list of modules ({error}). Repair it, or get it again.") from None
 
 
 def module_folders(folder: Path) -> list[str]:
-    found = [str(stage["path"]) for stage in modules(folder) if stage.get("path")]
+    found = [str(module["path"]) for module in modules(folder) if module.get("path")]
     if outside := [path for path in found if Path(path).is_absolute() or ".." in Path(path).parts]:
         raise CheckpointError(f"{folder / 'modules.json'} names {outside[0]!r:.80}, which is outside its folder.")
     return found

@@ -25,10 +25,10 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARD = re.compile(r"(.+)-\d+-of-\d+\.safetensors")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-_LONGEST_HEADER = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _CHUNK = 1 << 22  # elements that pass through the host at once, on their way to another dtype or device
 _GAP = 512  # bytes; a shorter one is read and dropped, which is quicker than seeking past it
-_AGAIN = "Download or copy the checkpoint again."
+_REMEDY = "Download or copy the checkpoint again."
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -51,7 +51,7 @@ class CheckpointError(ValueError):
 
 @dataclass(frozen=True)
 class Entry:
-    """Where a tensor lies."""
+    """A tensor's file, byte offset, shape and dtype."""
 
     path: Path
     offset: int
@@ -78,35 +78,35 @@ class Files:
         indexed = set(index.values())
         for path in map(Path, paths):
             if path.suffix != ".safetensors":
-                raise _pickled(path.name)
+                raise _pickle_error(path.name)
             self.stamps[path] = file_stamps.stamp(path)
-            for key, entry in self._header(path).items():
+            for key, entry in self._read_header(path).items():
                 if path in indexed and index.get(key) != path:
                     self.unlisted.setdefault(key, []).append(entry)
                 elif self.entries.setdefault(key, entry) is not entry:
-                    raise CheckpointError(f"{key} is in both {self.entries[key].path} and {path}. {_AGAIN}")
+                    raise CheckpointError(f"{key} is in both {self.entries[key].path} and {path}. {_REMEDY}")
         self._check_index(index)
 
     def _check_index(self, index: Mapping[str, Path]) -> None:
-        """A shard that has other tensors in place of its own is the wrong file, and not a reused one."""
+        """Refuse a shard that has other tensors in place of its own: it is the wrong file, and not a reused one."""
         lacking = {path: key for key, path in index.items() if key not in self.entries}
         for key, others in self.unlisted.items():
             if key in index and key not in self.entries:
-                raise CheckpointError(f"the index puts {key} in {index[key]}, but it is in {others[0].path}. {_AGAIN}")
+                raise CheckpointError(f"the index puts {key} in {index[key]}, but it is in {others[0].path}. {_REMEDY}")
             if key in self.entries and (path := next((each.path for each in others if each.path in lacking), None)):
                 raise CheckpointError(
-                    f"{key} is in both {self.entries[key].path} and {path}, which lacks {lacking[path]}. {_AGAIN}"
+                    f"{key} is in both {self.entries[key].path} and {path}, which lacks {lacking[path]}. {_REMEDY}"
                 )
 
-    def _header(self, path: Path) -> dict[str, Entry]:
+    def _read_header(self, path: Path) -> dict[str, Entry]:
         size = path.stat().st_size
         with path.open("rb") as file:
-            lead = file.read(8)
-            if lead == b"version ":
+            prefix = file.read(8)
+            if prefix == b"version ":
                 raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
-            start = 8 + int.from_bytes(lead, "little")
-            if start > min(size, _LONGEST_HEADER):
-                raise CheckpointError(f"{path} is truncated within its header, or is no safetensors file. {_AGAIN}")
+            start = 8 + int.from_bytes(prefix, "little")
+            if start > min(size, _MAX_HEADER_BYTES):
+                raise CheckpointError(f"{path} is truncated within its header, or is not a safetensors file. {_REMEDY}")
             text = file.read(start - 8)
         limits.check_nesting(path, text.decode(errors="replace"))
         entries, filled, last, where = {}, start, "its header", ""
@@ -114,7 +114,7 @@ class Files:
             header = json.loads(text)
             metadata = header.pop("__metadata__", None) or {}
             if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-                raise CheckpointError(f"__metadata__ in {path} holds something other than text. {_AGAIN}")
+                raise CheckpointError(f"__metadata__ in {path} holds something other than text. {_REMEDY}")
             self.metadata |= metadata
             rows = []
             for key, row in header.items():
@@ -127,18 +127,18 @@ class Files:
         except CheckpointError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
-            raise CheckpointError(f"{path} has a damaged header{where}, or is no safetensors file. {_AGAIN}") from None
+            raise CheckpointError(f"{path} has a damaged header{where}, or is not safetensors. {_REMEDY}") from None
         for begin, end, key, shape, dtype in sorted(rows):
             entries[key] = Entry(path, begin, shape, dtype)
             if end > size:
-                raise CheckpointError(f"{path} is truncated: it ends before the end of {key}. {_AGAIN}")
+                raise CheckpointError(f"{path} is truncated: it ends before the end of {key}. {_REMEDY}")
             if min(shape, default=0) < 0 or end - begin != entries[key].nbytes:
-                raise CheckpointError(f"{key} in {path} has not the size of its shape. {_AGAIN}")
+                raise CheckpointError(f"{key} in {path} has a byte size that does not match its shape. {_REMEDY}")
             if begin != filled:
-                raise CheckpointError(f"the data_offsets of {key} in {path} do not begin where {last} ends. {_AGAIN}")
+                raise CheckpointError(f"the data_offsets of {key} in {path} do not begin where {last} ends. {_REMEDY}")
             filled, last = end, key
         if filled < size:
-            raise CheckpointError(f"{path} has {size - filled:,} bytes after its last tensor, {last}. {_AGAIN}")
+            raise CheckpointError(f"{path} has {size - filled:,} bytes after its last tensor, {last}. {_REMEDY}")
         return entries
 
     def read(
@@ -149,7 +149,7 @@ class Files:
         index: int | None = None,
         box: Sequence[slice] = (),
     ) -> Tensor:
-        """A tensor in memory of its own, or only entry `index` of its first axis. `box` cuts its next one or two."""
+        """Read a tensor, or only entry `index` of its first axis, into new memory. `box` slices the next 1-2 axes."""
         entry = self.entries[key]
         shape = entry.shape[index is not None :]
         runs = [range(length)[cut] for length, cut in zip(shape, box, strict=False)]
@@ -165,7 +165,7 @@ class Files:
             for part in parts:
                 raw = part if direct else torch.empty(part.shape, dtype=entry.dtype, device="cpu")
                 if not _fill(file, entry.offset + first * raw.itemsize, stride * raw.itemsize, raw):
-                    raise CheckpointError(f"{entry.path} was truncated while {key} was read from it. {_AGAIN}")
+                    raise CheckpointError(f"{entry.path} was truncated while {key} was read from it. {_REMEDY}")
                 first += stride * len(part) or part.numel()
                 if not direct:
                     part.copy_(raw)
@@ -175,7 +175,7 @@ class Files:
 
     @contextmanager
     def _opened(self, path: Path) -> Iterator[FileIO]:
-        """Its stamp is compared after the reading, so what was read is of the file that the header describes."""
+        """The open file. Its stamp is checked afterwards, so the data is from the file that the header describes."""
         try:
             with path.open("rb", buffering=0) as file:
                 yield file
@@ -188,9 +188,9 @@ class Files:
 def _fill(file: FileIO, offset: int, stride: int, raw: Tensor) -> bool:
     """Read rows that lie `stride` bytes apart, and say whether the file had them all."""
     rows = raw.view(-1).view(torch.uint8).view(len(raw), -1)
-    count, width = rows.shape
-    if count > 1 and stride - width < _GAP:
-        span = torch.empty(1, stride * (count - 1) + width, dtype=torch.uint8, device="cpu")
+    count, row_bytes = rows.shape
+    if count > 1 and stride - row_bytes < _GAP:
+        span = torch.empty(1, stride * (count - 1) + row_bytes, dtype=torch.uint8, device="cpu")
         found = _fill(file, offset, 0, span)
         rows.copy_(span.as_strided(rows.shape, (stride, 1)))
         return found
@@ -205,20 +205,20 @@ def _fill(file: FileIO, offset: int, stride: int, raw: Tensor) -> bool:
 
 
 def main_file(names: Iterable[str], where: str) -> str:
-    """Which of a folder's files holds the weights, or lists their shards. Older tools named it after the model."""
+    """The name of a folder's weights file or shard index. Older tools named it after the model."""
     names = sorted(name for name in names if "/" not in name and not name.startswith((".", "adapter_model.")))
     if usual := [name for name in (SINGLE, INDEX) if name in names]:
         return usual[0]
     found = [name for name in names if name.endswith(".safetensors.index.json")]
     found = found or [name for name in names if name.endswith(".safetensors")]
     if found and SHARD.fullmatch(found[0]):
-        raise CheckpointError(f"{where} has shards such as {found[0]}, but no {INDEX}. {_AGAIN}")
+        raise CheckpointError(f"{where} has shards such as {found[0]}, but no {INDEX}. {_REMEDY}")
     if len(found) > 1:
         raise CheckpointError(f"{where} has several sets of weights ({', '.join(found)}). Name one of them {SINGLE}.")
     if found:
         return found[0]
     if pickles := [name for name in names if name.endswith(_PICKLES) and name != "training_args.bin"]:
-        raise _pickled(f"{where}/{pickles[0]}")
+        raise _pickle_error(f"{where}/{pickles[0]}")
     raise CheckpointError(f"{where} has no safetensors file, so no weights to load.")
 
 
@@ -228,10 +228,10 @@ def weight_map(main: Path) -> dict[str, str]:
         return {}
     found = limits.read_json(main).get("weight_map")
     if not found or not isinstance(found, dict):
-        raise CheckpointError(f"{main} has no weight_map. {_AGAIN}")
+        raise CheckpointError(f"{main} has no weight_map. {_REMEDY}")
     for name in found.values():
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
-            raise CheckpointError(f"{main} names {name!r:.80}, which is no file in its folder.")
+            raise CheckpointError(f"{main} names {name!r:.80}, which is not a file in its folder.")
     return found
 
 
@@ -245,7 +245,7 @@ def open_folder(main: Path) -> Files:
     names = {name: key for key, name in index.items()} or {main.name: "the weights"}
     for name, key in names.items():
         if not (main.parent / name).is_file():
-            raise CheckpointError(f"{main.parent / name} is missing, and with it {key}. {_AGAIN}")
+            raise CheckpointError(f"{main.parent / name} is missing, and with it {key}. {_REMEDY}")
     return _open({name: main.parent / name for name in sorted(names)}, index)
 
 
@@ -262,7 +262,7 @@ def _open(paths: Mapping[str, Path], index: Mapping[str, str]) -> Files:
     return Files(dict.fromkeys(paths.values()), {key: paths[name] for key, name in index.items()})
 
 
-def _pickled(name: str) -> CheckpointError:
+def _pickle_error(name: str) -> CheckpointError:
     return CheckpointError(
         f"{name} is a pickle, which can run code, and aoquant reads safetensors only. If you trust it, load it with "
         "transformers and call save_pretrained, or apply_quant."

@@ -1,8 +1,8 @@
 """Thread safety for transformers' loader.
 
 While it builds a model, transformers changes torch's default dtype and switches `tie_weights` off, for the whole
-process. Two builds that overlap restore each other's changes, which then stay. So building and tying take turns,
-whoever asks for them, and aoquant's own loads set the dtype for their thread alone. Reading weights needs no turn.
+process. Two builds that overlap restore each other's changes, which then stay. So building and tying hold one lock,
+whoever calls them, and aoquant's own loads set the dtype for their thread alone. Reading weights needs no lock.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ from aoquant.utils.compat.transformers import FINALIZE_LOADING, READ_CONFIG
 BUILDING = threading.RLock()
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     own_load = False  # whether the next model that this thread builds is for aoquant to fill
     dtype: torch.dtype | None = None  # this thread's default, while it builds that model
     config: tuple[Path, dict[str, str]] | None = None  # the last config file that it read, and each setting's repr
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 _process_dtype = torch.get_default_dtype
 _global_dtype: Any = getattr(modeling_utils, "local_torch_dtype", None)
 _read_config: Any = getattr(getattr(PreTrainedConfig, READ_CONFIG, None), "__func__", None)
@@ -42,7 +42,7 @@ def expect_own_load() -> None:
 
 
 def cast_legacy_parameters(model: nn.Module) -> None:
-    """`torch.Tensor(size)` passes by torch's modes, so it has missed this thread's dtype as it has the meta device."""
+    """Cast parameters made by `torch.Tensor(size)`, which bypasses torch's modes and so this thread's dtype."""
     with BUILDING:
         for parameter in model.parameters():
             if _thread.dtype and not parameter.is_meta and parameter.dtype == _process_dtype():
@@ -59,12 +59,12 @@ def config_is_stale(path: Path, config: Any) -> bool:
 
 
 class _ThreadDtype(TorchFunctionMode):
-    """Casts each tensor that has the process's default dtype only because no argument gave it one."""
+    """A mode that casts each tensor which has the process's default dtype only because no argument gave it one."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **kwargs or {})
-        unasked = isinstance(out, Tensor) and out.dtype == _process_dtype() and func is not Tensor.float
-        return out.to(_thread.dtype) if unasked and not _gives_dtype([*args, *(kwargs or {}).values()]) else out
+        defaulted = isinstance(out, Tensor) and out.dtype == _process_dtype() and func is not Tensor.float
+        return out.to(_thread.dtype) if defaulted and not _gives_dtype([*args, *(kwargs or {}).values()]) else out
 
 
 def _gives_dtype(value: Any) -> bool:
@@ -77,7 +77,7 @@ def _gives_dtype(value: Any) -> bool:
 
 @contextmanager
 def _local_torch_dtype(dtype: torch.dtype, *args: Any, **kwargs: Any) -> Iterator[None]:
-    """Stands in for the context that transformers enters first whenever it builds a model or a part of one."""
+    """A thread-local replacement for the context that transformers enters first whenever it builds a model."""
     outer, own, _thread.own_load = _thread.dtype, _thread.own_load, False
     with BUILDING:
         if outer is None and not (own and dtype.is_floating_point):
@@ -98,7 +98,7 @@ def _local_torch_dtype(dtype: torch.dtype, *args: Any, **kwargs: Any) -> Iterato
                 torch.get_default_dtype = _process_dtype
 
 
-def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_lock(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def locked(*args: Any, **kwargs: Any) -> Any:
         with BUILDING:
@@ -116,6 +116,6 @@ def _remember_config(cls: type, json_file: Any) -> dict[str, Any]:
 
 _RISK = "loading models in several threads at once is not safe"
 patch(modeling_utils, "local_torch_dtype", lambda _: _local_torch_dtype, _RISK)
-patch(PreTrainedModel, "init_weights", _in_turn, _RISK)
-patch(PreTrainedModel, FINALIZE_LOADING, _in_turn, _RISK)
+patch(PreTrainedModel, "init_weights", _with_lock, _RISK)
+patch(PreTrainedModel, FINALIZE_LOADING, _with_lock, _RISK)
 patch(PreTrainedConfig, READ_CONFIG, lambda _: _remember_config, "a config that changes during a load goes unnoticed")

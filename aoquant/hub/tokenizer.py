@@ -15,23 +15,23 @@ from aoquant.utils import windows
 
 
 def load_tokenizer(name: str, folder: Path, trust_remote_code: bool = False) -> Any:
-    """The tokenizer of the model `name`, whose files `hub.locate` found in `folder`."""
+    """The tokenizer of the model `name`, whose files `repo.locate` found in `folder`."""
     repo.require_config(name, folder)
     config, _ = read_config(folder, trust_remote_code, {})
     config.name_or_path = name  # transformers corrects some models' tokenizers by their hub name
     advice = "Copy its files there from the model that this one was made from."
-    own = [file for file in repo.companions(folder, stages=False) if repo.is_tokenizer_file(file)]
-    for file in own:
+    files = [file for file in repo.companions(folder, stages=False) if repo.is_tokenizer_file(file)]
+    for file in files:
         if file.endswith(("_config.json", "_map.json", "added_tokens.json")):  # the rest are large
             limits.check_nesting(folder / file, text_files.read_config(folder / file, legacy=False))
-    readable = text_repair.view(folder, ["config.json", *own])
+    readable = text_repair.view(folder, ["config.json", *files])
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(readable, config=config, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises nothing narrower
-        for file in own:
+        for file in files:
             if file.endswith(".json"):
                 limits.read_json(folder / file)  # transformers does not say which file is broken
-        if own or any(folder.glob("*token*")):
+        if files or any(folder.glob("*token*")):
             raise ValueError(f"the tokenizer of {name} cannot be loaded: {error}") from error
         raise ValueError(f"{name} has no tokenizer. {advice}") from error
     # Without the files, transformers may also make a tokenizer that knows only the special tokens.
@@ -41,7 +41,7 @@ def load_tokenizer(name: str, folder: Path, trust_remote_code: bool = False) -> 
 
 
 def check_texts(texts: Iterable[str], noun: str = "text") -> list[str]:
-    """The texts as a list. A tokenizer's own complaint would not say which one is at fault."""
+    """The texts as a checked list. A tokenizer's own error would not say which one is at fault."""
     if not windows.is_ordered(texts):
         raise TypeError(f"a list of strings is needed, not a {type(texts).__name__}.")
     return list(windows.checked(texts, noun))

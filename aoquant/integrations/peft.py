@@ -1,4 +1,4 @@
-"""PEFT's LoRA on quantized layers. This is imported, and takes effect, once both PEFT and such a layer are in use.
+"""PEFT's LoRA on quantized layers. Importing it applies the patches, once PEFT and such a layer are both in use.
 
 PEFT has no registry for other libraries' weights, and would take ours for torchao's own: every layer for a `Linear`,
 and none that can be merged. So a few of its functions are wrapped. Each is unchanged for a weight that is not ours.
@@ -26,8 +26,8 @@ from aoquant.utils.compat import patch
 from aoquant.utils.compat.peft import ACTIVATE_LORA
 from aoquant.utils.compat.torch import own_parameters
 
-_MERGED = "an adapter was merged into {} weights, which were quantized again: that adds rounding noise"
-_RESCALING = ("awq", "best")
+_MERGE_NOTE = "an adapter was merged into {} weights, which were quantized again: that adds rounding noise"
+_RESCALING_METHODS = ("awq", "best")
 
 
 def _wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -59,15 +59,15 @@ def _target(adapted: Any) -> tuple[nn.Module, str, QuantTensor | None]:
 
 @_wraps(model, "dispatch_torchao")
 def _dispatch(original: Any, target: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """None leaves the layer to PEFT's plain classes, which call it as they would a float one."""
+    """No torchao layer for a `QuantTensor`: None selects PEFT's plain classes, which call it like a float layer."""
     return None if _target(target)[2] is not None else original(target, *args, **kwargs)
 
 
 @_wraps(layer.ParamWrapper, "update_layer")
 @_wraps(layer.Linear, "update_layer")
-def _add(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _update_layer(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     base, name, weight = _target(self)
-    if weight is not None and (method := method_of(base, name)) in _RESCALING:
+    if weight is not None and (method := method_of(base, name)) in _RESCALING_METHODS:
         warnings.warn(
             f"method {method!r} rescaled this model's channels, so an adapter suits it only if it is trained on this "
             "very model, and then suits no other. To share adapters with the float model, use method 'rtn' or 'gptq'.",
@@ -79,17 +79,17 @@ def _add(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
 @_wraps(dora, "dequantize_module_weight")
 @_wraps(variants, "dequantize_module_weight")
 def _float_weight(original: Any, module: nn.Module) -> Tensor:
-    """DoRA takes the norm of each row."""
+    """The dequantized weight, from which DoRA takes the norm of each row."""
     weight = original(module)
     return weight.dequantize() if isinstance(weight, QuantTensor) else weight
 
 
-# Running one on experts
+# LoRA on MoE experts
 
 
 @_wraps(layer.ParamWrapper, ACTIVATE_LORA)
 def _activate(original: Any, self: Any, active: list[str]) -> Any:
-    """PEFT would add the adapter to a float copy of all the experts, and keep that for the backward pass."""
+    """Apply LoRA inside the MoE forward pass. PEFT would keep a float copy of all the experts for the backward pass."""
     base, name, weight = _target(self)
     names = [each for each in active if each in self.lora_A]
     if weight is None or not names:
@@ -108,8 +108,8 @@ def _activate(original: Any, self: Any, active: list[str]) -> Any:
 
 
 @contextmanager
-def _in_float(base: nn.Module, name: str, weight: QuantTensor) -> Iterator[None]:
-    """Lend a module its weight in float32, where a small change is not rounded away, for PEFT's own code to work on."""
+def _dequantized(base: nn.Module, name: str, weight: QuantTensor) -> Iterator[None]:
+    """Swap in a float32 copy of the weight, where a small delta is not rounded away, for PEFT's own code to work on."""
     values = weight.dequantize_into(torch.empty(weight.shape, dtype=torch.float32, device=weight.device))
     own_parameters(base)[name] = nn.Parameter(values, requires_grad=False)
     try:
@@ -138,12 +138,12 @@ def _merge(original: Any, self: Any, safe_merge: bool = False, adapter_names: li
     names = [each for each in check_adapters_to_merge(self, adapter_names) if each in self.r]
     if not names:
         return None
-    note = _MERGED.format(weight.spec.scheme)
+    note = _MERGE_NOTE.format(weight.spec.scheme)
     warnings.warn(f"{note}. For an exact merge, call aoquant.dequantize(model) first.", stacklevel=1)
     earlier, bias = list(self.merged_adapters), own_parameters(base).get("bias")
     old_bias = None if bias is None else bias.detach().clone()
     try:
-        with _in_float(base, name, weight):
+        with _dequantized(base, name, weight):
             original(self, safe_merge, names)
             merged = _requantized(weight, getattr(base, name))
     except BaseException:
@@ -151,7 +151,7 @@ def _merge(original: Any, self: Any, safe_merge: bool = False, adapter_names: li
         if bias is not None:
             bias.data = old_bias  # type: ignore[assignment]
         raise
-    # A new parameter, and not new values: a tied table or head has its own adapter, or none.
+    # A new parameter, and not new values: a tied embedding or lm_head has its own adapter, or none.
     setattr(base, name, nn.Parameter(merged, requires_grad=False))
     record_notes(base, [note])
     if not earlier:
@@ -173,8 +173,8 @@ def _unmerge(original: Any, self: Any) -> None:
             "the adapter was merged before this model was quantized, so it cannot be taken out again. Reload the "
             "model, quantize it, and then add the adapter."
         )
-    with _in_float(base, name, weight):
+    with _dequantized(base, name, weight):
         original(self)  # for its biases and its records
     setattr(base, name, nn.Parameter(before.to(weight.device, weight.dtype), requires_grad=False))
-    drop_note(base, _MERGED.format(weight.spec.scheme))
+    drop_note(base, _MERGE_NOTE.format(weight.spec.scheme))
     return None

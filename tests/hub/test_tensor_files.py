@@ -67,7 +67,7 @@ def write_index(folder, weight_map):
         (lambda folder, shard: shard.write_bytes(min(folder.glob("*.safetensors")).read_bytes()), "is in both"),
         (lambda folder, shard: (folder / tensor_files.INDEX).unlink(), "has shards such as"),
         (lambda folder, shard: (folder / tensor_files.INDEX).write_text("{"), "not valid JSON"),
-        (lambda folder, shard: write_index(folder, {"a": "../model.safetensors"}), "no file in its folder"),
+        (lambda folder, shard: write_index(folder, {"a": "../model.safetensors"}), "not a file in its folder"),
         (lambda folder, shard: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder, shard: (folder / "generation_config.json").write_text("{"), "generation_config.json is not"),
     ],

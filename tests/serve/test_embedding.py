@@ -74,7 +74,7 @@ def test_what_would_give_a_wrong_vector_is_refused(server, options, words):
 
 
 def test_nan_is_an_error_and_so_is_asking_for_text(server, embedder, monkeypatch):
-    monkeypatch.setattr(embedder.recipe, "steps", [lambda vectors: vectors * torch.nan])
+    monkeypatch.setattr(embedder.config, "steps", [lambda vectors: vectors * torch.nan])
     with pytest.raises(openai.InternalServerError, match="NaN"):
         server.embed(input="Hi")
     with pytest.raises(openai.BadRequestError, match="Use /v1/embeddings"):

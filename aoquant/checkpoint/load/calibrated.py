@@ -1,4 +1,4 @@
-"""Quantizing that has to run the float model, and so cannot be done while its weights are read."""
+"""Loading with calibration or a budget, which must run the float model and so cannot quantize as weights are read."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from aoquant.quantize.report import report
 
 
 def needs_float_model(config: Any, method: str, calibration: Any) -> bool:
-    """It also refuses a method or a text that would go unused."""
+    """Whether quantizing must run the float model. A method or calibration text that would go unused is refused."""
     method = parse_method(method)
     check_method(config, method, calibration)
     if config is None and method != "rtn":
@@ -31,16 +31,16 @@ def load_and_apply(
     *,
     move: bool = True,
     check: Callable[[Any], None] = lambda model: None,
-    **choices: Any,
+    **options: Any,
 ) -> Any:
-    """A model that would fill its GPU in float waits on the CPU, and with `move` goes to the GPU when it is done.
+    """Load, then quantize. A model that would fill its GPU stays on the CPU, and with `move` goes there after.
 
     `check` is shown the float model on the device where it will be quantized, and may refuse it.
     """
-    items = data.read(calibration)
-    if choices.get("kernel") is not None:
-        kernels.named(choices["kernel"])
-    gpu = None if choices.get("kernel") else _one_gpu(device_map)
+    samples = data.read(calibration)
+    if options.get("kernel") is not None:
+        kernels.named(options["kernel"])
+    gpu = None if options.get("kernel") else _single_gpu(device_map)
     model = load(device_map=device_map if gpu is None else "cpu")
     if (sizes := report(model)).coverage:
         raise ValueError(f"{model.name_or_path} is quantized already. Calibration starts from the float model.")
@@ -48,13 +48,13 @@ def load_and_apply(
         model.to(gpu)
     check(model)
     if gpu is None:
-        return apply_quant(model, config, calibration=items, **choices)
+        return apply_quant(model, config, calibration=samples, **options)
     with torch.cuda.device(gpu):
-        apply_quant(model, config, calibration=items, **choices)
+        apply_quant(model, config, calibration=samples, **options)
     return model.to(gpu) if move else model
 
 
-def _one_gpu(device_map: Any) -> torch.device | None:
+def _single_gpu(device_map: Any) -> torch.device | None:
     if isinstance(device_map, Mapping):
         device_map = device_map[""] if list(device_map) == [""] else None
     if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):

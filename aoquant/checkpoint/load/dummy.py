@@ -1,4 +1,4 @@
-"""Models with random weights, which run as fast as real ones and need no download."""
+"""The dummy load format: models with random weights, which run as fast as real ones and need no download."""
 
 from __future__ import annotations
 
@@ -50,9 +50,9 @@ def random_model(
     trust_remote_code: bool = False,
     ep_size: int | None = None,
 ) -> Any:
-    """A causal model whose weights are quantized as they are drawn, so that its float form never has to fit.
+    """A causal LM whose random weights are quantized one by one, so that its float form never has to fit in memory.
 
-    With an `ep_size` it is split across all ranks, and this process keeps its own slices.
+    With an `ep_size` it is sharded across all ranks, and this process keeps its own shards.
     """
     with init_empty_weights(include_buffers=False):
         model: Any = transformers.AutoModelForCausalLM.from_config(
@@ -67,17 +67,17 @@ def random_model(
 
     share = None if ep_size is None else RankPlan(model, torch.distributed.group.WORLD, ep_size)
     generator = torch.Generator(device).manual_seed(0)
-    made: dict[int, Any] = {}
+    parameters: dict[int, Any] = {}
     for name, empty in list(model.named_parameters(remove_duplicate=False)):
         site = chosen.get(name)
-        if id(empty) not in made:
-            values = _values(name, empty, generator)
+        if id(empty) not in parameters:
+            values = _random_values(name, empty, generator)
             if share and name in share.cuts:
                 values = share.cuts[name].floats(values, [])
             values = quantize(values, scheme, transposed=site.transposed, kernel=kernel) if site and scheme else values
-            made[id(empty)] = nn.Parameter(values, requires_grad=False)
+            parameters[id(empty)] = nn.Parameter(values, requires_grad=False)
         path, _, parameter = name.rpartition(".")
-        (layer.install if site else setattr)(model.get_submodule(path), parameter, made[id(empty)])
+        (layer.install if site else setattr)(model.get_submodule(path), parameter, parameters[id(empty)])
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
@@ -86,7 +86,7 @@ def random_model(
     return model.eval()
 
 
-def _values(name: str, empty: Tensor, generator: torch.Generator) -> Tensor:
+def _random_values(name: str, empty: Tensor, generator: torch.Generator) -> Tensor:
     values = torch.empty_like(empty, device=generator.device, requires_grad=False)
     if values.ndim < 2 and not name.endswith("bias"):
         return values.fill_(1)

@@ -1,4 +1,4 @@
-"""`AoQuantConfig`, and the hooks through which `from_pretrained` takes its parameters from a `Plan`.
+"""`AoQuantConfig`, and the `HfQuantizer` through which `from_pretrained` takes its parameters from a `LoadPlan`.
 
 transformers builds the model, spreads it over devices, ties weights and loads the generation config as it always does.
 Only the reading is ours, because its own maps whole files, stacks experts in float and knows no packed keys.
@@ -23,8 +23,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from aoquant import formats, kernels
-from aoquant.checkpoint.load.key_map import Survey
-from aoquant.checkpoint.load.plan import Plan
+from aoquant.checkpoint.load.key_map import KeyMap
+from aoquant.checkpoint.load.plan import LoadPlan
 from aoquant.core.scheme import Scheme
 from aoquant.formats import Format
 from aoquant.hub import file_stamps, limits, repo, thread_safety
@@ -79,7 +79,7 @@ class Request(AoQuantConfig):
     stamps: dict[str, file_stamps.Stamp]  # from before any of the folder's files was read
     sets_layers = False  # whether the caller has said how many layers to load
     built = False  # whether transformers has got as far as an empty model
-    plan: Plan
+    plan: LoadPlan
     ep_size: int | None = None  # None unless the model is to be split across all ranks
 
     def __deepcopy__(self, memo: Any) -> Request:
@@ -131,7 +131,7 @@ class Quantizer(HfQuantizer):
         # torchao's own configs work on a float layer in its place, and so must wait for the whole model.
         self.afterwards = not all(isinstance(recipe, Scheme | None) for recipe in recipes.values())
         schemes: Any = {} if self.afterwards else recipes
-        self.plan = Plan(self._survey(weight_conversions), schemes, request.exclude, request.include)
+        self.plan = LoadPlan(self._map_keys(weight_conversions), schemes, request.exclude, request.include)
         self.conversions = [conversion for conversion in weight_conversions if conversion.was_used()]
         self.share = None
         if isinstance(request, Request):
@@ -143,7 +143,7 @@ class Quantizer(HfQuantizer):
             self.validate_environment(device_map=self.device_map)
         return [_Reader(self)]
 
-    def _survey(self, weight_conversions: list[Any]) -> Survey:
+    def _map_keys(self, weight_conversions: list[Any]) -> KeyMap:
         path, used = self.folder / "config.json", self.model.config.to_dict()
         settings = limits.read_json(path) if path.is_file() else used
         counts = limits.layer_counts(used)
@@ -151,7 +151,7 @@ class Quantizer(HfQuantizer):
             counts.get(name, count) < count for name, count in limits.layer_counts(settings).items()
         )
         try:
-            return Survey(self.model, self.files, self.format, weight_conversions, shortened)
+            return KeyMap(self.model, self.files, self.format, weight_conversions, shortened)
         except CheckpointError as error:
             if sizes := limits.empty_sizes(settings):
                 raise CheckpointError(f"{error} {path} has {sizes}.") from None
@@ -195,12 +195,12 @@ class Quantizer(HfQuantizer):
 
 
 class _Reader(WeightConverter):
-    """Takes every key's turn in transformers' loop, drops the tensor that it is offered, and asks the plan instead."""
+    """A converter that claims every key in transformers' loading loop, and reads the parameters from the load plan."""
 
     def __init__(self, quantizer: Quantizer) -> None:
         super().__init__(_METHOD, _METHOD, [_Nothing()])
         self.quantizer = quantizer
-        sources, self.unexpected = quantizer.plan.sources, quantizer.plan.survey.unexpected
+        sources, self.unexpected = quantizer.plan.sources, quantizer.plan.key_map.unexpected
         # Parameters that come from the same tensors share a turn.
         self.turn_of: dict[str, str] = {}
         self.turns: dict[str, list[str]] = defaultdict(list)
@@ -228,7 +228,7 @@ class _Reader(WeightConverter):
 
 
 class _Nothing(ConversionOps):
-    """A converter must have a step."""
+    """The identity operation, since a `WeightConverter` must have one."""
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         return input_dict

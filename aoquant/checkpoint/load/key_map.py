@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors fill which of a model's parameters, worked out from the headers."""
+"""The key map: which of a checkpoint's tensors fill which of a model's parameters, from the safetensors headers."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from aoquant.utils.wording import some
 _MAY_BE_ZERO = ("bias", "g_idx", "zeros", "zero_point")
 
 
-class Survey:
-    """Making one fails unless every parameter is filled and every tensor of a quantized layer has its use.
+class KeyMap:
+    """Each parameter's `Source`. It raises unless every parameter is filled and every quantized tensor is used.
 
     `shortened` says that the caller has asked for fewer layers than the checkpoint may have.
     """
@@ -41,14 +41,14 @@ class Survey:
         self.notes: list[str] = []
         self._names = Incoming(model, transforms)
         self._transposed = {site.name for site in sites(model) if site.transposed}
-        self._kept = {
+        self._kept_dtypes = {
             re.compile(glob.replace("*", ".*")): dtype for glob, dtype in dtype_plan(model)(model.config.dtype).items()
         }
         self._experts: dict[str, dict[Slot, Source]] = defaultdict(dict)
         self._converted: dict[str, dict[str, Match]] = defaultdict(dict)
 
         if files.unlisted:
-            self._settle_unlisted()
+            self._resolve_unlisted()
         modules: dict[str, dict[str, str]] = defaultdict(dict)
         for key in sorted(files.entries, key=dot_natural_key):
             if format and (reason := format.unused(key)) and not self._names.find(key):
@@ -67,8 +67,8 @@ class Survey:
         self._check_layers()
         self._warn_of_holes()
 
-    def _settle_unlisted(self) -> None:
-        """The index decides, but a tensor that it forgets is still read if nothing else is for its parameter."""
+    def _resolve_unlisted(self) -> None:
+        """Add tensors that the shard index omits, where no listed tensor fills the same parameter."""
         files, ties = self.files, self.model.all_tied_weights_keys
 
         def place(key: str) -> Slot | str | None:
@@ -92,7 +92,7 @@ class Survey:
         dtypes = {suffix: self.files.entries[key].dtype for suffix, key in keys.items()}
         first = next(iter(keys.values()))
         if format and list(keys) == [format.divisor_suffix] and not self._names.find(first):
-            self._add_divisor(module, first)
+            self._add_act_scales(module, first)
         elif format and format.is_quantized(dtypes):
             self._add_quantized(format, module, keys)
         else:
@@ -120,8 +120,8 @@ class Survey:
         first = next(iter(keys.values()))
         place = self._names.find(f"{module}.weight") or self._names.find(module)
         if place is None:
-            cut = self._shortened and self._names.layer_beyond(self._names.rename(f"{module}.weight").name)
-            if not cut and not self._names.is_separate_part(f"{module}.weight"):
+            dropped = self._shortened and self._names.layer_beyond(self._names.rename(f"{module}.weight").name)
+            if not dropped and not self._names.is_separate_part(f"{module}.weight"):
                 raise CheckpointError(
                     f"{first} belongs to a quantized layer that the model has no place for. "
                     f"config.json does not describe these weights, or they are not for a {type(self.model).__name__}."
@@ -133,7 +133,7 @@ class Survey:
             self._set_part(place, Quantized(self.files, Experts.part(target, place), format, module, keys))
         elif place.converter and len(target.shape) != 3:
             raise CheckpointError(
-                f"{first} is quantized, and transformers cuts or rearranges that layer to make {place.name}, "
+                f"{first} is quantized, and transformers splits or permutes that layer to make {place.name}, "
                 "which aoquant cannot do to packed weights. Quantize the float checkpoint with aoquant instead."
             )
         else:
@@ -145,7 +145,7 @@ class Survey:
                 "Leaving it out would change the model's answers: check the config."
             )
 
-    def _add_divisor(self, module: str, key: str) -> None:
+    def _add_act_scales(self, module: str, key: str) -> None:
         block, _, child = self._names.rename(module).name.rpartition(".")
         paths = (block, f"{self.model.base_model_prefix}.{block}", block.partition(".")[2])
         modules = dict(self.model.named_modules())
@@ -166,7 +166,7 @@ class Survey:
 
     def _target(self, name: str) -> Target:
         tensor = self._names.state[name]
-        dtype = next((dtype for pattern, dtype in self._kept.items() if pattern.search(name)), tensor.dtype)
+        dtype = next((dtype for pattern, dtype in self._kept_dtypes.items() if pattern.search(name)), tensor.dtype)
         return Target(name, tuple(tensor.shape), dtype, name in self._transposed)
 
     def _set(self, source: Source) -> None:
@@ -189,14 +189,14 @@ class Survey:
             model.pooler = None
             self.notes.append("the checkpoint has no pooler, so the model gives no pooler_output")
         elif missing:
-            spare = f" It has {some(self.unexpected)}, for which the model has no place." if self.unexpected else ""
+            extra = f" It has {some(self.unexpected)}, for which the model has no place." if self.unexpected else ""
             raise CheckpointError(
                 f"the checkpoint lacks {some(missing)}, which {type(model).__name__} needs and would fill with random "
-                f"values.{spare} Its files are incomplete, or it is for another class (see model_class=)."
+                f"values.{extra} Its files are incomplete, or it is for another class (see model_class=)."
             )
 
     def _check_layers(self) -> None:
-        """Layers past the model's last must be its draft layers, by the config's count or by the class's own list."""
+        """Refuse layers past the model's last, unless they are draft (MTP) layers or the class ignores them."""
         beyond: dict[nn.ModuleList, dict[str, int]] = defaultdict(dict)
         for key, name in () if self._shortened else self.unexpected.items():
             if found := self._names.layer_beyond(name):

@@ -180,7 +180,7 @@ def run(
 
 @contextmanager
 def _explained(request: Request, folder: Path) -> Iterator[None]:
-    """Files that change under a reader look damaged, so the error gives the change as the cause."""
+    """Report a file that changed during the load as the cause of an error, since such a file looks damaged."""
     try:
         yield
     except Exception as error:
@@ -190,7 +190,7 @@ def _explained(request: Request, folder: Path) -> Iterator[None]:
 
 
 def _check_split(model_class: Any, config: Any, trusted: bool, ep_size: int) -> None:
-    """A split that cannot work is refused before the weights are fetched."""
+    """Refuse a tensor-parallel layout that cannot work, before the weights are fetched."""
     config = copy.deepcopy(config)
     with torch.device("meta"):
         auto = hasattr(model_class, "from_config")
@@ -206,7 +206,7 @@ def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def _own_dtype(config: Any, tensors: Files) -> torch.dtype:
-    """What the config says, or else the type of most of the float weights. Scales have their own."""
+    """The checkpoint's dtype: the config's, or else that of most of the float weights. Scales do not count."""
     for dtype in (config.dtype, config.get_text_config().dtype):
         if dtype in _DTYPES.values():
             return dtype

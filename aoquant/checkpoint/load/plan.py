@@ -1,4 +1,4 @@
-"""What each parameter is to be once it is loaded, and making it so."""
+"""The load plan: each parameter's scheme, shard and source tensors."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aoquant.checkpoint.load.key_map import Survey
-from aoquant.checkpoint.load.rank_slices import Slices
+from aoquant.checkpoint.load.key_map import KeyMap
+from aoquant.checkpoint.load.rank_slices import ShardReader
 from aoquant.checkpoint.load.sources import Block, Device, check_finite
 from aoquant.core import lossless
 from aoquant.core.rounding import round_to_nearest
@@ -36,18 +36,18 @@ from aoquant.utils.progress import progress
 from aoquant.utils.wording import some
 
 
-class Plan:
-    """For a model on the meta device. A parameter is quantized if the checkpoint or the caller's schemes say so."""
+class LoadPlan:
+    """How to fill a model on the meta device. A parameter is quantized if the checkpoint or the caller says so."""
 
     def __init__(
-        self, survey: Survey, schemes: Mapping[str, Scheme | None], exclude: Patterns = None, include: Patterns = None
+        self, key_map: KeyMap, schemes: Mapping[str, Scheme | None], exclude: Patterns = None, include: Patterns = None
     ) -> None:
-        self.survey, self.model, self.sources = survey, survey.model, dict(survey.sources)
+        self.key_map, self.model, self.sources = key_map, key_map.model, dict(key_map.sources)
         self.sites = {site.name: site for site in sites(self.model)}
         self.schemes: dict[str, Scheme] = {}
-        self.cuts: dict[str, Cut] = {}  # where this process is one rank, and keeps only slices
+        self.cuts: dict[str, Cut] = {}  # where this process is one rank, and keeps only its shards
         self._reordered: dict[str, list[Weight | None]] = {}
-        self._early: dict[str, Tensor] | None = None  # slices that were read before their turn
+        self._preloaded: dict[str, Tensor] | None = None  # shards that were read ahead of transformers' order
         self._filled: set[str] = set()
         self._heap = Heap()
         if any(schemes.values()):
@@ -56,11 +56,11 @@ class Plan:
         for name in sorted(self.quantized):
             if reason := self.sites[name].unsupported_reason if name in self.sites else "it is not a layer's weight":
                 self._leave_float(name, reason)
-        for name in (self.sites.keys() & self.sources.keys()) - self.quantized if survey.format else ():
+        for name in (self.sites.keys() & self.sources.keys()) - self.quantized if key_map.format else ():
             site = self.sites[name]
             if not (site.skip_reason or site.unsupported_reason or any(schemes.values())):
                 record_skip(site.module, site.parameter, "the checkpoint has it in float")
-        self._settle_ties()
+        self._resolve_ties()
 
     def _choose(self, schemes: Mapping[str, Scheme | None], exclude: Patterns, include: Patterns) -> None:
         # transformers ties weights only after loading, but the choice must see which ones are shared.
@@ -80,8 +80,8 @@ class Plan:
             elif choice.reason != (site.skip_reason or site.unsupported_reason):
                 record_skip(site.module, site.parameter, choice.reason)
 
-    def _settle_ties(self) -> None:
-        """A quantized head cannot be the embedding table, if that stays float."""
+    def _resolve_ties(self) -> None:
+        """Untie a quantized lm_head from an embedding that stays float, and keep ties whose two ends are alike."""
         ties = self.model.all_tied_weights_keys
         for pair in list(ties.items()):
             present = [name for name in pair if name in self.sources]
@@ -118,18 +118,18 @@ class Plan:
         return math.prod(rows) * (columns * scheme.bits / 8 + groups * 4)
 
     def weights(self, name: str, device: Device, spec: Spec | None = None) -> Iterator[Weight]:
-        """A quantized parameter's matrix, or each expert's, or a rank's slices, in the form `spec` if it is given."""
+        """A quantized parameter's matrix, or each expert's, or a rank's shards, converted to `spec` if it is given."""
         if name in self.cuts:
-            found = self._slices(name, device).weights(self.schemes.get(name))
+            found = self._shard_reader(name, device).weights(self.schemes.get(name))
         else:
-            found = self._whole_weights(name, device)
+            found = self._unsharded_weights(name, device)
         for weight in found:
             if weight.codes.is_cpu:
                 self._heap.worked_on(weight.codes.numel())
             yield weight if spec is None else lossless.widen(weight, spec)
             del weight
 
-    def _whole_weights(self, name: str, device: Device) -> Iterator[Weight]:
+    def _unsharded_weights(self, name: str, device: Device) -> Iterator[Weight]:
         for blocks in self.sources[name].matrices(device):
             weight = self._weight(name, blocks)
             blocks.clear()
@@ -149,7 +149,7 @@ class Plan:
         return lossless.as_asked(lossless.join(packed), scheme, name)
 
     def spec(self, name: str, device: Device) -> Spec | None:
-        """The one form of a parameter's matrices, or None if it is float. Packed tensors are read to find it."""
+        """The spec that a parameter's matrices share, or None if it is float. Packed tensors are read to find it."""
         if name not in self.quantized:
             return None
         source = self.sources[name]
@@ -164,19 +164,19 @@ class Plan:
             return None
 
     def load(self, name: str, device: torch.device, kernel: str | None) -> Tensor:
-        """Read a parameter. A quantized one, or a slice, is also put in its place."""
+        """Read a parameter. A quantized or sharded one is also installed in its module."""
         target = self.sources[name].target
         self._filled.add(name)
         if device.type == "meta":
             return torch.empty(target.shape, dtype=target.dtype, device=device)
-        if self._early is None:
-            # Packing takes several times a slice's size, so the largest go first, while a rank's memory is empty.
-            names = sorted(self.quantized & self.cuts.keys(), key=lambda name: (-self._slice_size(name), name))
+        if self._preloaded is None:
+            # Packing takes several times a shard's size, so the largest go first, while a rank's memory is empty.
+            names = sorted(self.quantized & self.cuts.keys(), key=lambda name: (-self._shard_numel(name), name))
             bar = progress("Loading slices", len(names), items=names) if names else ()
-            self._early = {name: self._load(name, device, kernel) for name in bar}
-        return self._early.pop(name) if name in self._early else self._load(name, device, kernel)
+            self._preloaded = {name: self._load(name, device, kernel) for name in bar}
+        return self._preloaded.pop(name) if name in self._preloaded else self._load(name, device, kernel)
 
-    def _slice_size(self, name: str) -> float:
+    def _shard_numel(self, name: str) -> float:
         shape = self.sources[name].target.shape
         return math.prod(shape) * self.cuts[name].kept(shape)
 
@@ -185,7 +185,7 @@ class Plan:
         self._heap.worked_on(math.prod(target.shape))
         if name in self.quantized:
             try:
-                return self._install(name, _alike(self.weights(name, device)), device, kernel)
+                return self._install(name, _with_same_spec(self.weights(name, device)), device, kernel)
             except lossless.Unfit:
                 pass  # leaving the block frees what was packed so far
             if spec := self.spec(name, device):
@@ -195,19 +195,19 @@ class Plan:
         if len(target.shape) == 1 or name.endswith("bias"):
             values = self.cuts[name].floats(source.floats(device), self._orders(self.cuts[name], device))
         else:
-            values = self._slices(name, device).floats()
+            values = self._shard_reader(name, device).floats()
         part = nn.Parameter(values, requires_grad=False)
         _assign(self.model, name, part)  # transformers refuses a tensor of another shape than the one that it finds
         return part
 
-    def _slices(self, name: str, device: Device) -> Slices:
+    def _shard_reader(self, name: str, device: Device) -> ShardReader:
         cut = self.cuts[name]
         if isinstance(cut, HeadsCut) and (row := self._first_rows(name, None, device)[0]):
             cut = self.cuts[name] = cut.settled(name, row)
-        return Slices(self.sources[name], cut, self._orders(cut, device), device)
+        return ShardReader(self.sources[name], cut, self._orders(cut, device), device)
 
     def _orders(self, cut: Cut, device: Device) -> Orders:
-        """The column orders that a cut follows. They may be needed before their own weight's turn."""
+        """The act-order permutations that a shard follows. They may be needed before their own weight is loaded."""
         rows = self._first_rows(cut.follows, cut.experts, device) if cut.follows else []
         return [None if row is None else row.order for row in rows]
 
@@ -235,12 +235,12 @@ class Plan:
         layer.install(site.module, site.parameter, tensor)
         record_skip(site.module, site.parameter, None)
         # Some models' initializers touch a weight even if it is marked as loaded. They also fill the buffers that no
-        # checkpoint holds, such as the scale of Gemma's table.
+        # checkpoint holds, such as the scale of Gemma's embedding.
         setattr(site.module, IS_INITIALIZED, not non_persistent_buffers(site.module))
         return site.tensor
 
     def finish(self) -> None:
-        """Once transformers has tied the weights."""
+        """Check the parameters and record the notes, once transformers has tied the weights."""
         self._check_filled()
         for name in self.model.all_tied_weights_keys.keys() & self.sites.keys():
             if isinstance((site := self.sites[name]).tensor, QuantTensor):
@@ -248,27 +248,27 @@ class Plan:
         record_notes(self.model, self.notes())
 
     def _check_filled(self) -> None:
-        """Each parameter was read, is tied to one that was, or is one that its class is declared to do without."""
+        """Check that each parameter was read, is tied to one that was, or is declared optional by its class."""
         ties, tensor = self.model.all_tied_weights_keys, self.model.get_parameter_or_buffer
         read = defaultdict(list)
         for name in self._filled:
             read[ties.get(name, name)].append(name)
 
         def is_tied(name: str) -> bool:
-            # An offloaded layer has a meta tensor of its own, and so has every layer of a model that is only surveyed.
+            # An offloaded layer has a meta tensor of its own, and so has every layer of a model that is loaded on meta.
             own, offloaded = tensor(name), hasattr(self.model.get_submodule(name.rpartition(".")[0]), ACCELERATE_HOOK)
             others = map(tensor, read[ties.get(name, name)])
             return any(own is other or (own.is_meta and (offloaded or other.is_meta)) for other in others)
 
-        if empty := [name for name in self.survey.required if name not in self._filled and not is_tied(name)]:
+        if empty := [name for name in self.key_map.required if name not in self._filled and not is_tied(name)]:
             raise CheckpointError(
                 f"nothing has filled {some(empty)}, which would hold random values. If other code has replaced "
                 "transformers' tie_weights or its loader, load the model in a process without that code."
             )
 
     def notes(self) -> list[str]:
-        format = self.survey.format
-        return list(dict.fromkeys([*(format.notes if format else ()), *self.survey.notes]))
+        format = self.key_map.format
+        return list(dict.fromkeys([*(format.notes if format else ()), *self.key_map.notes]))
 
 
 def untie(model: Any, name: str) -> None:
@@ -282,7 +282,7 @@ def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(model.get_submodule(path), parameter, tensor)
 
 
-def _alike(weights: Iterator[Weight]) -> Iterator[Weight]:
+def _with_same_spec(weights: Iterator[Weight]) -> Iterator[Weight]:
     first = None
     for weight in weights:
         first = first or Spec.of(weight)

@@ -1,4 +1,4 @@
-"""One parameter's values in a checkpoint, as floats or as `Weight`s, a matrix at a time."""
+"""Sources: readers of one parameter's values in a checkpoint, as floats or as `Weight`s, a matrix at a time."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Target:
 
 
 class Source(ABC):
-    """Making one checks all that the headers can show."""
+    """The checkpoint tensors that fill one parameter. The constructor checks all that the headers can show."""
 
     quantized = False
 
@@ -63,7 +63,7 @@ class Source(ABC):
         """The matrix, or each expert's, as blocks of rows."""
 
     def regions(self, device: Device) -> Region:
-        """A way to read parts of the matrices. This one reads them all, and holds them until it is dropped."""
+        """A reader of parts of the matrices. This default reads them all, and holds them until it is dropped."""
         whole = cache(lambda: list(self.matrices(device)))
         return lambda expert, rows, columns: iter([(0, 0, whole()[expert][0])])
 
@@ -91,7 +91,7 @@ class Plain(Source):
     def matrices(self, device: Device) -> Iterator[list[Block]]:
         for index in range(self.target.shape[0]) if len(self.target.shape) == 3 else [None]:
             read = self.files.read
-            yield [_upright(read(self.keys[0], device, self.target.dtype, index), self.target)]
+            yield [_as_out_by_in(read(self.keys[0], device, self.target.dtype, index), self.target)]
 
     def regions(self, device: Device) -> Region:
         return partial(self._region, device)
@@ -102,12 +102,12 @@ class Plain(Source):
         if target.transposed:  # its rows are the file's columns, so each strip would pass over all of it
             yield rows.start, columns.start, read([as_slice(columns), as_slice(rows)]).mT
             return
-        for strip in slicing.strips(rows, len(columns), 1, _at_once(device)):
+        for strip in slicing.strips(rows, len(columns), 1, _strip_elements(device)):
             yield strip.start, columns.start, read([as_slice(strip), as_slice(columns)])
 
 
 class Converted(Source):
-    """What one of transformers' converters makes of some float tensors, such as a third of a fused projection."""
+    """The output of a transformers `WeightConverter` on float tensors, such as the q of a fused qkv projection."""
 
     def __init__(self, files: Files, target: Target, model: Any, matches: dict[str, key_renaming.Match]) -> None:
         super().__init__(files, target, list(matches))
@@ -134,12 +134,12 @@ class Converted(Source):
             raise CheckpointError(f"{first.name} cannot be made of {', '.join(list(matches)[:3])}: {error}") from error
 
     def floats(self, device: Device) -> Tensor:
-        made = self.run(self.files, self.model, self.matches, device, self.target.dtype)[self.target.name]
-        check_stored(made, self.target.name)
-        return made.clone() if made.untyped_storage().nbytes() > made.nbytes else made
+        converted = self.run(self.files, self.model, self.matches, device, self.target.dtype)[self.target.name]
+        check_stored(converted, self.target.name)
+        return converted.clone() if converted.untyped_storage().nbytes() > converted.nbytes else converted
 
     def matrices(self, device: Device) -> Iterator[list[Block]]:
-        whole = _upright(self.floats(device), self.target)
+        whole = _as_out_by_in(self.floats(device), self.target)
         yield from ([matrix] for matrix in (whole if whole.ndim == 3 else [whole]))
 
 
@@ -178,7 +178,7 @@ class Quantized(Source):
             done = 0
             try:
                 module = slicing.Module(self.format, self.module, shape, shapes, read)
-                for row, column, weight in module.strips(expert, rows, columns, _at_once(device)):
+                for row, column, weight in module.strips(expert, rows, columns, _strip_elements(device)):
                     yield row, column, lossless.recall(weight, self.files.metadata.get(self.module))
                     done = row + weight.out_features
             except FormatError:  # an unusual form, or damage, which only the whole tensors can describe truly
@@ -190,7 +190,7 @@ class Quantized(Source):
 
 
 class Experts(Source):
-    """A stack that the checkpoint holds as one or two modules for each expert."""
+    """Stacked expert weights that the checkpoint holds as one or two modules for each expert."""
 
     def __init__(self, files: Files, target: Target, parts: dict[key_renaming.Slot, Source]) -> None:
         super().__init__(files, target, [key for part in parts.values() for key in part.keys])
@@ -223,34 +223,34 @@ class Experts(Source):
     def regions(self, device: Device) -> Region:
         def region(expert: int, rows: range, columns: range) -> Iterator[Strip]:
             for position, part in enumerate(self.grid[expert]):
-                height = part.target.shape[0]
-                if own := range(max(rows.start - position * height, 0), min(rows.stop - position * height, height)):
-                    for row, column, block in part.regions(device)(0, own, columns):
-                        yield position * height + row, column, block
+                n_rows = part.target.shape[0]
+                if local := range(max(rows.start - position * n_rows, 0), min(rows.stop - position * n_rows, n_rows)):
+                    for row, column, block in part.regions(device)(0, local, columns):
+                        yield position * n_rows + row, column, block
 
         return region
 
 
 def check_finite(values: Tensor, name: str) -> Tensor:
-    """The largest magnitude."""
-    largest = torch.stack(torch.aminmax(values)).abs().amax()
-    if not largest.isfinite():
+    """Refuse NaN and infinity, and return the largest magnitude (amax)."""
+    amax = torch.stack(torch.aminmax(values)).abs().amax()
+    if not amax.isfinite():
         raise CheckpointError(f"{name} holds NaN or infinite values. The checkpoint is damaged.")
-    return largest
+    return amax
 
 
 def check_stored(values: Tensor, name: str) -> Tensor:
-    """A tensor of any kind that is kept as it is. None may hold NaN, and only a bound or a mask may be infinite."""
+    """Check a tensor that is loaded unchanged. None may hold NaN, and only a clipping bound or mask may be infinite."""
     if values.is_floating_point() and values.itemsize > 1 and values.numel() and not values.is_meta:
         check_finite(values.clamp(-1, 1) if _UNBOUNDED.search(name) else values, name)
     return values
 
 
-def _at_once(device: Device) -> int:
+def _strip_elements(device: Device) -> int:
     return _STRIP if torch.device(device).type == "cpu" else 32 * _STRIP  # a GPU wants few launches
 
 
-def _upright(tensor: Tensor, target: Target) -> Tensor:
+def _as_out_by_in(tensor: Tensor, target: Target) -> Tensor:
     return tensor.mT if target.transposed else tensor
 
 

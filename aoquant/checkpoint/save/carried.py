@@ -18,7 +18,7 @@ _DRAFT_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_l
 
 
 class Carried:
-    """What goes from the origin into an export, beside the model's own tensors.
+    """The tensors that an export takes over from the source checkpoint, beside the model's own.
 
     A float tensor is copied. A quantized layer is repacked in the export's format if the model has layers of its
     scheme, which shows that the format holds it, and is dequantized if not.
@@ -71,7 +71,7 @@ class Carried:
             weight = origin.weight(module, keys)
         except formats.FormatError:
             weight = None
-        if weight is None or weight.codes.ndim != 2:  # only a model could say how a stack is laid out
+        if weight is None or weight.codes.ndim != 2:  # only a model could say how stacked experts are laid out
             self._dropped.append(module)
             return
         self._packed[module] = keys
@@ -92,7 +92,7 @@ class Carried:
             )
 
     def clear_lost_drafts(self, config: Any) -> None:
-        """Keep a config from promising draft layers that the export has lost."""
+        """Zero the config's count of draft (MTP) layers if the export has lost them."""
         if self.origin is None:
             lost = bool(self.model.name_or_path)
         else:

@@ -14,13 +14,13 @@ from aoquant import formats
 from aoquant.hub import repo, tensor_files
 
 # Every loader takes these for part of a checkpoint.
-_CORE = (tensor_files.SINGLE, tensor_files.INDEX, *formats.CONFIG_FILES)
+_CHECKPOINT_FILES = (tensor_files.SINGLE, tensor_files.INDEX, *formats.CONFIG_FILES)
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", tensor_files.INDEX)
-_WORD_LISTS = ("vocab.txt", "vocab.json", "merges.txt", "bpe.codes")  # names that any project may use
+_VOCAB_FILES = ("vocab.txt", "vocab.json", "merges.txt", "bpe.codes")  # names that any project may use
 
 
 class Destination:
-    """Making one refuses a folder where a checkpoint would replace, or be confused with, files of another kind."""
+    """The output folder. It raises if a checkpoint would replace, or be confused with, files of another kind."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -30,9 +30,9 @@ class Destination:
             "model_type" in config and (has_weights or "architectures" in config)
         )
         self.has_checkpoint = has_config and has_weights
-        for name in _CORE:
+        for name in _CHECKPOINT_FILES:
             if (folder / name).exists() and not (has_config if name == "config.json" else self.has_checkpoint):
-                raise self._refusal(name)
+                raise self._conflict(name)
 
     def wanted(self, extras: Mapping[str, Path], keep: bool = False) -> dict[str, Path]:
         """The files to copy, less those that were saved here first. With `keep`, an old checkpoint's stay too."""
@@ -45,19 +45,19 @@ class Destination:
             if not (tokenizer if repo.is_tokenizer_file(name) else (self.folder / name).exists())
         }
 
-    def check(self, arriving: Mapping[str, Path]) -> None:
+    def check(self, incoming: Mapping[str, Path]) -> None:
         """Refuse to write these files, by their names here, over different ones of the user's."""
-        for name, path in arriving.items():
+        for name, path in incoming.items():
             present = self.folder / name
             if present.is_file() and not self._is_replaceable(name) and not filecmp.cmp(present, path, shallow=False):
-                raise self._refusal(name)
+                raise self._conflict(name)
 
     def obsolete(self, new: Path, keep_companions: bool) -> list[str]:
         """The old checkpoint's files that would be taken for part of the one in `new`, which is checked first."""
         self.check({path.relative_to(new).as_posix(): path for path in new.rglob("*") if path.is_file()})
         if not self.has_checkpoint:
             return []
-        names = [*_CORE, "generation_config.json", *self._shards()]
+        names = [*_CHECKPOINT_FILES, "generation_config.json", *self._shards()]
         if not keep_companions and any(map(repo.is_tokenizer_file, repo.companions(new, stages=False))):
             names += filter(self._is_replaceable, repo.companions(self.folder, stages=False))
         return names
@@ -78,7 +78,7 @@ class Destination:
         ]
 
     def _is_replaceable(self, name: str) -> bool:
-        if name in _WORD_LISTS:
+        if name in _VOCAB_FILES:
             return has_tokenizer(self.folder) and self._is_tokenizers_own(name)
         if self.has_checkpoint or name == "config.json":
             return True
@@ -87,7 +87,7 @@ class Destination:
         return has_tokenizer(self.folder) and (repo.is_tokenizer_file(name) or name in repo.PROCESSOR_FILES)
 
     def _is_tokenizers_own(self, name: str) -> bool:
-        """Whether a word list repeats tokenizer.json's, but for special tokens, or is all that the tokenizer has."""
+        """Whether a vocab or merges file repeats tokenizer.json, but for special tokens, or is the only such file."""
         if not (self.folder / "tokenizer.json").exists():
             return True
         model = _json(self.folder / "tokenizer.json").get("model") or {}
@@ -97,10 +97,10 @@ class Destination:
                 len(lines) - lines[0].startswith("#version"), len(model.get("merges") or ()), rel_tol=0.01
             )
         vocabulary = model.get("vocab")
-        words = _json(self.folder / name) if name == "vocab.json" else lines
-        return isinstance(vocabulary, dict) and len(vocabulary.keys() & set(words)) > 0.9 * len(vocabulary)
+        tokens = _json(self.folder / name) if name == "vocab.json" else lines
+        return isinstance(vocabulary, dict) and len(vocabulary.keys() & set(tokens)) > 0.9 * len(vocabulary)
 
-    def _refusal(self, name: str) -> FileExistsError:
+    def _conflict(self, name: str) -> FileExistsError:
         return FileExistsError(
             f"{self.folder / name} is not part of a model's checkpoint, and a checkpoint would replace it or take it "
             "for its own. Nothing was changed. Move the file, or choose another folder."
@@ -119,8 +119,8 @@ def has_other_vocabulary(folder: Path, other: Path) -> bool:
 def require_other_folder(destination: Path, name: str | os.PathLike[str]) -> None:
     """Refuse to convert the model `name` into the folder that holds its weights, however either is spelled."""
     real, source = destination.resolve(), Path(name).expanduser()
-    homes = [source, *(path.resolve().parent for path in source.glob("*.safetensors"))] if source.is_dir() else []
-    if real.exists() and any(home.exists() and real.samefile(home) for home in homes):
+    folders = [source, *(path.resolve().parent for path in source.glob("*.safetensors"))] if source.is_dir() else []
+    if real.exists() and any(folder.exists() and real.samefile(folder) for folder in folders):
         raise ValueError(f"{destination} is the model's own folder, whose weights would be lost. Write to another.")
     if any(path.name == "snapshots" and path.parent.name.startswith("models--") for path in real.parents):
         raise ValueError(

@@ -53,7 +53,7 @@ class Contents:
 
 
 class Export:
-    """Making one refuses whatever the format is known not to hold, before any file is written."""
+    """An export in one format. The constructor refuses what the format cannot hold, before any file is written."""
 
     def __init__(self, contents: Contents, format: str | None, original_names: bool = True) -> None:
         self.contents, model = contents, contents.model
@@ -65,13 +65,13 @@ class Export:
         taken = {*contents.names, *(module for rows in self.modules.values() for row in rows for module in row)}
         self.carried = Carried(model, self.origin, taken, {spec.scheme for spec in contents.specs.values()})
         self.warnings = list(self.carried.warnings)
-        self._swollen: list[str] = []
+        self._oversized: list[str] = []
         if original_names and not self.names.original:
             self.warnings.append(
                 "the layers are saved under transformers' own names, which other engines may not know, because the "
-                "original checkpoint fuses or cuts them."
+                "original checkpoint fuses or splits them."
             )
-        self.divisors = {path: each for path, each in model.named_modules() if isinstance(each, ScaledActivation)}
+        self.activations = {path: each for path, each in model.named_modules() if isinstance(each, ScaledActivation)}
         self.folds: dict[str, tuple[str, bool]] = {}
         if contents.specs:
             planned = {
@@ -90,22 +90,22 @@ class Export:
             self.writer = formats.plan(format, planned, model.dtype, floats)
             self.writer.tables = [self.modules[name][0][0] for name in contents.specs if is_table(found[name].module)]
             _check_tables(self.writer)
-            if self.writer.name == "compressed-tensors" and (lost := list(filter(self._is_foreign, found.values()))):
+            if self.writer.name == "compressed-tensors" and (lost := list(filter(self._hf_misreads, found.values()))):
                 self.warnings.append(
                     f"load this checkpoint with aoquant.load. transformers' own loader cannot read {lost[0].name} and "
-                    "its like from a quantized checkpoint, and may leave them random."
+                    "similar weights from a quantized checkpoint, and may leave them random."
                 )
             if clashes := _unfusable(planned, floats, by_scheme=self.writer.name == "compressed-tensors"):
                 self.warnings.append(
-                    "vLLM joins q, k and v, and gate and up, and refuses or misreads them if they are not quantized "
-                    f"alike, as in {some(clashes)}. aoquant.load reads them rightly."
+                    "vLLM fuses q, k and v, and gate and up, and refuses or misreads them if they are not quantized "
+                    f"alike, as in {some(clashes)}. aoquant.load reads them correctly."
                 )
         elif format is not None:
             raise ValueError(
                 f"the model has no quantized weight to write as {format}. Quantize it first, or leave the format out."
             )
         if self.writer is None or self.writer.name != "awq":
-            self._fold_divisors()
+            self._fold_act_scales()
 
     @property
     def nbytes(self) -> int:
@@ -122,8 +122,8 @@ class Export:
             size += count * spec.out_features * (spec.in_features * spec.scheme.bits // 8 + groups)
         return size
 
-    def _is_foreign(self, site: Site) -> bool:
-        """transformers unpacks `nn.Linear`, and a model's experts if it has a rule for them and all are quantized."""
+    def _hf_misreads(self, site: Site) -> bool:
+        """Whether transformers misreads it. It unpacks `nn.Linear`, and experts with a rule if all are quantized."""
         quantized = site.name in self.contents.specs
         if site.tensor.ndim != 3:
             return quantized and not isinstance(site.module, nn.Linear)
@@ -131,9 +131,9 @@ class Export:
             return not quantized
         return quantized != self.names.has_rule(site)
 
-    def _fold_divisors(self) -> None:
-        """Only AWQ has a place for an activation's scales. A float layer after it can take them in."""
-        for path, activation in self.divisors.items():
+    def _fold_act_scales(self) -> None:
+        """Fold AWQ's activation scales into the float layer after each activation, since no other format holds them."""
+        for path, activation in self.activations.items():
             block = path.rpartition(".")[0]
             found = consumers(self.contents.model.get_submodule(block), len(activation.scales))
             if len(found) != 1 or f"{block}.{found[0][0]}" in self.contents.specs:
@@ -165,7 +165,7 @@ class Export:
                     for position, module in enumerate(row):
                         packed = self.writer.write(module, weight.rows(slice(position * size, (position + 1) * size)))
                         if sum(tensor.nbytes for tensor in packed.values()) > 2 * size * weight.in_features > _SMALL:
-                            self._swollen.append(module)
+                            self._oversized.append(module)
                         yield {f"{module}.{suffix}": tensor for suffix, tensor in packed.items()}, {module: record}
                     del weight
         for key, value in self.carried:
@@ -206,10 +206,10 @@ class Export:
             size += added
         flush()
         _name_shards(folder, shards)
-        if self._swollen:
+        if self._oversized:
             self.warnings.append(
-                f"{some(self._swollen)} came out larger than in 16-bit floats, because the format's groups must divide "
-                "the width. Use a per-row scheme for them, or exclude them."
+                f"{some(self._oversized)} is saved larger than in 16-bit floats, because the format's groups must divide "
+                "in_features. Use a per-row scheme for them, or exclude them."
             )
 
 
@@ -225,15 +225,15 @@ def check_budget(
     smallest = writable = size
     refusals: list[tuple[int, formats.FormatError]] = []  # with the bytes that each costs
     for group in groups:
-        least, refusal = min(group.sizes.values()), None
+        min_size, refusal = min(group.sizes.values()), None
         for scheme in sorted(group.sizes, key=group.sizes.__getitem__):
-            if scheme is None or not (error := _refusal(model, names, group.sites, scheme, format)):
+            if scheme is None or not (error := _format_error(model, names, group.sites, scheme, format)):
                 break
             refusal = refusal or error
-        smallest -= group.sizes[None] - least
+        smallest -= group.sizes[None] - min_size
         writable -= group.sizes[None] - group.sizes[scheme]
         if refusal:
-            refusals.append((group.sizes[scheme] - least, refusal))
+            refusals.append((group.sizes[scheme] - min_size, refusal))
     if smallest <= limit < writable:  # below that the format is not to blame, and the allocation says so
         raise formats.FormatError(
             f"{budget} is {limit:,} bytes, and the smallest that this model can be made as {format} is {writable:,}: "
@@ -241,12 +241,12 @@ def check_budget(
         )
 
 
-def _refusal(
-    model: Any, names: Outgoing, together: list[Site], scheme: Scheme, format: str | None
+def _format_error(
+    model: Any, names: Outgoing, tied: list[Site], scheme: Scheme, format: str | None
 ) -> formats.FormatError | None:
     """Why the format cannot hold these weights at this scheme, whatever becomes of the others."""
     planned, tables = dict[str, Spec](), list[str]()
-    for site in (place for each in together for place in (each, *each.shared)):
+    for site in (place for each in tied for place in (each, *each.shared)):
         rows, columns = (site.tensor.mT if site.transposed else site.tensor).shape[-2:]
         row = names.modules(site)[0]
         planned |= dict.fromkeys(row, Spec(scheme, rows // len(row), columns, model.dtype))
@@ -269,7 +269,7 @@ def _check_tables(writer: formats.Writer) -> None:
 
 
 def _unfusable(planned: dict[str, Spec], floats: list[str], by_scheme: bool) -> list[str]:
-    """The blocks in which projections that engines join differ. AWQ and GPTQ give them all one group size."""
+    """The blocks whose fused projections (qkv, gate_up) differ in scheme. AWQ and GPTQ have only one group size."""
     kinds: defaultdict[tuple[str, tuple[str, ...]], set[object]] = defaultdict(set)
     for module in (*planned, *floats):
         block, _, name = module.rpartition(".")
@@ -305,7 +305,7 @@ def _write_shard(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
 
 
 def _name_shards(folder: Path, shards: list[dict[str, int]]) -> None:
-    """Their names hold their number, which is known only at the end."""
+    """Name the shards and write their index. The names hold the shard count, which is known only at the end."""
     count = len(shards)
     names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
     for number, name in enumerate(names if count > 1 else [tensor_files.SINGLE]):

@@ -99,14 +99,14 @@ def write(
     original_names: bool = True,
     keep_companions: bool = False,
 ) -> list[str]:
-    """Write a checkpoint, with copies of the `extras`. Returns the format's remarks, none of which is of a loss."""
+    """Write a checkpoint, with copies of the `extras`. Returns the format's notes, none of which reports a loss."""
     path, shard_size = output_path(folder), parse_size(max_shard_size)
     export = Export(contents, format, original_names)
     check_folder(path, extras, export.nbytes)
     destination = Destination(path)
     wanted = destination.wanted(extras, keep_companions)
     repairs = {name: text_repair.repaired(file) for name, file in wanted.items()}  # other engines read only plain UTF-8
-    embeds = any(name in extras or (path / name).exists() for name in repo.EMBEDDING_FILES)
+    is_embedding = any(name in extras or (path / name).exists() for name in repo.EMBEDDING_FILES)
     with replacing(path, lambda new: Destination(path).obsolete(new, keep_companions)) as new:
         export.write(new, shard_size)
         for name, file in wanted.items():
@@ -114,7 +114,7 @@ def write(
             (new / name).write_bytes(repairs[name] or file.read_bytes())
         if tokenizer is not None:
             tokenizer.save_pretrained(new)
-        _write_configs(export, new, embeds)
+        _write_configs(export, new, is_embedding)
     if "tokenizer.json" in extras.keys() - wanted.keys() and has_other_vocabulary(
         path, extras["tokenizer.json"].parent
     ):
@@ -127,7 +127,7 @@ def write(
     return notes
 
 
-def _write_configs(export: Export, folder: Path, embeds: bool) -> None:
+def _write_configs(export: Export, folder: Path, is_embedding: bool) -> None:
     contents, writer, model = export.contents, export.writer, export.contents.model
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
@@ -135,8 +135,8 @@ def _write_configs(export: Export, folder: Path, embeds: bool) -> None:
         vars(part).pop("quantization_config", None)
     if writer:
         config.quantization_config = writer.config
-        if writer.name == "compressed-tensors" and (embeds or not model.can_generate()):
-            # transformers otherwise unpacks in a forward hook, which sentence-transformers' direct call passes by.
+        if writer.name == "compressed-tensors" and (is_embedding or not model.can_generate()):
+            # transformers otherwise unpacks in a forward hook, which sentence-transformers' direct call bypasses.
             config.quantization_config |= {"dequantize": True}
     export.carried.clear_lost_drafts(config)
     ties = model.all_tied_weights_keys
@@ -178,7 +178,7 @@ def contents_of(model: Any, state: Mapping[str, Tensor] | None = None, source: P
         tensor: Any = fetch(name)
         return tensor.matrices()
 
-    def is_repeat(name: str) -> bool:
+    def is_tied_copy(name: str) -> bool:
         if ties.get(name) not in state:
             return False
         if not (own[name].is_meta or own[ties[name]].is_meta):
@@ -186,7 +186,7 @@ def contents_of(model: Any, state: Mapping[str, Tensor] | None = None, source: P
         pair = fetch(name), fetch(ties[name])  # offloading hides that they are one tensor
         return not any(isinstance(tensor, QuantTensor) for tensor in pair) and pair[0].cpu().equal(pair[1].cpu())
 
-    names, specs = [name for name in state if name not in ignored and not is_repeat(name)], {}
+    names, specs = [name for name in state if name not in ignored and not is_tied_copy(name)], {}
     for name in names:
         tensor = fetch(name)
         if isinstance(tensor, QuantTensor):

@@ -24,17 +24,17 @@ from aoquant.utils.compat.transformers import HAS_ADAPTERS
 
 @functools.cache
 def wrap_save_pretrained() -> None:
-    """Send `save_pretrained` here for a model that holds something of ours."""
+    """Patch `save_pretrained` for models with a `QuantTensor` or a `ScaledActivation`."""
     patch(transformers.PreTrainedModel, "save_pretrained", _wrap, "only aoquant.save can save a quantized model")
 
 
 def _wrap(original: Any) -> Any:
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = any(isinstance(parameter, QuantTensor) for parameter in self.parameters())
-        ours = ours or _has_scaled_activations(self)
+        quantized = any(isinstance(parameter, QuantTensor) for parameter in self.parameters())
+        quantized = quantized or _has_scaled_activations(self)
         adapters_only = getattr(self, HAS_ADAPTERS, False)
-        return (_save_pretrained if ours and not adapters_only else original)(self, *args, **kwargs)
+        return (_save_pretrained if quantized and not adapters_only else original)(self, *args, **kwargs)
 
     return save_pretrained
 
@@ -66,7 +66,7 @@ def _save_pretrained(
             tokenizer = transformers.AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
     extras = {name: path for name, path in companions(source).items() if not repo.is_tokenizer_file(name)}
     contents = contents_of(model, state_dict, source)
-    # They cannot name a format, so what only one format holds goes back to that one.
+    # Callers seldom name a format, so act-order weights are saved as GPTQ, and activation scales as AWQ.
     if format is None and any(spec.reordered for spec in contents.specs.values()):
         format = "gptq"
     elif format is None and contents.specs and _has_scaled_activations(model):

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from aoquant import formats
 from aoquant.checkpoint.load import sources
-from aoquant.checkpoint.load.rank_slices import Slices
+from aoquant.checkpoint.load.rank_slices import ShardReader
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import STRINGS, parse
 from aoquant.hub import tensor_files
@@ -55,7 +55,7 @@ def source_of(folder, tensors, shape, config=None, module="layer"):
 
 def assert_slice(source, cut, values, scheme=None):
     which = torch.tensor([start + index for start, run in cut.runs for index in run])
-    parts = Slices(source, cut, [], "cpu").weights(scheme)
+    parts = ShardReader(source, cut, [], "cpu").weights(scheme)
     for part, whole in zip(parts, values[cut.experts] if cut.experts else [values], strict=True):
         expected = whole[which] if cut.axis == "rows" else whole[:, which]
         assert torch.equal(exact(part)[:, : expected.shape[1]], expected)
@@ -112,7 +112,7 @@ def test_floats_get_the_whole_matrixs_scales(tmp_path, bytes_read, string, rest)
             assert sum(bytes_read) == cut.width * COLUMNS * 4
         elif rest == 1 and scheme.group_size:
             assert sum(bytes_read) <= (cut.width + 2 * scheme.group_size) * ROWS * 4
-        assert torch.equal(Slices(source, cut, [], "cpu").floats(), cut.floats(matrix, []))
+        assert torch.equal(ShardReader(source, cut, [], "cpu").floats(), cut.floats(matrix, []))
 
 
 @pytest.mark.parametrize(
@@ -132,11 +132,15 @@ def test_damage_is_described_as_for_the_whole_tensor(tmp_path, name, suffix, har
     source = source_of(tmp_path, tensors | {suffix: harm(tensors[suffix])}, (ROWS, COLUMNS), layout.config)
     for cut in CUTS:
         with pytest.raises(ValueError, match=message):
-            list(Slices(source, cut, [], "cpu").weights(None))
+            list(ShardReader(source, cut, [], "cpu").weights(None))
 
 
 def test_a_nan_in_a_float_slice_is_refused(tmp_path):
     matrix = torch.randn(ROWS, COLUMNS)
     matrix[200, 200] = torch.nan
     with pytest.raises(ValueError, match="layer holds NaN"):
-        list(Slices(source_of(tmp_path, {"weight": matrix}, matrix.shape), CUTS[0], [], "cpu").weights(parse("int8wo")))
+        list(
+            ShardReader(source_of(tmp_path, {"weight": matrix}, matrix.shape), CUTS[0], [], "cpu").weights(
+                parse("int8wo")
+            )
+        )
