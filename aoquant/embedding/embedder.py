@@ -104,7 +104,7 @@ class Embedder:
         self.body = _backbone(self.model)
         self.config.pooling = self.config.pooling or [_guess_pooling(self.body)]
         self.limit = _max_length(self.body, tokenizer, self.config, max_length)
-        self.first = 0  # the index of the first token that is pooled
+        self.first = 0  # the index of the first pooled token
         if self.prefix and not self.config.pool_prompt:
             (ids,) = self.tokenize([""], self.limit)
             self.first = len(ids) - sum(last in tokenizer.all_special_ids for last in ids[-1:])
@@ -169,12 +169,12 @@ def _text_numbers(rows: list[int]) -> str:
     return f"{numbered('text', [row + 1 for row in rows])} (counting from 1)"
 
 
-def _check_count(name: str, number: Any) -> None:
+def _check_count(name: str, number: object) -> None:
     if not isinstance(number, Integral) or int(number) < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, not {number!r:.60}.")
 
 
-def _folder(model: Any, load_options: dict[str, Any]) -> Path | None:
+def _folder(model: object, load_options: dict[str, Any]) -> Path | None:
     """The folder of the model's config and tokenizer, or None for a model that was built in memory."""
     if isinstance(model, str | os.PathLike):
         options = {name: load_options.get(name) for name in repo.OPTIONS}

@@ -144,7 +144,7 @@ def _text_copies(texts: Any, number: int) -> Iterator[Any]:
     return iter(tee(windows.items(texts), number))
 
 
-def _float_model(model: Any, options: dict[str, Any]) -> nn.Module:
+def _float_model(model: object, options: dict[str, Any]) -> nn.Module:
     if isinstance(model, str | os.PathLike):
         for name in options.keys() & {"torchao_config", "tp_size"}:
             raise TypeError(f"compare does not take {name}=. It starts from the whole float model.")

@@ -103,7 +103,7 @@ def _suspect_fields(settings: Mapping[str, Any], error: Exception) -> str:
     )
 
 
-def _is_impossible(size: Any, error: Exception) -> bool:
+def _is_impossible(size: object, error: Exception) -> bool:
     if isinstance(error, ZeroDivisionError):
         return size == 0
     return type(size) is int and (size >= 2**31 or (size < 0 and "negative" in str(error)))

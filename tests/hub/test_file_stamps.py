@@ -36,7 +36,7 @@ def models():
     [
         ("load", loader, "read_config", 1),
         ("load", repo, "weights", 1),
-        ("load", tensor_files.Files, "_header", 2),
+        ("load", tensor_files.Files, "_read_header", 2),
         ("load", tensor_files.Files, "read", 5),
         ("from_pretrained", hf_quantizer.Quantizer, "update_device_map", 1),
         ("from_pretrained", tensor_files.Files, "read", 5),

@@ -9,12 +9,12 @@ import torch
 
 from aoquant import kernels
 from aoquant.core.budget import parse_budget
-from aoquant.quantize.apply import apply_quant, check_method, parse_recipes
+from aoquant.quantize.apply import Config, apply_quant, check_method, parse_recipes
 from aoquant.quantize.calibration import data, parse_method
 from aoquant.quantize.report import report
 
 
-def needs_float_model(config: Any, method: str, calibration: Any) -> bool:
+def needs_float_model(config: Config | Mapping[str, Config], method: str, calibration: Any) -> bool:
     """Whether quantizing must run the float model. A method or calibration text that would go unused is refused."""
     method = parse_method(method)
     check_method(config, method, calibration)
@@ -25,7 +25,7 @@ def needs_float_model(config: Any, method: str, calibration: Any) -> bool:
 
 def load_and_apply(
     load: Callable[..., Any],
-    config: Any,
+    config: Config | Mapping[str, Config],
     calibration: Any,
     device_map: Any,
     *,

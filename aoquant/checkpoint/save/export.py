@@ -208,7 +208,7 @@ class Export:
         _name_shards(folder, shards)
         if self._oversized:
             self.warnings.append(
-                f"{some(self._oversized)} is saved larger than in 16-bit floats, because the format's groups must divide "
+                f"{some(self._oversized)} came out larger than 16-bit floats, because the format's groups must divide "
                 "in_features. Use a per-row scheme for them, or exclude them."
             )
 
