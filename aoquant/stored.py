@@ -1,4 +1,4 @@
-"""What pickles hold: the stand-ins for a `QuantTensor` and a quantized layer, and the old names of modules.
+"""The pickle format of a `QuantTensor` and of a quantized layer, and the old names of modules.
 
 Users' files name this module's two `rebuild` functions and hold its records, so neither may change. A new kind of
 record takes the next version number, and the old ones stay readable.
@@ -66,7 +66,7 @@ def record(tensor: QuantTensor) -> dict[str, Any]:
         "is_parameter": isinstance(tensor, nn.Parameter),
         "forced": tensor.forced,
         "place": torch.zeros(1, dtype=torch.uint8, device=tensor.device if has_values else "meta"),
-        "matrices": [_shrink(weight) for weight in tensor.matrices()] if has_values else [],
+        "matrices": [_pack(weight) for weight in tensor.matrices()] if has_values else [],
     }
 
 
@@ -88,7 +88,7 @@ def rebuild_tensor(record: dict[str, Any]) -> Tensor:
     scheme, device = Scheme(**record["scheme"]), record["place"].device
     spec = Spec(scheme, out_features, in_features, record["scale_dtype"], record["reordered"])
 
-    def grow(matrix: dict[str, Any]) -> Weight:
+    def unpack(matrix: dict[str, Any]) -> Weight:
         codes, scales, zeros, order = (
             None if matrix[name] is None else matrix[name].to(device) for name in ("codes", "scales", "zeros", "order")
         )
@@ -97,7 +97,7 @@ def rebuild_tensor(record: dict[str, Any]) -> Tensor:
             codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[:, :in_features].contiguous()
         return Weight(scheme, codes, scales, zeros, order)
 
-    matrices = None if device.type == "meta" else map(grow, record["matrices"])
+    matrices = None if device.type == "meta" else map(unpack, record["matrices"])
     count = stack[0] if stack else None
     tensor = QuantTensor.placed(matrices, spec, count, record["transposed"], device, record["dtype"], record["forced"])
     return nn.Parameter(tensor, requires_grad=False) if record["is_parameter"] else tensor
@@ -109,7 +109,7 @@ def rebuild_layer(float_class: type[nn.Module]) -> nn.Module:
     return object.__new__(quantized_class(float_class))
 
 
-def _shrink(weight: Weight) -> dict[str, Tensor | None]:
+def _pack(weight: Weight) -> dict[str, Tensor | None]:
     codes = weight.codes
     if weight.scheme.bits == 4:
         padded = nn.functional.pad(codes, (0, weight.in_features % 2))

@@ -1,4 +1,4 @@
-"""What a model's structure cannot tell, as data. Most families need no row here."""
+"""Per-family tables of what a model's structure cannot tell. Most families need no row here."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ UNUSED_READS = [
     (re.compile(r"Bloom(Attention|MLP)"), ("dense", "dense_4h_to_h")),
 ]
 
-# Sibling layers that read one input, and that engines merge into one product. They need one scheme.
+# Sibling layers that read one input, and that engines merge into one matmul (QKV, gate-up). They need one scheme.
 MERGED = [
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),

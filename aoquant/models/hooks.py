@@ -1,4 +1,4 @@
-"""The kinds of forward hooks, for code that runs a module's weights without calling it, or records its calls."""
+"""Tests for forward hooks, for code that runs a module's weights without calling it, or captures it in a graph."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from aoquant.utils.compat.torch import hook_tables
 
 
 class ShardHook:
-    """The base of the hooks through which a rank's slice of a module works with the other ranks."""
+    """The base class of the hooks of tensor and expert parallelism, such as the all-reduce."""
 
 
 def is_shard_hook(hook: object) -> bool:
@@ -16,7 +16,7 @@ def is_shard_hook(hook: object) -> bool:
 
 
 def is_split(module: nn.Module) -> bool:
-    """Whether it exchanges values with other ranks, so that its weights do not tell all that it does."""
+    """Whether it is sharded across ranks, so that its weights alone do not tell what it computes."""
     return any(
         is_shard_hook(hook) for part in module.modules() for table in hook_tables(part) for hook in table.values()
     )

@@ -1,4 +1,4 @@
-"""Between a checkpoint's keys and a model's parameter names, by transformers' own conversion rules."""
+"""The mapping between checkpoint keys and a model's parameter names, by transformers' own conversion rules."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from transformers.core_model_loading import (
 from aoquant.models.structure import Site
 from aoquant.utils.compat.transformers import WEIGHT_CONVERSIONS, ignored_if_unexpected
 
-_DRAFTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+_MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _EXPERT_KEY = re.compile(r"(?P<stack>.+)\.(?P<expert>\d+)\.(?:(?P<leaf>[^.]+)\.)?weight")
-# Quantizers split a stack into a module an expert, also where transformers has no rule for it. The second set of names
+# Quantizers save one module per expert, even where transformers has no rule for it. The second set of names
 # is for blocks that are called what Mixtral's are.
 _LEAVES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",), "up_proj": ("up_proj",)}
 _MIXTRAL_LEAVES = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
@@ -50,20 +50,20 @@ class Slot(NamedTuple):
 
 
 class Incoming:
-    """Finds each key's place in a model."""
+    """The mapping from checkpoint keys to a model's parameters, for loading."""
 
     def __init__(self, model: Any, transforms: Sequence[Any]) -> None:
         self.model = model
         self.state = model.state_dict()
         counts = [
-            getattr(config, key, 0) for config in (model.config, model.config.get_text_config()) for key in _DRAFTS
+            getattr(config, key, 0) for config in (model.config, model.config.get_text_config()) for key in _MTP_KEYS
         ]
         self.drafts = max((count for count in counts if isinstance(count, int)), default=0)
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
 
     def rename(self, key: str) -> Match:
-        """What transformers makes of a key, whether or not the model has such a parameter."""
+        """The name that transformers gives a key, whether or not the model has such a parameter."""
         prefix = self.model.base_model_prefix
         name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.state)
         if name not in self.state and key in self.state:
@@ -92,11 +92,11 @@ class Incoming:
         return None
 
     def is_separate_part(self, key: str) -> bool:
-        """Whether a key without a place is of a whole part that this class lacks, such as a head or a tower."""
+        """Whether an unexpected key belongs to a whole part that this class lacks, such as a head or a tower."""
         name = self.rename(key).name
         if self.is_ignored(name):
             return True
-        # Layers that predict further tokens are numbered on from the model's own.
+        # Multi-token prediction (MTP) layers are numbered on from the model's own.
         module, _ = self._nearest(name)
         return hasattr(module, "base_model_prefix") or bool(self.drafts and isinstance(module, nn.ModuleList))
 
@@ -122,7 +122,7 @@ class Incoming:
 
 
 class Outgoing:
-    """Gives a model's parameters the names of its original checkpoint, which are those that other engines know."""
+    """The mapping from a model's parameters to its original checkpoint's keys, which other engines know."""
 
     def __init__(self, model: Any, quantized: Iterable[Site], original: bool = True) -> None:
         self.model = model
@@ -160,7 +160,7 @@ class Outgoing:
         return bool(converter and _stacks_experts(converter.reverse_transform()))
 
     def modules(self, site: Site) -> list[list[str]]:
-        """For each of a site's matrices, the modules among which its rows are shared out equally."""
+        """For each of a site's matrices, the modules among which its rows are divided equally."""
         if site.tensor.ndim != 3:
             return [[self._back(site.name)[0].removesuffix(".weight")]]
         experts = range(len(site.tensor))

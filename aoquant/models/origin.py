@@ -34,7 +34,7 @@ _SAMPLE = 4096  # elements of each tensor that are compared, to tell one checkpo
 
 
 class Origin:
-    """A folder's tensors, matched with a model's parameters."""
+    """A source checkpoint's tensors, matched with a model's parameters."""
 
     def __init__(self, model: Any, folder: Path) -> None:
         self.model, self.folder = model, folder
@@ -43,9 +43,9 @@ class Origin:
         self._config = formats.read_json(folder / "config.json")
         transforms = getattr(model, WEIGHT_CONVERSIONS, None)
         self._names = Incoming(model, copy.deepcopy(transforms or get_model_conversion_mapping(model)))
-        self._places = {key: self._names.find(key) for key in self.files.entries}
+        self._targets = {key: self._names.find(key) for key in self.files.entries}
         # The key of each parameter that is one stored tensor
-        self.keys = {to.name: key for key, to in self._places.items() if isinstance(to, Match) and not to.converter}
+        self.keys = {to.name: key for key, to in self._targets.items() if isinstance(to, Match) and not to.converter}
 
     @classmethod
     def open(cls, model: Any, folder: Path | None) -> Origin | None:
@@ -79,7 +79,7 @@ class Origin:
             if any(stored.to(dtype).to(held.dtype).equal(held) for dtype in _FLOATS):
                 same += bool(stored.min() != stored.max())  # a norm of all ones could be any model's
             elif (tensor.is_inference() or not version_of(tensor)) and not (rescaled and re.search(r"\.\d+\.", name)):
-                different += 1  # training would have counted up its version
+                different += 1  # training would have raised its version counter
         return same, different
 
     def as_stored(self, key: str, tensor: Tensor) -> Tensor:
@@ -105,10 +105,10 @@ class Origin:
         return max(sizes, key=sizes.__getitem__, default=None)
 
     def unused(self) -> Iterator[tuple[str, dict[str, str], bool]]:
-        """Each module with tensors that the model has no place for: their keys by suffix, and if it is quantized."""
+        """Each module with tensors that the model does not load: their keys by suffix, and if it is quantized."""
         modules: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        for key, place in self._places.items():
-            if place is None and not (self.format and self.format.unused(key)):
+        for key, target in self._targets.items():
+            if target is None and not (self.format and self.format.unused(key)):
                 module, suffix = self.format.split(key) if self.format else key.rpartition(".")[::2]
                 modules[module][suffix] = key
         for module, keys in sorted(modules.items()):
@@ -116,17 +116,17 @@ class Origin:
             quantized = bool(self.format and self.format.is_quantized(dtypes))
             if quantized and (self._names.find(f"{module}.weight") or self._names.find(module)):
                 continue
-            if not self._was_cut_off(next(iter(keys.values()))):
+            if not self._is_dropped_layer(next(iter(keys.values()))):
                 yield module, keys, quantized
 
-    def _was_cut_off(self, key: str) -> bool:
-        """Whether a key is of a layer past the model's last, other than a draft layer that still follows it."""
+    def _is_dropped_layer(self, key: str) -> bool:
+        """Whether a key is of a layer past the model's last, other than an MTP layer that still follows it."""
         name = self._names.rename(key).name
         if not (beyond := self._names.layer_beyond(name)):
             return False
         layers, index = beyond
-        is_draft = len(layers) == self._layers and index < len(layers) + self._names.drafts
-        return self.has_fewer_layers or not (is_draft or self._names.is_ignored(name))
+        is_mtp = len(layers) == self._layers and index < len(layers) + self._names.drafts
+        return self.has_fewer_layers or not (is_mtp or self._names.is_ignored(name))
 
     @cached_property
     def _layers(self) -> int | None:

@@ -15,7 +15,7 @@ from aoquant.utils.compat.transformers import is_masked_lm
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off for a while."""
+    """A context in which the model is in eval mode."""
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
@@ -32,7 +32,7 @@ def predicts_tokens(model: Any) -> bool:
             raise TypeError(f"a {type(model).__name__} wraps a transformers model. Pass that one: model[0].auto_model.")
         return True
     if model.can_generate() and model.config.is_encoder_decoder:
-        raise ValueError(f"a {type(model).__name__} has an encoder and a decoder, so plain text cannot measure it.")
+        raise ValueError(f"a {type(model).__name__} is an encoder-decoder model, which plain text cannot evaluate.")
     return bool(model.can_generate()) and not is_masked_lm(model)
 
 
@@ -48,7 +48,7 @@ def own_tokenizer(model: Any) -> Any:
 
 
 def context_limit(model_or_config: Any) -> int | None:
-    """The most positions that a model holds, or None if it does not say."""
+    """The model's maximum sequence length, or None if its config does not say."""
     config = getattr(model_or_config, "config", model_or_config)
     text = config.get_text_config() if hasattr(config, "get_text_config") else config
     limit = getattr(text, "max_position_embeddings", None)
@@ -70,7 +70,7 @@ def token_table(model: Any) -> nn.Embedding | None:
 
 
 def check_token_ids(ids: Tensor | list[int], vocab_size: int) -> None:
-    """Refuse an id outside the embedding table. On a GPU it would not raise, but end the process's use of CUDA."""
+    """Refuse an id outside the embedding table. On a GPU it would not raise, but hit a device-side assert."""
     for token in ids[(ids < 0) | (ids >= vocab_size)][:1].tolist() if isinstance(ids, Tensor) else ids:
         if not 0 <= token < vocab_size:
             raise ValueError(f"token {token!s:.30} is not among the model's {vocab_size}. Is it the right tokenizer?")
@@ -82,7 +82,7 @@ def check_ids(model: nn.Module, ids: Tensor) -> None:
 
 
 def forward(model: nn.Module, ids: Tensor, parameters: Mapping[str, Tensor] | None = None) -> Any:
-    """The model's output for `[batch, length]` ids with no padding, without a cache. `parameters` replace its own."""
+    """The model's output for `[batch, length]` ids with no padding, with no KV cache. `parameters` replace its own."""
     device = next((token_table(model) or model).parameters()).device
     ids = ids if device.type == "meta" else ids.to(device)
     takes_cache = hasattr(model, "can_generate") or "use_cache" in inspect.signature(model.forward).parameters

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
-_COLUMNS = (
+_CONFIG_KEYS = (
     *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"),
     *("num_key_value_heads", "vocab_size", "max_position_embeddings"),
 )
 
 
 def _config(*row: Any, **rest: Any) -> dict[str, Any]:
-    return dict(zip(_COLUMNS, row, strict=True)) | rest
+    return dict(zip(_CONFIG_KEYS, row, strict=True)) | rest
 
 
 SHAPES = {

@@ -1,4 +1,4 @@
-"""A model's matrices, and which of them should stay float. It reads no values, so meta models work too."""
+"""A model's weight matrices, and which of them should stay float. It reads no values, so meta models work too."""
 
 from __future__ import annotations
 
@@ -26,15 +26,15 @@ CONVOLUTION = "a convolution"
 
 @dataclass(eq=False)
 class Site:
-    """One place where a module holds a matrix. It does not keep the tensor, so that replacing it frees it."""
+    """One weight matrix of one module. It does not keep the tensor, so that replacing it frees it."""
 
     name: str  # as in the state dict
     module: nn.Module
     parameter: str
     transposed: bool = False  # stored as [..., K, N]
     unsupported_reason: str | None = None  # why it cannot be quantized
-    skip_reason: str | None = None  # why it is not, unless asked for
-    shared: list[Site] = field(default_factory=list, repr=False)  # the other places that hold the same tensor
+    skip_reason: str | None = None  # why it stays float by default
+    shared: list[Site] = field(default_factory=list, repr=False)  # the other sites that are tied to the same tensor
 
     @property
     def tensor(self) -> Tensor:
@@ -46,18 +46,16 @@ class Site:
 
 
 def sites(model: nn.Module) -> list[Site]:
-    """Every parameter of two or more axes, once for each name that it has."""
+    """Every parameter of two or more dimensions, once for each name that it has."""
     modules = dict(model.named_modules(remove_duplicate=False))
     found = [site for path, module in modules.items() for site in own_sites(module, path)]
-    read, skip_reasons = _read_by_ancestors(modules), _skip_reasons(modules)
+    read, skips = _read_by_ancestors(modules), _skip_reasons(modules)
     holders = defaultdict(list)
     for site in found:
         path = site.name.rpartition(".")[0]
         if site.parameter == "weight" and path in read:
             site.unsupported_reason = site.unsupported_reason or read[path]
-        site.skip_reason = next(
-            (skip_reasons[above] for above in lineage(site.name) if above in skip_reasons), site.skip_reason
-        )
+        site.skip_reason = next((skips[above] for above in lineage(site.name) if above in skips), site.skip_reason)
         holders[id(site.tensor)].append(site)
     for site in found:
         site.shared = [other for other in holders[id(site.tensor)] if other is not site]
@@ -74,10 +72,8 @@ def own_sites(module: nn.Module, path: str = "") -> Iterator[Site]:
             yield Site(name, module, parameter, unsupported_reason="a lazy module that has not run yet")
         elif tensor.ndim >= 2:
             transposed = _transposed(module, parameter)
-            unsupported_reason = _unknown(module) if transposed is None else _unsupported_reason(module, tensor)
-            yield Site(
-                name, module, parameter, bool(transposed), unsupported_reason, TABLE if is_table(module) else None
-            )
+            reason = _not_linear_reason(module) if transposed is None else _unsupported_reason(module, tensor)
+            yield Site(name, module, parameter, bool(transposed), reason, TABLE if is_table(module) else None)
 
 
 def is_table(module: nn.Module) -> bool:
@@ -92,7 +88,7 @@ def lineage(name: str) -> Iterator[str]:
 
 
 def foreign_type(tensor: Tensor) -> str | None:
-    """What a weight is, if another tool has quantized or sharded it."""
+    """The type of a weight that another tool has quantized or sharded, or None."""
     if isinstance(tensor, QuantTensor) or nn.parameter.is_lazy(tensor):
         return None
     if hasattr(tensor, "__tensor_flatten__"):
@@ -104,11 +100,11 @@ def foreign_type(tensor: Tensor) -> str | None:
 
 def require_whole(model: nn.Module, done: str) -> None:
     if any(state_of(module).sharded for module in model.modules()):
-        raise ValueError(f"this model holds one rank's slices, and cannot be {done}. Start from the whole model.")
+        raise ValueError(f"this model holds one rank's shards, and cannot be {done}. Start from the whole model.")
 
 
 def float_class(module: nn.Module) -> Any:
-    """The module's class as its author wrote it."""
+    """The module's class before it was quantized."""
     return getattr(type(module), "float_class", type(module))
 
 
@@ -130,7 +126,7 @@ def _transposed(module: nn.Module, parameter: str) -> bool | None:
     return None if type(module).__name__ == "Conv1D" and not hasattr(module, "nf") else transposed
 
 
-def _unknown(module: nn.Module) -> str:
+def _not_linear_reason(module: nn.Module) -> str:
     if is_table(module):
         return TABLE
     if isinstance(module, ConvNd):
@@ -159,12 +155,12 @@ def _read_by_ancestors(modules: dict[str, nn.Module]) -> dict[str, str]:
         classes = [cls.__name__ for cls in float_class(module).__mro__ if "forward" in vars(cls)]
         unused = [name for kind, names in families.UNUSED_READS if kind.fullmatch(classes[0]) for name in names]
         for below, _ in module.named_modules(remove_duplicate=False):
-            if below and below.rpartition(".")[2] not in unused and any(_fits(below, p) for p in patterns):
+            if below and below.rpartition(".")[2] not in unused and any(_matches(below, p) for p in patterns):
                 read[_join(path, below)] = f"{type(module).__name__} reads the weight directly"
     return read
 
 
-def _fits(path: str, pattern: str) -> bool:
+def _matches(path: str, pattern: str) -> bool:
     return path.count(".") == pattern.count(".") and fnmatchcase(path, pattern)
 
 
@@ -238,7 +234,7 @@ def _kept_in_fp32(modules: dict[str, nn.Module]) -> Iterator[str]:
                     yield _join(path, name)
 
 
-def consumers(block: nn.Module, width: int) -> list[tuple[str, bool]]:
-    """The block's weights that take `width` inputs, each with whether it is transposed."""
+def consumers(block: nn.Module, in_features: int) -> list[tuple[str, bool]]:
+    """The block's weights that take `in_features` inputs, each with whether it is transposed."""
     found = (site for name, child in block.named_children() for site in own_sites(child, name))
-    return [(site.name, site.transposed) for site in found if site.tensor.shape[-1 - site.transposed] == width]
+    return [(site.name, site.transposed) for site in found if site.tensor.shape[-1 - site.transposed] == in_features]

@@ -1,4 +1,4 @@
-"""Which weights a module's code uses as plain tensors, found by reading that code.
+"""A static analysis of which weights a module's forward pass reads as plain tensors.
 
 A quantized weight can be multiplied by, and little else. Mamba's `self.dt_proj.weight @ x` would fail on the first
 forward pass, long after the float weight is gone. Running the model to find out needs inputs that we do not have.
@@ -42,7 +42,7 @@ def _reads(function: FunctionType, cls: type, known: dict[FunctionType, set[Path
                     paths.add(path)
                 else:
                     passed_on.append((name, method, path))
-        if (helper := _plain(function.__globals__.get(name))) and helper.__module__ == function.__module__:
+        if (helper := _unwrapped(function.__globals__.get(name))) and helper.__module__ == function.__module__:
             passed_on += [(name, helper, path) for path in _reads(helper, cls, known)]
     if "weight" not in names and not passed_on:
         return paths
@@ -71,7 +71,7 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _plain(member: object) -> FunctionType | None:
+def _unwrapped(member: object) -> FunctionType | None:
     """The function inside a property, a static method or a decorator."""
     member = member.fget if isinstance(member, property) else member
     function = inspect.unwrap(member) if isinstance(member, FunctionType | staticmethod) else None
@@ -81,7 +81,7 @@ def _plain(member: object) -> FunctionType | None:
 def _members(cls: type, name: str) -> Iterator[FunctionType]:
     """A class's method of that name, and each base class's that it goes on to."""
     for base in cls.__mro__:
-        if base is not nn.Module and (function := _plain(vars(base).get(name))):
+        if base is not nn.Module and (function := _unwrapped(vars(base).get(name))):
             yield function
             if name not in function.__code__.co_names:
                 return

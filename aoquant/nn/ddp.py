@@ -7,6 +7,7 @@ tensor subclasses, so that one function of torch is wrapped. It is unchanged for
 from __future__ import annotations
 
 import zlib
+from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
@@ -27,7 +28,7 @@ def extend_ddp() -> None:
         patch(utils, DDP_BROADCAST, _wrap, "DistributedDataParallel takes a quantized model only with init_sync=False")
 
 
-def _wrap(original: Any) -> Any:
+def _wrap(original: Callable[..., None]) -> Callable[..., None]:
     @wraps(original)
     def sync(process_group: Any, module_states: list[Tensor], broadcast_bucket_size: int, src: int) -> None:
         if weights := [state for state in module_states if isinstance(state, QuantTensor)]:
@@ -40,8 +41,8 @@ def _wrap(original: Any) -> Any:
 
 def _broadcast(weights: list[QuantTensor], group: Any, source: int) -> None:
     """Give each rank the weights of `source`. They travel unpacked, as ranks may run different kernels."""
-    kinds = zlib.crc32(repr([(weight.key, weight.experts, weight.transposed) for weight in weights]).encode())
-    extremes = torch.tensor([kinds, -kinds], device=weights[0].device)
+    checksum = zlib.crc32(repr([(weight.key, weight.experts, weight.transposed) for weight in weights]).encode())
+    extremes = torch.tensor([checksum, -checksum], device=weights[0].device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     if extremes.sum():
         raise ValueError(
@@ -49,12 +50,12 @@ def _broadcast(weights: list[QuantTensor], group: Any, source: int) -> None:
             "Quantize with the same config on every rank, or load one saved checkpoint on all of them."
         )
 
-    def received(tensor: Tensor) -> Tensor:
+    def broadcast_tensor(tensor: Tensor) -> Tensor:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
         dist.broadcast(tensor.view(-1).view(torch.uint8), group=group, group_src=source)
         return tensor
 
     for weight in weights:
-        matrices = (matrix.map(received) for matrix in weight.matrices())
+        matrices = (matrix.map(broadcast_tensor) for matrix in weight.matrices())
         place = weight.spec, weight.experts, weight.transposed, weight.device, weight.dtype, weight.kernel
         weight.overwrite(QuantTensor.placed(matrices, *place))

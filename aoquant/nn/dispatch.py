@@ -1,7 +1,7 @@
 """The torch operations that a `QuantTensor` supports. Any other raises: none falls back to float values.
 
-Products are caught as Python functions, above autograd, which is where they are quick and where `torch.compile` can
-see into them. Views and copies are caught as operators, and so are products made inside torch's own functions.
+Matmuls are caught by `__torch_function__`, above autograd, where they are quick and where `torch.compile` can trace
+them. Views and copies are caught by `__torch_dispatch__`, and so are matmuls made inside torch's own functions.
 Each handler takes the tensor's class first, because this module cannot import it.
 """
 
@@ -61,11 +61,11 @@ def _handles(*targets: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
     return register
 
 
-# Products
+# Matmuls
 
 
 def _wrong_axis() -> NotImplementedError:
-    return unsupported("a product along its output axis, or with another quantized weight")
+    return unsupported("a matmul over its out_features, or with another quantized weight")
 
 
 @_handles(nn.functional.linear)
@@ -86,15 +86,15 @@ def _matmul(cls: Class, input: Any, other: Any, *, out: Tensor | None = None) ->
     if type(x) is cls or weight.transposed != on_right:
         raise _wrong_axis()
     if on_right or x.ndim == 1:
-        return _along_inputs(x, weight)
-    return _along_inputs(x.mT, weight).mT.contiguous()
+        return _over_in_features(x, weight)
+    return _over_in_features(x.mT, weight).mT.contiguous()
 
 
-def _along_inputs(x: Tensor, weight: QuantTensor) -> Tensor:
+def _over_in_features(x: Tensor, weight: QuantTensor) -> Tensor:
     if weight.experts is None:
         return functional.linear(x, weight)
     if x.ndim == 1:
-        return _along_inputs(x.unsqueeze(0), weight).squeeze(-2)
+        return _over_in_features(x.unsqueeze(0), weight).squeeze(-2)
     x = x.expand(*x.shape[:-3], weight.experts, *x.shape[-2:])
     ids = torch.arange(weight.experts, device=x.device).unsqueeze(1).expand(x.shape[:-1])
     return functional.experts(x.flatten(0, -2), ids.reshape(-1, 1), weight).view(*x.shape[:-1], weight.out_features)
@@ -118,7 +118,7 @@ def _mm_below_autograd(cls: Class, input: Tensor, mat2: Any) -> Tensor:
 @_handles(torch.bmm, Tensor.bmm, aten.bmm.default)
 def _bmm(cls: Class, input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
     if input.ndim != 3 or mat2.ndim != 3 or input.shape[0] != mat2.shape[0]:
-        raise RuntimeError(f"bmm takes two stacks of one length, not shapes {list(input.shape)} and {list(mat2.shape)}")
+        raise RuntimeError(f"bmm takes two batches of one size, not shapes {list(input.shape)} and {list(mat2.shape)}")
     return _matmul(cls, input, mat2, out=out)
 
 
@@ -155,7 +155,7 @@ def _grouped_mm(
 def _embedding(
     cls: Class, input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
 ) -> Tensor:
-    """The other options bear only on the table's gradient, and it has none."""
+    """An embedding lookup. The other options bear only on the table's gradient, and it has none."""
     if max_norm is not None:
         raise unsupported("max_norm, which rewrites the rows that it looks up")
     if type(weight) is not cls or weight.transposed or weight.experts is not None:
@@ -179,7 +179,7 @@ def _view(weight: QuantTensor, packed: Packed | None = None, **changes: Any) -> 
     return weight.derive(packed, **changes)
 
 
-def _some_experts(weight: QuantTensor, which: Any) -> Packed:
+def _index_experts(weight: QuantTensor, which: Any) -> Packed:
     return Packed._make(None if tensor is None else tensor[which] for tensor in weight.packed)
 
 
@@ -192,7 +192,7 @@ def _alias(cls: Class, weight: QuantTensor) -> QuantTensor:
 def _permute(cls: Class, weight: QuantTensor, dims: list[int]) -> QuantTensor:
     order = [dim % weight.ndim for dim in dims]
     if sorted(order) != list(range(weight.ndim)) or (weight.experts is not None and order[0] != 0):
-        raise unsupported(f"the order of axes {dims}")
+        raise unsupported(f"permuting to {dims}")
     return _view(weight, transposed=weight.transposed != (order[-1] < order[-2]))
 
 
@@ -206,7 +206,7 @@ def _transpose(cls: Class, weight: QuantTensor, first: int = 0, second: int = 1)
 @_handles(aten.select.int)
 def _select(cls: Class, weight: QuantTensor, dim: int, index: int) -> QuantTensor:
     if weight.experts is None or dim not in (0, -3):
-        raise unsupported("picking rows or columns")
+        raise unsupported("selecting rows or columns")
     return _view(weight, weight.packed.expert(index), experts=None)
 
 
@@ -223,8 +223,8 @@ def _slice(
     if kept == weight.shape[dim]:
         return _view(weight)
     if weight.experts is None or dim not in (0, -3) or step != 1 or not kept:
-        raise unsupported("slicing, other than a run of experts")
-    return _view(weight, _some_experts(weight, slice(start, end)), experts=kept)
+        raise unsupported("slicing, other than a contiguous range of experts")
+    return _view(weight, _index_experts(weight, slice(start, end)), experts=kept)
 
 
 @_handles(aten.split.Tensor)
@@ -251,7 +251,7 @@ def _gather(cls: Class, weight: QuantTensor, indices: list[Tensor | None]) -> Qu
     ids, *others = indices
     if weight.experts is None or others or ids is None or ids.ndim > 1 or ids.dtype not in (torch.int32, torch.int64):
         raise unsupported("indexing, other than by a list of experts")
-    return weight.derive(_some_experts(weight, ids), experts=ids.shape[0] if ids.ndim else None).written()
+    return weight.derive(_index_experts(weight, ids), experts=ids.shape[0] if ids.ndim else None).written()
 
 
 @_handles(aten.clone.default, compat.aten_to_copy.default)
@@ -323,7 +323,7 @@ def _stay_frozen(cls: Class, weight: QuantTensor, requires_grad: bool = True) ->
 
 @_handles(Tensor.data_ptr)
 def _identity(cls: Class, weight: QuantTensor) -> int:
-    """accelerate tells tied weights from others by this number, which would be 0 for all of them.
+    """A stand-in address, by which accelerate tells tied weights from others. The real one is 0 for all of them.
 
     The high bit keeps it from being an address, so that no foreign kernel reads packed codes as floats.
     """

@@ -1,6 +1,6 @@
-"""From a product with a `QuantTensor` to its kernel. Kernels trust their arguments, so all checks are here.
+"""The matmuls of a `QuantTensor`, checked and sent to its kernel. Kernels trust their arguments.
 
-A call goes straight to the kernel unless something has to see it (a tracer, autograd, autocast): then it takes an op.
+A call goes straight to the kernel, or through a custom op when a tracer, autograd or autocast has to see it.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _is_grad_enabled = torch.is_grad_enabled
 
 
 class Plan(NamedTuple):
-    """What a direct call needs, worked out once. Reading `weight.dtype` instead would cost more than all the checks."""
+    """The cached arguments of a direct kernel call. Reading `weight.dtype` would cost more than all the checks."""
 
     kernel: Kernel
     packed: Packed
@@ -52,7 +52,7 @@ def _is_plain_bias(bias: Tensor, plan: Plan) -> bool:
 
 
 def linear(x: Tensor, weight: QuantTensor, bias: Tensor | None = None) -> Tensor:
-    """`x` times one matrix along its input axis, whichever way round the parameter is."""
+    """`x` times one matrix over its in_features, whether or not the parameter is transposed."""
     if not is_dynamo_compiling():
         kernel, packed, spec, dtype, device, in_features, _ = plan = weight.plan
         shape = x.shape
@@ -77,7 +77,7 @@ def experts(x: Tensor, ids: Tensor, weight: QuantTensor, bias: Tensor | None = N
     ids = _checked_ids(x, ids)
     if not is_dynamo_compiling():
         plan = weight.plan
-        if _fits(x, plan) and (bias is None or _is_plain_bias(bias, plan)) and _is_plain(ids, plan.device):
+        if _is_direct(x, plan) and (bias is None or _is_plain_bias(bias, plan)) and _is_plain(ids, plan.device):
             return plan.kernel.experts(x, ids, plan.packed, plan.spec, bias)
     if bias is not None and bias.shape != (weight.experts, weight.out_features):
         raise RuntimeError(f"{_name(weight)} needs a bias with a row for each expert, not of shape {list(bias.shape)}")
@@ -93,18 +93,20 @@ def can_fuse(gate_up: QuantTensor, down: QuantTensor) -> bool:
     return first.dtype == second.dtype and first.device == second.device
 
 
-def swiglu_experts(x: Tensor, ids: Tensor, shares: Tensor, gate_up: QuantTensor, down: QuantTensor) -> Tensor:
+def swiglu_experts(x: Tensor, ids: Tensor, topk_weights: Tensor, gate_up: QuantTensor, down: QuantTensor) -> Tensor:
     """`Kernel.swiglu_experts`, checked, for `[T, K]` tokens and two weights that `can_fuse`."""
     ids = _checked_ids(x, ids)
-    check_topk_weights(x, ids, shares)
-    shares = shares.contiguous()
+    check_topk_weights(x, ids, topk_weights)
+    topk_weights = topk_weights.contiguous()
     if not is_dynamo_compiling():
         first, second = gate_up.plan, down.plan
-        if _fits(x, first) and _is_plain(shares, first.device) and _is_plain(ids, first.device):
-            return first.kernel.swiglu_experts(x, ids, shares, (first.packed, first.spec), (second.packed, second.spec))
-    _refuse_tangent(shares)
+        if _is_direct(x, first) and _is_plain(topk_weights, first.device) and _is_plain(ids, first.device):
+            weights = (first.packed, first.spec), (second.packed, second.spec)
+            return first.kernel.swiglu_experts(x, ids, topk_weights, *weights)
+    _refuse_tangent(topk_weights)
     x, _, result_dtype = _checked(gate_up, x, None, down)
-    return ops.swiglu_experts(x, ids, shares, *_arguments(gate_up), *_arguments(down), down.kernel).to(result_dtype)
+    out = ops.swiglu_experts(x, ids, topk_weights, *_arguments(gate_up), *_arguments(down), down.kernel)
+    return out.to(result_dtype)
 
 
 def embedding(ids: Tensor, weight: QuantTensor) -> Tensor:
@@ -115,19 +117,20 @@ def embedding(ids: Tensor, weight: QuantTensor) -> Tensor:
 
 
 def linear_backward(grad: Tensor, weight: QuantTensor) -> Tensor:
-    """`grad` times one matrix along its output axis, which no kernel does: it takes the float matrix."""
+    """`grad` times one matrix over its out_features. No kernel does that, so the weight is dequantized."""
     return ops.linear_backward(grad, *_arguments(weight), weight.kernel)
 
 
-def check_topk_weights(x: Tensor, ids: Tensor, shares: Tensor) -> None:
-    if x.ndim != 2 or shares.shape != ids.shape or not shares.is_floating_point() or shares.device != x.device:
+def check_topk_weights(x: Tensor, ids: Tensor, topk_weights: Tensor) -> None:
+    matches = x.ndim == 2 and topk_weights.shape == ids.shape and topk_weights.device == x.device
+    if not (matches and topk_weights.is_floating_point()):
         raise RuntimeError(
-            f"experts take [tokens, width] inputs, and a float routing weight on the same device for each id; got "
-            f"inputs {_describe(x)}, ids {_describe(ids)} and routing weights {_describe(shares)}"
+            f"experts take [tokens, hidden_size] inputs, and float topk_weights on the same device, one per id; got "
+            f"inputs {_describe(x)}, ids {_describe(ids)} and topk_weights {_describe(topk_weights)}"
         )
 
 
-def _fits(x: Tensor, plan: Plan) -> bool:
+def _is_direct(x: Tensor, plan: Plan) -> bool:
     return _is_plain(x, plan.device) and x.dtype is plan.dtype and x.shape[-1] == plan.in_features and not is_watched()
 
 
@@ -151,12 +154,12 @@ def _checked(
     """The input and bias as the kernel may be given them, and the dtype of the result."""
     dtype, device = weight.dtype, weight.device
     if x.ndim == 0 or x.shape[-1] != weight.in_features:
-        raise RuntimeError(f"{_name(weight)} takes inputs of width {weight.in_features}, not of shape {list(x.shape)}")
+        raise RuntimeError(f"{_name(weight)} has in_features={weight.in_features}, but got shape {list(x.shape)}")
     result_dtype = dtype
     autocast = device.type != "meta" and torch.is_autocast_enabled(device.type) and dtype != torch.float64
     if autocast:
         result_dtype = torch.get_autocast_dtype(device.type)
-        if all(_runs(each.kernel, each.key, device, result_dtype) for each in (weight, *others)):
+        if all(_kernel_supports(each.kernel, each.key, device, result_dtype) for each in (weight, *others)):
             dtype = result_dtype
     for role, tensor in (("input", x), ("bias", bias)):
         if tensor is None:
@@ -174,12 +177,12 @@ def _checked(
 
 
 @torch.compiler.assume_constant_result
-def _runs(kernel: str, key: str, device: torch.device, dtype: torch.dtype) -> bool:
+def _kernel_supports(kernel: str, key: str, device: torch.device, dtype: torch.dtype) -> bool:
     return kernels.objection(kernels.KERNELS[kernel], Spec.from_key(key), device, dtype) is None
 
 
 def _refuse_tangent(tensor: Tensor) -> None:
-    # A library op would drop it without a word.
+    # A custom op would drop it silently.
     if not is_dynamo_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
         raise NotImplementedError("quantized layers have no forward-mode derivative: use backward, or dequantize first")
 

@@ -1,4 +1,4 @@
-"""Putting a `QuantTensor` into a module, and taking it out again.
+"""Quantized modules: putting a `QuantTensor` into a module, and taking it out again.
 
 While it holds one, a module belongs to a subclass of its own class, with the same name. That touches no config, which
 other models may share and `generate` may change, and unlike a method bound to the instance it makes no reference cycle.
@@ -83,7 +83,7 @@ class _Quantized:
         return f"{text[:-1]}{'' if text.endswith('()') else ', '}{schemes})"
 
     def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`Module.to` and its kin, treating quantized parameters as it treats float ones.
+        """`Module.to` and the like, treating quantized parameters as it treats float ones.
 
         torch would swap them instead, which it refuses while a view or a compiled graph refers to one.
         """

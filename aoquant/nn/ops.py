@@ -1,9 +1,9 @@
-"""The kernels' entry points as `torch.library` ops: one opaque call for a tracer, and a gradient for autograd.
+"""The kernels' entry points as `torch.library` custom ops, opaque to `torch.compile` and with autograd formulas.
 
-A weight crosses as its four packed tensors and its spec's key, followed by the kernel's name. They are all arguments,
-so that they are part of what Inductor's caches are keyed on. Arguments are checked before this, in `calls`.
+A weight is passed as its four packed tensors and its spec's key, followed by the kernel's name. They are all arguments,
+so that they are part of what Inductor's caches are keyed on. Arguments are checked before this, in `functional`.
 
-Gradients treat the weight as its float values, and pass straight through a `dq` scheme's rounding of activations.
+Gradients treat the weight as its float values, with a straight-through estimator for `dq` activation quantization.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from aoquant.utils.compat.torch import assert_async
 
 _WEIGHT = "Tensor {0}codes, Tensor? {0}scales, Tensor? {0}zeros, Tensor? {0}order, str {0}key"
 _ONE_WEIGHT = _WEIGHT.format("") + ", str kernel"
+_Grads = tuple[Tensor | None, ...]
 
 
 def _weight(arguments: Sequence[Any]) -> tuple[Packed, Spec]:
@@ -32,11 +33,11 @@ def _linear(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
     return KERNELS[weight[-1]].linear(x, *_weight(weight), bias)
 
 
-def _linear_shape(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+def _linear_fake(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], _weight(weight)[1].out_features)
 
 
-def _linear_gradients(grad: Tensor, x_axes: int, bias: Tensor | None, *weight: Any) -> tuple[Tensor | None, ...]:
+def _linear_gradients(grad: Tensor, x_ndim: int, bias: Tensor | None, *weight: Any) -> _Grads:
     return linear_backward(grad, *weight), None if bias is None else grad.reshape(-1, grad.shape[-1]).sum(0)
 
 
@@ -44,45 +45,43 @@ def _experts(x: Tensor, ids: Tensor, bias: Tensor | None, *weight: Any) -> Tenso
     return KERNELS[weight[-1]].experts(x, ids, *_weight(weight), bias)
 
 
-def _experts_shape(x: Tensor, ids: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+def _experts_fake(x: Tensor, ids: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
     return x.new_empty(*ids.shape, _weight(weight)[1].out_features)
 
 
-def _experts_gradients(
-    grad: Tensor, x_axes: int, ids: Tensor, bias: Tensor | None, *weight: Any
-) -> tuple[Tensor | None, ...]:
-    for_x = experts_backward(grad, ids, *weight)
-    for_bias = None
+def _experts_gradients(grad: Tensor, x_ndim: int, ids: Tensor, bias: Tensor | None, *weight: Any) -> _Grads:
+    grad_x = experts_backward(grad, ids, *weight)
+    grad_bias = None
     if bias is not None:
         chosen = torch.arange(len(bias), device=ids.device).unsqueeze(1) == ids.flatten()
-        for_bias = chosen.to(grad.dtype) @ grad.flatten(0, 1)
-    return for_x.sum(1) if x_axes == 2 else for_x, None, for_bias
+        grad_bias = chosen.to(grad.dtype) @ grad.flatten(0, 1)
+    return grad_x.sum(1) if x_ndim == 2 else grad_x, None, grad_bias
 
 
-def _swiglu(x: Tensor, ids: Tensor, shares: Tensor, *weights: Any) -> Tensor:
-    return KERNELS[weights[-1]].swiglu_experts(x, ids, shares, _weight(weights), _weight(weights[5:]))
+def _swiglu(x: Tensor, ids: Tensor, topk_weights: Tensor, *weights: Any) -> Tensor:
+    return KERNELS[weights[-1]].swiglu_experts(x, ids, topk_weights, _weight(weights), _weight(weights[5:]))
 
 
-def _swiglu_shape(x: Tensor, ids: Tensor, shares: Tensor, *weights: Any) -> Tensor:
+def _swiglu_fake(x: Tensor, ids: Tensor, topk_weights: Tensor, *weights: Any) -> Tensor:
     return x.new_empty(x.shape[0], _weight(weights[5:])[1].out_features)
 
 
-def _swiglu_gradients(grad: Tensor, x: Tensor, ids: Tensor, shares: Tensor, *weights: Any) -> tuple[Tensor | None, ...]:
+def _swiglu_gradients(grad: Tensor, x: Tensor, ids: Tensor, topk_weights: Tensor, *weights: Any) -> _Grads:
     gate_up, down = (*weights[:5], weights[-1]), weights[5:]
     # The fused forward keeps none of its intermediate results.
     gate, up = experts(x, ids, None, *gate_up).chunk(2, -1)
-    opened = silu(gate)
+    activated = silu(gate)
     grad = grad.unsqueeze(1).to(torch.promote_types(grad.dtype, torch.float32))
-    for_shares = (experts(opened * up, ids, None, *down) * grad).sum(-1).to(shares.dtype)
-    for_hidden = experts_backward((grad * shares.unsqueeze(-1)).to(x.dtype), ids, *down)
-    for_gate = torch.ops.aten.silu_backward(for_hidden * up, gate)
-    return experts_backward(torch.cat([for_gate, for_hidden * opened], -1), ids, *gate_up).sum(1), None, for_shares
+    grad_topk = (experts(activated * up, ids, None, *down) * grad).sum(-1).to(topk_weights.dtype)
+    grad_hidden = experts_backward((grad * topk_weights.unsqueeze(-1)).to(x.dtype), ids, *down)
+    grad_gate = torch.ops.aten.silu_backward(grad_hidden * up, gate)
+    return experts_backward(torch.cat([grad_gate, grad_hidden * activated], -1), ids, *gate_up).sum(1), None, grad_topk
 
 
 def _embedding(ids: Tensor, dtype: torch.dtype, *weight: Any) -> Tensor:
     packed, spec = _weight(weight)
     if not ids.numel():
-        return _embedding_shape(ids, dtype, *weight)
+        return _embedding_fake(ids, dtype, *weight)
     # A layout's padding would answer for an id that is too large, and indexing counts a negative one from the end.
     valid = ((ids >= 0) & (ids < spec.out_features)).all()
     message = f"an id is out of range for a table of {spec.out_features} rows"
@@ -94,7 +93,7 @@ def _embedding(ids: Tensor, dtype: torch.dtype, *weight: Any) -> Tensor:
     return rows.dequantize(dtype).view(*ids.shape, spec.in_features)
 
 
-def _embedding_shape(ids: Tensor, dtype: torch.dtype, *weight: Any) -> Tensor:
+def _embedding_fake(ids: Tensor, dtype: torch.dtype, *weight: Any) -> Tensor:
     return ids.new_empty(*ids.shape, _weight(weight)[1].in_features, dtype=dtype)
 
 
@@ -113,18 +112,18 @@ def _experts_backward(grad: Tensor, ids: Tensor, *weight: Any) -> Tensor:
     return out
 
 
-def _backward_shape(grad: Tensor, *rest: Any) -> Tensor:
+def _backward_fake(grad: Tensor, *rest: Any) -> Tensor:
     return grad.new_empty(*grad.shape[:-1], Spec.from_key(rest[-2]).in_features)
 
 
-def _no_second_derivative(*_: Any) -> tuple[Tensor | None, ...]:
+def _no_second_derivative(*_: Any) -> _Grads:
     raise NotImplementedError("quantized layers give first derivatives only: call aoquant.dequantize(model) first")
 
 
-def _define(name: str, schema: str, run: Callable[..., Tensor], shape: Callable[..., Tensor], gradients: Any) -> Any:
+def _define(name: str, schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor], gradients: Any) -> Any:
     """Register one op. `gradients` takes the output's gradient and the op's arguments, and may stop short.
 
-    Only the fused block needs its input again. The others are given its number of axes, so that it can be freed.
+    Only the fused block needs its input again. The others are given its ndim, so that it can be freed.
     """
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -133,7 +132,7 @@ def _define(name: str, schema: str, run: Callable[..., Tensor], shape: Callable[
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
         ctx.plain = [None if isinstance(value, Tensor) else value for value in inputs]
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> _Grads:
         inputs = [plain or tensor for plain, tensor in zip(ctx.plain, ctx.saved_tensors, strict=True)]
         found = gradients(grad, *inputs)
         return *found, *[None] * (len(inputs) - len(found))
@@ -142,32 +141,32 @@ def _define(name: str, schema: str, run: Callable[..., Tensor], shape: Callable[
     torch.library.define(qualified, f"({schema}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
     # A kernel may return a view of its own buffer, which autograd would not let a model add to in place.
     torch.library.impl(qualified, "default", lambda *arguments: run(*arguments).data)
-    torch.library.register_fake(qualified, shape)
+    torch.library.register_fake(qualified, fake)
     torch.library.register_autograd(qualified, backward, setup_context=save)
     return getattr(torch.ops.aoquant, name).default
 
 
-linear = _define("linear", f"Tensor x, Tensor? bias, {_ONE_WEIGHT}", _linear, _linear_shape, _linear_gradients)
+linear = _define("linear", f"Tensor x, Tensor? bias, {_ONE_WEIGHT}", _linear, _linear_fake, _linear_gradients)
 experts = _define(
-    "experts", f"Tensor x, Tensor ids, Tensor? bias, {_ONE_WEIGHT}", _experts, _experts_shape, _experts_gradients
+    "experts", f"Tensor x, Tensor ids, Tensor? bias, {_ONE_WEIGHT}", _experts, _experts_fake, _experts_gradients
 )
 swiglu_experts = _define(
     "swiglu_experts",
     f"Tensor x, Tensor ids, Tensor shares, {_WEIGHT.format('gate_up_')}, {_WEIGHT.format('down_')}, str kernel",
     _swiglu,
-    _swiglu_shape,
+    _swiglu_fake,
     _swiglu_gradients,
 )
 embedding = _define(
-    "embedding", f"Tensor ids, ScalarType dtype, {_ONE_WEIGHT}", _embedding, _embedding_shape, lambda *_: ()
+    "embedding", f"Tensor ids, ScalarType dtype, {_ONE_WEIGHT}", _embedding, _embedding_fake, lambda *_: ()
 )
 linear_backward = _define(
-    "linear_backward", f"Tensor grad, {_ONE_WEIGHT}", _linear_backward, _backward_shape, _no_second_derivative
+    "linear_backward", f"Tensor grad, {_ONE_WEIGHT}", _linear_backward, _backward_fake, _no_second_derivative
 )
 experts_backward = _define(
     "experts_backward",
     f"Tensor grad, Tensor ids, {_ONE_WEIGHT}",
     _experts_backward,
-    _backward_shape,
+    _backward_fake,
     _no_second_derivative,
 )

@@ -1,4 +1,4 @@
-"""`QuantTensor`: the parameter that stands in for a float weight, and calls its kernel."""
+"""`QuantTensor`: the tensor subclass that replaces a float weight, and calls its kernel."""
 
 from __future__ import annotations
 
@@ -100,8 +100,8 @@ class QuantTensor(TorchAOBaseTensor):
         dtype: torch.dtype,
         forced: str | None,
     ) -> QuantTensor:
-        """A weight that has arrived on `device`, where a forced kernel is only a wish. Without matrices it is zero."""
-        kernel, notes = _choose_again(spec, device, dtype, forced)
+        """A weight packed for `device`, on the forced kernel if that can run there. Without matrices it is zero."""
+        kernel, notes = _reselect_kernel(spec, device, dtype, forced)
         if matrices is None:
             matrices = [_zero(spec, device)] * (experts or 1)
         packed = _pack(kernel, spec, matrices, experts)
@@ -125,7 +125,7 @@ class QuantTensor(TorchAOBaseTensor):
         return list(self.remarks)
 
     def unpack(self, expert: int | None = None) -> Weight:
-        """The neutral weight, `[..., N, K]` even where the parameter is transposed; or one expert of it."""
+        """The unpacked `Weight`, `[..., N, K]` even where the parameter is transposed; or one expert of it."""
         if self.experts is not None and expert is None:
             return Weight.stack(list(self.matrices()))
         return self.plan.kernel.unpack(self._values(expert), self.spec)
@@ -162,7 +162,7 @@ class QuantTensor(TorchAOBaseTensor):
             kernel, notes = self.plan.kernel, self.remarks
         else:
             self._values(None)
-            kernel, notes = _choose_again(self.spec, device, dtype, self.forced)
+            kernel, notes = _reselect_kernel(self.spec, device, dtype, self.forced)
         if kernel.name == self.kernel and device.type in (here.type, "meta"):
             packed = Packed._make(None if tensor is None else tensor.to(device, copy=True) for tensor in self.packed)
         else:
@@ -188,7 +188,7 @@ class QuantTensor(TorchAOBaseTensor):
         self.written()
 
     def written(self) -> QuantTensor:
-        """Tell the kernel that the packed tensors were filled. It may wait for the device."""
+        """Tell the kernel that the packed tensors were filled. It may synchronize with the device."""
         if not is_fake(self.codes) and not self.codes.is_meta:
             self.plan.kernel.written(self.packed)
         return self
@@ -229,7 +229,7 @@ class QuantTensor(TorchAOBaseTensor):
         return stored.rebuild_tensor, (stored.record(self),)
 
     def _stable_hash_for_caching(self) -> str:
-        """What tells two weights apart in the compiler's caches on disk."""
+        """The key of this weight in `torch.compile`'s caches on disk."""
         inner = [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in self.packed]
         return repr((__version__, self.key, self.kernel, self.experts, self.transposed, self.plan.dtype, inner))
 
@@ -254,7 +254,7 @@ def _build(
     ).written()
 
 
-def _choose_again(
+def _reselect_kernel(
     spec: Spec, device: torch.device, dtype: torch.dtype, forced: str | None
 ) -> tuple[Kernel, tuple[str, ...]]:
     lost = []

@@ -1,1 +1,1 @@
-"""Tensor and expert parallelism on `torch.distributed`. It cuts the neutral `Weight`, never packed tensors."""
+"""Tensor and expert parallelism on `torch.distributed`. It shards the unpacked `Weight`, never packed tensors."""

@@ -1,19 +1,21 @@
-"""What ranks say to each other in a forward pass. `torch.compile` traces all of it."""
+"""The all-reduce and all-gather of a tensor-parallel forward pass. `torch.compile` traces all of it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+Group: TypeAlias = "dist.ProcessGroup | dist.DeviceMesh | None"
 
-def resolve(group: Any) -> Any:
-    """The process group that a group, a mesh of one axis or None stands for."""
+
+def resolve(group: Group) -> Any:
+    """The process group that a group, a 1-D device mesh or None stands for."""
     if not dist.is_available() or not dist.is_initialized():
-        raise RuntimeError("there are no ranks yet. Call torch.distributed.init_process_group on each of them first.")
+        raise RuntimeError("there is no process group. Call torch.distributed.init_process_group on each rank first.")
     if isinstance(group, dist.DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f"the mesh has {group.ndim} axes. Pass the one to split over, such as mesh['tp'].")
@@ -23,23 +25,23 @@ def resolve(group: Any) -> Any:
     return dist.group.WORLD if group is None else group
 
 
-def summed(part: Tensor, group: Any) -> Tensor:
-    """The sum of all ranks' parts, which may overwrite this one."""
+def all_reduce(part: Tensor, group: Any) -> Tensor:
+    """The sum of all ranks' partial results, which may overwrite this one."""
     total = part.detach().contiguous()
     dist.all_reduce(total, group=group)
     return without_gradient(total, part)
 
 
-def gathered(part: Tensor, widths: Sequence[int], group: Any) -> list[Tensor]:
-    """Each rank's part, whose last axes have these widths."""
-    mine = padded(part.detach(), max(widths)).contiguous()  # gloo gathers only tensors of one size
-    parts = [torch.empty_like(mine) for _ in widths]
-    dist.all_gather(parts, mine, group=group)
-    return [without_gradient(each[..., :width], part) for each, width in zip(parts, widths, strict=True)]
+def all_gather(part: Tensor, sizes: Sequence[int], group: Any) -> list[Tensor]:
+    """Each rank's shard, given the size of each one's last dimension."""
+    local = padded(part.detach(), max(sizes)).contiguous()  # gloo gathers only tensors of one size
+    parts = [torch.empty_like(local) for _ in sizes]
+    dist.all_gather(parts, local, group=group)
+    return [without_gradient(each[..., :size], part) for each, size in zip(parts, sizes, strict=True)]
 
 
-def padded(x: Tensor, width: int) -> Tensor:
-    return x if x.shape[-1] == width else torch.nn.functional.pad(x, (0, width - x.shape[-1]))
+def padded(x: Tensor, size: int) -> Tensor:
+    return x if x.shape[-1] == size else torch.nn.functional.pad(x, (0, size - x.shape[-1]))
 
 
 def without_gradient(value: Tensor, source: Tensor) -> Tensor:

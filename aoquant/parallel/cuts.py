@@ -1,4 +1,4 @@
-"""Taking one rank's slice of a parameter, whether it is float or arrives as `Weight`s."""
+"""`Cut`: the indices of one rank's shard of a parameter, whether it is float or arrives as `Weight`s."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from aoquant.core.weight import Weight
 from aoquant.parallel import splits
 
 Orders = Sequence[Tensor | None]  # a weight's column order, or each expert's; empty if it has none
-_MOST_PADDING = 0.06  # of a rank's share; beyond it, memory counts for more than a third exchange in each layer
+_MAX_PADDING = 0.06  # of a rank's weights; beyond it, an all-gather in each layer is cheaper than the padding
 
 
 @dataclass(frozen=True)
 class Cut:
-    """What a rank keeps of a matrix, a stack of them, or a bias.
+    """One rank's shard of a matrix, a stack of experts, or a bias.
 
-    An MLP's hidden units can be dealt out in any order. So each rank takes a run of the down projection's columns *as
+    An MLP's intermediate features can be sharded in any order. So each rank takes a range of down_proj's columns *as
     they are stored*, which keeps an act-order weight's groups whole, and the gate and up rows that feed them.
     """
 
@@ -28,7 +28,7 @@ class Cut:
     runs: tuple[tuple[int, range], ...]  # for each block of a fused matrix: where it starts, and what is kept of it
     follows: str | None = None  # the weight in whose stored order the runs count
     experts: range | None = None
-    unit: int = 1  # the rows that a run counts as one: 2 where gate and up take turns
+    unit: int = 1  # the rows that a run counts as one: 2 where gate and up are interleaved
     transposed: bool = False  # the parameter is [..., K, N]
 
     @property
@@ -36,7 +36,7 @@ class Cut:
         return self.unit * sum(len(run) for _, run in self.runs)
 
     def kept(self, shape: Sequence[int]) -> float:
-        """The share of the elements of a parameter of this shape."""
+        """The fraction of a parameter of this shape that the shard holds."""
         if self.experts is None:
             return self.width / shape[self._dim]
         return len(self.experts) / shape[0] * self.width / shape[1 + self._dim]
@@ -70,14 +70,14 @@ class Cut:
 
 @dataclass(frozen=True, kw_only=True)
 class HeadsCut(Cut):
-    """The inputs of attention's last layer that a rank's heads give.
+    """The shard of o_proj: the input features that a rank's attention heads produce.
 
     Under act-order they are a few columns of every group, and must be padded. Where that would cost too much, the cut
-    follows the stored order instead, and the ranks must exchange their heads' outputs first.
+    follows the stored order instead, and the ranks must all-gather their heads' outputs first.
     """
 
-    shares: tuple[range, ...]  # each rank's inputs
-    part: float  # of all the weights that are split, the part that these layers are
+    ranges: tuple[range, ...]  # each rank's input features
+    fraction: float  # of all sharded weights, the fraction that is in o_proj layers
     rank: int
     order: Tensor | None = field(default=None, compare=False)  # the stored order, once it is followed
 
@@ -87,10 +87,10 @@ class HeadsCut(Cut):
         def bits(weight: Weight) -> int:
             return weight.in_features * weight.scheme.bits + weight.scales.shape[-1] * 8 * (weight.scales.itemsize + 1)
 
-        ranks = len(self.shares)
-        growth = max(bits(row.columns(slice(run.start, run.stop))) / len(run) for run in self.shares)
+        ranks = len(self.ranges)
+        growth = max(bits(row.columns(slice(run.start, run.stop))) / len(run) for run in self.ranges)
         growth /= bits(row) / row.in_features
-        if (growth - 1) * self.part <= _MOST_PADDING or ranks > splits.most_ranks(row.in_features):
+        if (growth - 1) * self.fraction <= _MAX_PADDING or ranks > splits.max_ranks(row.in_features):
             return self
-        run = splits.split_width(row.in_features, ranks)[self.rank]
+        run = splits.split_features(row.in_features, ranks)[self.rank]
         return replace(self, runs=((0, run),), follows=name, order=row.order)

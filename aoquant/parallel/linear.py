@@ -1,4 +1,4 @@
-"""Linear layers that hold one rank's slice, for those who write their own engine."""
+"""Tensor-parallel linear layers, which hold one rank's shard, for those who write their own engine."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ Matrix = Weight | Tensor
 
 
 class ColumnParallelLinear(nn.Module):
-    """Computes this rank's share of the outputs from the whole input.
+    """A linear layer sharded by output features: it computes this rank's outputs from the whole input.
 
     Args:
         weight: The whole `[out, in]` matrix, quantized or float, or a list of them that read one input, such as q, k
-            and v. Each is split by itself, and the output holds this rank's share of each in turn.
+            and v. Each is sharded by itself, and the output holds this rank's shard of each in turn.
         bias: The whole bias, or a list with a bias or None for each matrix.
-        group: A process group or a mesh of one axis. The default is all ranks.
-        pieces: Cut each matrix only between this many equal pieces, such as its KV heads.
+        group: A process group or a 1-D device mesh. The default is all ranks.
+        pieces: Shard each matrix only between this many equal pieces, such as its KV heads.
         gather_output: Return all the outputs on every rank, as the whole matrices would give them.
         dtype: Of the activations. The default is the weight's own; a `Weight` has none.
     """
@@ -36,7 +36,7 @@ class ColumnParallelLinear(nn.Module):
         weight: Matrix | Sequence[Matrix],
         bias: Tensor | Sequence[Tensor | None] | None = None,
         *,
-        group: Any = None,
+        group: collectives.Group = None,
         pieces: int | None = None,
         gather_output: bool = False,
         dtype: torch.dtype | None = None,
@@ -51,23 +51,23 @@ class ColumnParallelLinear(nn.Module):
             raise ValueError(f"matrices of shapes {shapes} cannot read one input")
         self.group, self.gather_output = collectives.resolve(group), gather_output
         dtype = _dtype(weights[0], dtype)
-        runs = [_runs(rows, pieces, self.group.size()) for rows, _ in shapes]
+        runs = [_ranges(rows, pieces, self.group.size()) for rows, _ in shapes]
         self._sizes = [[len(run) for run in of_rank] for of_rank in zip(*runs, strict=True)]
         self.output_sizes = self._sizes[self.group.rank()]
 
         kept: list[Any] = []
-        offsets = []
-        for whole, offset, of_matrix in zip(weights, biases, runs, strict=True):
+        local_biases = []
+        for whole, whole_bias, of_matrix in zip(weights, biases, runs, strict=True):
             run = of_matrix[self.group.rank()]
-            rows, matrix = slice(run.start, run.stop), _neutral(whole)
+            rows, matrix = slice(run.start, run.stop), _unpacked(whole)
             kept.append(matrix.rows(rows).map(Tensor.clone) if isinstance(matrix, Weight) else matrix[rows].clone())
-            offsets.append(torch.zeros(len(run)) if offset is None else offset.detach()[rows])
+            local_biases.append(torch.zeros(len(run)) if whole_bias is None else whole_bias.detach()[rows])
         if _joinable(kept):
             kept = [Weight.join(kept)]
         self.parts = nn.ModuleList(_linear(matrix, dtype) for matrix in kept)
-        if any(offset is not None for offset in biases):
+        if any(whole_bias is not None for whole_bias in biases):
             parts: list[Any] = list(self.parts)
-            joined = torch.cat([offset.to(parts[0].weight.device, dtype) for offset in offsets])
+            joined = torch.cat([whole_bias.to(parts[0].weight.device, dtype) for whole_bias in local_biases])
             for part, own in zip(parts, joined.split([part.out_features for part in parts]), strict=True):
                 part.bias = nn.Parameter(own.clone(), requires_grad=False)
 
@@ -76,13 +76,13 @@ class ColumnParallelLinear(nn.Module):
         out = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
         if not self.gather_output:
             return collectives.without_gradient(out, input)
-        by_rank = collectives.gathered(out, [sum(sizes) for sizes in self._sizes], self.group)
-        shares = [each.split(sizes, -1) for each, sizes in zip(by_rank, self._sizes, strict=True)]
-        return torch.cat([of_rank[index] for index in range(len(self.output_sizes)) for of_rank in shares], -1)
+        by_rank = collectives.all_gather(out, [sum(sizes) for sizes in self._sizes], self.group)
+        shards = [each.split(sizes, -1) for each, sizes in zip(by_rank, self._sizes, strict=True)]
+        return torch.cat([of_rank[index] for index in range(len(self.output_sizes)) for of_rank in shards], -1)
 
 
 class RowParallelLinear(nn.Module):
-    """Takes this rank's share of the inputs, and gives every rank the whole output, with the bias added once.
+    """A linear layer sharded by input features: it all-reduces the outputs, with the bias added once.
 
     The arguments are those of `ColumnParallelLinear`, for one matrix. With the same `pieces`, it takes what that gives.
     """
@@ -92,28 +92,28 @@ class RowParallelLinear(nn.Module):
         weight: Matrix,
         bias: Tensor | None = None,
         *,
-        group: Any = None,
+        group: collectives.Group = None,
         pieces: int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         _, columns = _shape(weight, bias)
         self.group, dtype = collectives.resolve(group), _dtype(weight, dtype)
-        run = _runs(columns, pieces, self.group.size())[self.group.rank()]
+        run = _ranges(columns, pieces, self.group.size())[self.group.rank()]
         self.input_range = run
-        self._width = len(run)
-        which, matrix = slice(run.start, run.stop), _neutral(weight)
+        self._in_features = len(run)
+        which, matrix = slice(run.start, run.stop), _unpacked(weight)
         self.part = _linear(matrix.columns(which) if isinstance(matrix, Weight) else matrix[:, which].clone(), dtype)
         if bias is not None and self.group.rank() == 0:
             self.part.bias = nn.Parameter(bias.to(self.part.weight.device, dtype, copy=True), requires_grad=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.shape[-1] != self._width:
+        if input.shape[-1] != self._in_features:
             raise ValueError(
-                f"this rank takes the {self._width} inputs in {self.input_range}, and was given {input.shape[-1]}. "
+                f"this rank takes the {self._in_features} inputs in {self.input_range}, but got {input.shape[-1]}. "
                 "Give this layer and the one before it the same pieces=."
             )
-        return collectives.summed(self.part(collectives.padded(input, self.part.in_features)), self.group)
+        return collectives.all_reduce(self.part(collectives.padded(input, self.part.in_features)), self.group)
 
 
 def _shape(weight: Matrix, bias: Tensor | None) -> tuple[int, int]:
@@ -132,29 +132,29 @@ def _dtype(weight: Matrix, dtype: torch.dtype | None) -> torch.dtype:
     if dtype is not None:
         return dtype
     if isinstance(weight, Weight):
-        raise ValueError("a Weight does not say which type the activations have. Give dtype=.")
+        raise ValueError("a Weight does not say which dtype the activations have. Give dtype=.")
     return weight.dtype
 
 
-def _runs(width: int, pieces: int | None, ranks: int) -> list[range]:
-    if pieces is not None and (type(pieces) is not int or pieces < 1 or width % pieces):
-        raise ValueError(f"a width of {width} is not made of {pieces!r:.60} equal pieces")
-    if ranks > (most := pieces or splits.most_ranks(width)):
-        what = f"{pieces} pieces" if pieces else f"a width of {width}"
-        raise ValueError(f"{what} cannot be split across {ranks} ranks. The sizes that work are 1 to {most}.")
+def _ranges(features: int, pieces: int | None, ranks: int) -> list[range]:
+    if pieces is not None and (type(pieces) is not int or pieces < 1 or features % pieces):
+        raise ValueError(f"{features} features do not divide into {pieces!r:.60} equal pieces")
+    if ranks > (limit := pieces or splits.max_ranks(features)):
+        what = f"{pieces} pieces" if pieces else f"{features} features"
+        raise ValueError(f"{what} cannot be split across {ranks} ranks. The sizes that work are 1 to {limit}.")
     if pieces is None:
-        return splits.split_width(width, ranks)
-    return [splits.scaled(run, width // pieces) for run in splits.deal(pieces, ranks)]
+        return splits.split_features(features, ranks)
+    return [splits.scaled(run, features // pieces) for run in splits.partition(pieces, ranks)]
 
 
-def _neutral(weight: Matrix) -> Matrix:
+def _unpacked(weight: Matrix) -> Matrix:
     if isinstance(weight, QuantTensor):
         return weight.unpack()
     return weight if isinstance(weight, Weight) else weight.detach()
 
 
 def _joinable(matrices: list[Any]) -> bool:
-    """Whether one product can serve them all."""
+    """Whether they can be merged into one matmul."""
     if not all(isinstance(matrix, Weight) and not matrix.scheme.per_tensor for matrix in matrices):
         return False
     if len({Spec.of(matrix).with_rows(0) for matrix in matrices}) > 1:

@@ -1,4 +1,4 @@
-"""Finding the other ranks and this one's device, for `load`."""
+"""Starting and ending the default process group, and choosing this rank's device, for `load`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One rank's share of a transformers model. It reads no values, so it serves a model that is yet to be loaded."""
+"""`RankPlan`: one rank's shards of a transformers model. It reads no values, so it works before loading too."""
 
 from __future__ import annotations
 
@@ -17,88 +17,86 @@ from aoquant.models.structure import require_whole
 from aoquant.nn import moe
 from aoquant.nn.tensor import QuantTensor
 from aoquant.parallel import candidates, collectives
-from aoquant.parallel.candidates import Block, Experts, Mlp, Place
-from aoquant.parallel.cuts import Cut, HeadsCut
-from aoquant.parallel.dry_run import Fault, Rehearsal
+from aoquant.parallel.candidates import Block, Experts, Mlp, ParallelConfig
+from aoquant.parallel.cuts import HeadsCut
+from aoquant.parallel.dry_run import DryRun, ShardingError
 
 
 class RankPlan:
-    """`cuts` says what to keep of each parameter that is split. Once they are in place, `connect` joins the ranks."""
+    """One rank's sharding plan. `cuts` has each parameter's shard; once they are in, `connect` joins the ranks."""
 
     def __init__(self, model: Any, group: Any, ep_size: int = 1) -> None:
         if not hasattr(model, "base_model_prefix"):
             raise TypeError(f"only a transformers model can be split, not a {type(model).__name__}")
         require_whole(model, "split again")
-        self.model, self.group, self.place = model, group, Place(group.rank(), group.size(), ep_size)
-        self.blocks, self.whole = candidates.find(model)
-        self._apart: set[str] = set()  # modules whose experts and shared MLPs need a sum each
+        self.model, self.group, self.parallel = model, group, ParallelConfig(group.rank(), group.size(), ep_size)
+        self.blocks, self.replicated = candidates.find(model)
+        self._reduced_apart: set[str] = set()  # modules whose experts and shared MLPs need an all-reduce each
         if self.blocks:
-            self._rehearse()
+            self._dry_run()
         if not self.blocks:
-            why = "; ".join(self._left_whole()) or "it has no tp_plan, and its layers have none of the usual names"
+            why = "; ".join(self._replication_notes()) or "it has no tp_plan, and no layers named like q_proj or o_proj"
             raise ValueError(
-                f"a {type(model).__name__} cannot be split across ranks: {why}. device_map spreads any model's layers."
+                f"a {type(model).__name__} cannot be split across ranks: {why}. Use device_map to spread its layers."
             )
         self._check_sizes()
-        self.cuts: dict[str, Cut] = {name: cut for block in self.blocks for name, cut in block.cuts(self.place).items()}
+        self.cuts = {name: cut for block in self.blocks for name, cut in block.cuts(self.parallel).items()}
 
-    def _rehearse(self) -> None:
-        """Leave only the blocks that are right when split. Every rank rehearses the same ranks, and so agrees."""
-        rehearsal = Rehearsal(self.model)
+    def _dry_run(self) -> None:
+        """Keep only the blocks that are right when sharded. Every rank dry-runs the same ranks, and so agrees."""
+        dry_run = DryRun(self.model)
         for block in list(self.blocks):
-            if block.path not in rehearsal.ran and _last_layer(block) not in rehearsal.ran:
-                self._leave_whole([block], "text does not pass through it")
+            if block.path not in dry_run.ran and _last_layer(block) not in dry_run.ran:
+                self._replicate([block], "a forward pass on text does not call it")
         while self.blocks:
             self._check_sizes()
             try:
-                for place in self._unlike_places():
-                    rehearsal.check(self.blocks, self._sums(), place)
+                for parallel in self._distinct_ranks():
+                    dry_run.check(self.blocks, self._all_reduces(), parallel)
                 return
-            except Fault as fault:
-                kind = type(self.model.get_submodule(fault.path))
-                if fault.path in self._sums() and all(block.path != fault.path for block in self.blocks):
-                    self._apart |= {path for path, module in self.model.named_modules() if type(module) is kind}
+            except ShardingError as error:
+                kind = type(self.model.get_submodule(error.path))
+                if error.path in self._all_reduces() and all(block.path != error.path for block in self.blocks):
+                    self._reduced_apart |= {path for path, module in self.model.named_modules() if type(module) is kind}
                 else:
                     alike = [block for block in self.blocks if type(block.module) is kind]
-                    self._leave_whole(alike, str(fault))
+                    self._replicate(alike, str(error))
 
-    def _unlike_places(self) -> list[Place]:
+    def _distinct_ranks(self) -> list[ParallelConfig]:
         """The first rank, and of the others the last with each set of sizes: a rank's code knows nothing more."""
-        places = [self.place._replace(rank=rank) for rank in range(self.place.size)]
+        ranks = [self.parallel._replace(rank=rank) for rank in range(self.parallel.tp_size)]
         kinds = {(type(block), block.limit()[0], block.elements): block for block in self.blocks}.values()
 
-        def sizes(place: Place) -> tuple[Any, ...]:
-            cuts = [cut for block in kinds for cut in block.cuts(place).values()]
-            return place.rank == 0, *((cut.width, len(cut.experts or ())) for cut in cuts)
+        def sizes(parallel: ParallelConfig) -> tuple[Any, ...]:
+            cuts = [cut for block in kinds for cut in block.cuts(parallel).values()]
+            return parallel.rank == 0, *((cut.width, len(cut.experts or ())) for cut in cuts)
 
-        return list({sizes(place): place for place in places}.values())
+        return list({sizes(parallel): parallel for parallel in ranks}.values())
 
-    def _leave_whole(self, which: list[Block], reason: str) -> None:
+    def _replicate(self, which: list[Block], reason: str) -> None:
         self.blocks = [block for block in self.blocks if block not in which]
-        self.whole |= {block.path: reason for block in which}
+        self.replicated |= {block.path: reason for block in which}
 
-    def _left_whole(self) -> list[str]:
+    def _replication_notes(self) -> list[str]:
         paths = defaultdict(set)
-        for path, reason in self.whole.items():
+        for path, reason in self.replicated.items():
             paths[reason].add(re.sub(r"\.\d+\b", ".*", path))
-        return [f"{', '.join(sorted(names))} must stay whole, as {reason}" for reason, names in paths.items()]
+        return [f"{', '.join(sorted(names))} must be replicated, as {reason}" for reason, names in paths.items()]
 
-    def _sums(self) -> dict[str, Block]:
-        """The modules whose outputs are added up, each with its last block. Experts and shared MLPs have one sum."""
-        mixtures = {_parent(block) for block in self.blocks if isinstance(block, Experts)} - self._apart
+    def _all_reduces(self) -> dict[str, Block]:
+        """The modules whose outputs are all-reduced, each with its last block. Experts and shared MLPs share one."""
+        moes = {_parent(block) for block in self.blocks if isinstance(block, Experts)} - self._reduced_apart
         return {
-            _parent(block)
-            if isinstance(block, Experts | Mlp) and _parent(block) in mixtures
-            else _last_layer(block): block
+            _parent(block) if isinstance(block, Experts | Mlp) and _parent(block) in moes else _last_layer(block): block
             for block in self.blocks
         }
 
     def _check_sizes(self) -> None:
-        _, size, ep_size = self.place
-        mixtures = [block for block in self.blocks if isinstance(block, Experts)]
-        inner = [block.limit() for block in mixtures]
+        _, size, ep_size = self.parallel
+        moes = [block for block in self.blocks if isinstance(block, Experts)]
+        inner = [block.limit() for block in moes]
         dense = [block.limit() for block in self.blocks if not isinstance(block, Experts)]
-        count = min((block.count for block in mixtures), default=1)
+        count = min((block.num_experts for block in moes), default=1)
 
         def ep_sizes(size: int) -> list[int]:
             return [ep for ep in range(1, count + 1) if size % ep == 0 and all(size // ep <= n for n, _ in inner)]
@@ -117,38 +115,38 @@ class RankPlan:
             )
 
     def connect(self) -> None:
-        """Tell the modules their new sizes, and add the sums. All ranks must call it."""
-        size = self.place.size
-        notes = [f"this is one of {size} ranks: the sizes are of its slices and of what every rank holds whole"]
+        """Tell the modules their new sizes, and add the all-reduce hooks. All ranks must call it."""
+        size = self.parallel.tp_size
+        notes = [f"this is one of {size} ranks: the sizes are of its shards and of the replicated weights"]
         for block in self.blocks:
-            block.resize(block.module, self.place)
+            block.resize(block.module, self.parallel)
             cut, tensor = self.cuts[f"{block.path}.{block.output}"], block.module.get_parameter(block.output)
             last = self.model.get_submodule(_last_layer(block))
             if cut.experts is not None:
-                if self.place.ep_size > 1:
-                    last.register_forward_pre_hook(_OwnExperts(cut.experts.start, cut.experts.stop))
+                if self.parallel.ep_size > 1:
+                    last.register_forward_pre_hook(_LocalExperts(cut.experts.start, cut.experts.stop))
             else:
                 if isinstance(cut, HeadsCut) and cut.order is not None:
-                    last.register_forward_pre_hook(_Exchange(self.group, [len(run) for run in cut.shares]))
+                    last.register_forward_pre_hook(_AllGather(self.group, [len(run) for run in cut.ranges]))
                     last.register_buffer("stored_inputs", cut.indices([cut.order], 0)[0].to(tensor.device), False)
-                    notes.append("attention's last layer is in act-order, so the ranks exchange its inputs first")
+                    notes.append("o_proj is in act-order, so the ranks all-gather its inputs first")
                 if last.in_features > cut.width:
                     last.register_forward_pre_hook(_Pad())
             if isinstance(tensor, QuantTensor) and tensor.spec.scheme.activation is not None and size > 1:
                 notes.append(
                     "each rank scales its own part of o_proj's and down_proj's inputs, so they round differently"
                 )
-        for path in self._sums():
+        for path in self._all_reduces():
             # First, since other hooks must see the whole output.
-            self.model.get_submodule(path).register_forward_hook(_Sum(self.group), prepend=True)
+            self.model.get_submodule(path).register_forward_hook(_AllReduce(self.group), prepend=True)
 
-        record_notes(self.model, [*dict.fromkeys(notes), *self._left_whole()])
+        record_notes(self.model, [*dict.fromkeys(notes), *self._replication_notes()])
         for part in (self.model, self.model.base_model):
             update_state(part, sharded=True)
             vars(part)["save_pretrained"] = _refuse_saving
-        _share_randomness(self.group, self.model.device)
-        for sentence in self._left_whole():
-            warnings.warn(f"on every rank, {sentence}.", stacklevel=3)
+        _sync_rng(self.group, self.model.device)
+        for sentence in self._replication_notes():
+            warnings.warn(f"under tensor parallelism, {sentence}.", stacklevel=3)
 
 
 def _parent(block: Block) -> str:
@@ -159,14 +157,14 @@ def _last_layer(block: Block) -> str:
     return f"{block.path}.{block.output}".rpartition(".")[0]
 
 
-class _Sum(ShardHook):
+class _AllReduce(ShardHook):
     def __init__(self, group: Any) -> None:
         self.group = group
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
         if isinstance(output, tuple):  # with the router's scores
-            return collectives.summed(output[0], self.group), *output[1:]
-        return collectives.summed(output, self.group)
+            return collectives.all_reduce(output[0], self.group), *output[1:]
+        return collectives.all_reduce(output, self.group)
 
 
 class _Pad(ShardHook):
@@ -174,37 +172,37 @@ class _Pad(ShardHook):
         return (collectives.padded(args[0], module.in_features),)
 
 
-class _Exchange(ShardHook):
-    """From the outputs of a rank's heads to the inputs that its columns multiply."""
+class _AllGather(ShardHook):
+    """The pre-hook of an act-order o_proj: it all-gathers the heads' outputs, and selects this rank's columns."""
 
-    def __init__(self, group: Any, widths: list[int]) -> None:
-        self.group, self.widths = group, widths
+    def __init__(self, group: Any, sizes: list[int]) -> None:
+        self.group, self.sizes = group, sizes
 
     def __call__(self, module: Any, args: tuple[Tensor]) -> tuple[Tensor]:
-        whole = torch.cat(collectives.gathered(args[0], self.widths, self.group), -1)
+        whole = torch.cat(collectives.all_gather(args[0], self.sizes, self.group), -1)
         return (whole.index_select(-1, module.stored_inputs),)
 
 
-class _OwnExperts(ShardHook):
-    """Renumbers a rank's experts from 0, and leaves out the others."""
+class _LocalExperts(ShardHook):
+    """The expert-parallel pre-hook: it renumbers a rank's experts from 0, and masks out the others."""
 
     def __init__(self, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
 
     def __call__(self, module: nn.Module, args: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        x, ids, shares = args
-        own = (ids >= self.start) & (ids < self.stop)
+        x, topk_ids, topk_weights = args
+        own = (topk_ids >= self.start) & (topk_ids < self.stop)
         # Our kernels skip an id that names no expert. Not all of transformers' float backends do.
         other = self.stop - self.start if moe.is_quantized(module) else 0
-        return x, torch.where(own, ids - self.start, other), shares * own
+        return x, torch.where(own, topk_ids - self.start, other), topk_weights * own
 
 
 def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ValueError("this model holds one rank's slices, and cannot be saved. Start from the whole model.")
+    raise ValueError("this model holds one rank's shards, and cannot be saved. Start from the whole model.")
 
 
-def _share_randomness(group: Any, device: torch.device) -> None:
-    """Ranks that sampled different tokens would go on adding up parts of different texts, with no error."""
+def _sync_rng(group: Any, device: torch.device) -> None:
+    """Give every rank rank 0's RNG state. Ranks that sampled different tokens would all-reduce garbage silently."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])

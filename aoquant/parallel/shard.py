@@ -1,4 +1,4 @@
-"""`shard`: keep only this rank's slices of a model that is in memory."""
+"""`shard`: tensor and expert parallelism for a model that is already in memory."""
 
 from __future__ import annotations
 
@@ -16,30 +16,30 @@ from aoquant.parallel.cuts import Cut, HeadsCut, Orders
 from aoquant.parallel.rank_plan import RankPlan
 
 
-def shard(model: Any, device_mesh: Any, *, ep_size: int = 1) -> Any:
+def shard(model: Any, device_mesh: collectives.Group, *, ep_size: int = 1) -> Any:
     """Split a transformers model across ranks in place, and return it. Every rank calls it, with the same model.
 
-    No quantized value changes. Every rank also takes the first one's random state, so that all sample alike.
+    No quantized value changes. Every rank also takes rank 0's RNG state, so that all sample alike.
 
     Args:
-        model: Quantized or float, on one device. From the CPU, the slices move to the mesh's type of device.
-        device_mesh: A `DeviceMesh` of one axis, or a process group.
-        ep_size: Into how many sets the experts are dealt. Each set's ranks split its experts inside.
+        model: Quantized or float, on one device. From the CPU, the shards move to the mesh's type of device.
+        device_mesh: A 1-D `DeviceMesh`, or a process group.
+        ep_size: The expert-parallel size. Ranks with the same experts shard each of them by tensor parallelism.
 
     Raises:
         ValueError: Before anything changes, for a model or a size that cannot work. It names those that can.
     """
-    share = RankPlan(model, collectives.resolve(device_mesh), ep_size)
+    plan = RankPlan(model, collectives.resolve(device_mesh), ep_size)
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) > 1 or model.device.type == "meta":
         where = " and ".join(sorted(map(str, devices)))
         raise ValueError(f"the model is on {where}, and must be on one real device. Or use aoquant.load(tp_size=).")
-    for name, cut in share.cuts.items():
+    for name, cut in plan.cuts.items():
         if isinstance(cut, HeadsCut) and isinstance(whole := model.get_parameter(name), QuantTensor):
-            share.cuts[name] = cut.settled(name, whole.unpack().rows(slice(1))) if whole.spec.reordered else cut
-    leaders = {cut.follows for cut in share.cuts.values()}
+            plan.cuts[name] = cut.settled(name, whole.unpack().rows(slice(1))) if whole.spec.reordered else cut
+    leaders = {cut.follows for cut in plan.cuts.values()}
     orders = {name: _orders(model.get_parameter(name)) if name else [] for name in leaders}
-    for name, cut in share.cuts.items():
+    for name, cut in plan.cuts.items():
         path, _, parameter = name.rpartition(".")
         module = model.get_submodule(path)
         whole = getattr(module, parameter)
@@ -49,7 +49,7 @@ def shard(model: Any, device_mesh: Any, *, ep_size: int = 1) -> Any:
             setattr(module, parameter, nn.Parameter(cut.floats(whole, orders[cut.follows]), requires_grad=False))
     if isinstance(device_mesh, dist.DeviceMesh) and model.device.type == "cpu":
         model.to(device_mesh.device_type)
-    share.connect()
+    plan.connect()
     return model
 
 

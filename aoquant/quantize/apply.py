@@ -31,9 +31,9 @@ Config: TypeAlias = str | AOBaseConfig | None
 Recipe: TypeAlias = Scheme | AOBaseConfig
 
 _UNFINISHED = "apply_quant stopped before it got here; the same call again finishes the job"
-_UNSPENT = "apply_quant stopped before it got here; a budget starts again from the float model"
+_UNFINISHED_BUDGET = "apply_quant stopped before it got here; a budget starts again from the float model"
 _UNCALIBRATED = "plain rounding, as it is outside the blocks or is shared"
-_NOTABLE_SHARE = 0.1  # of a model's elements: leaving more than this float against the caller's wish gets a warning
+_WARN_FRACTION = 0.1  # of a model's elements: if more than this cannot be quantized, there is a warning
 
 
 def apply_quant(
@@ -55,7 +55,7 @@ def apply_quant(
             each layer the scheme that makes the best of that size.
         method: `"rtn"` rounds to the nearest code. `"awq"`, `"gptq"` and `"best"` take longer and lose less.
         calibration: Text for those three: strings, conversations, token ids, or the path of a text or JSON Lines
-            file. Without it the model writes its own.
+            file. Without it the model generates its own.
         exclude: Name patterns to leave float, besides the output head, routers, towers and keep-in-fp32 modules.
         include: Name patterns to quantize although they are among those defaults.
         kernel: The name of a kernel to use, instead of the best one that can run.
@@ -78,26 +78,23 @@ def apply_quant(
     work = _check(choices, kernel)
     calibrating = _prepare(model, choices, work, method, samples)
 
-    for choice in choices:
-        _record(
-            choice.site,
-            None if choice.reason == (choice.site.skip_reason or choice.site.unsupported_reason) else choice.reason,
-        )
-    for places, _ in work:
-        for site in places:
-            _record(site, _UNSPENT if budget else _UNFINISHED)
+    for site, reason in ((choice.site, choice.reason) for choice in choices):
+        _record(site, None if reason == (site.skip_reason or site.unsupported_reason) else reason)
+    for tied, _ in work:
+        for site in tied:
+            _record(site, _UNFINISHED_BUDGET if budget else _UNFINISHED)
     if calibrating:
         calibrating.run(kernel)
-        work = [(places, recipe) for places, recipe in work if not _is_done(places[0], recipe, kernel)]
-    with progress("Quantizing", sum(places[0].elements for places, _ in work)) as bar:
-        for places, recipe in work:
-            for site in places:
+        work = [(tied, recipe) for tied, recipe in work if not _is_done(tied[0], recipe, kernel)]
+    with progress("Quantizing", sum(tied[0].elements for tied, _ in work)) as bar:
+        for tied, recipe in work:
+            for site in tied:
                 if not _is_quantized(site):
                     record_method(
                         site.module, site.parameter, Method(name=method, outcome=_UNCALIBRATED, fell_back=True)
                     )
-            _replace(places, recipe, kernel)
-            bar.update(places[0].elements)
+            _replace(tied, recipe, kernel)
+            bar.update(tied[0].elements)
     warn_of_gaps(choices)
     return model
 
@@ -165,7 +162,7 @@ def _prepare(
             raise ValueError(
                 f"{site.name} is already quantized, and method {method!r} needs float values. Reload the float model."
             )
-    pending = {places[0]: recipe for places, recipe in work if isinstance(recipe, Scheme)}
+    pending = {tied[0]: recipe for tied, recipe in work if isinstance(recipe, Scheme)}
     pending = {site: scheme for site, scheme in pending.items() if not _is_quantized(site)}
     # After an interruption, all that is left may lie outside the blocks.
     resumed = any(choice.scheme and _is_quantized(choice.site) for choice in choices)
@@ -177,31 +174,30 @@ def _prepare(
 
 
 def _check(choices: list[Choice[Recipe]], kernel: str | None) -> list[tuple[list[Site], Recipe]]:
-    """Each tensor that is to change, as the places that hold it, with its recipe."""
+    """Each tensor that is to change, as the sites that hold it, with its recipe."""
     for choice in choices:
         if isinstance(choice.scheme, AOBaseConfig):
             if kernel:
                 raise ValueError("kernel= is for config strings: torchao's own configs run torchao's kernels")
-            if reason := next(
-                filter(None, map(torchao_native.unsupported_reason, (choice.site, *choice.site.shared))), None
-            ):
+            reasons = map(torchao_native.unsupported_reason, (choice.site, *choice.site.shared))
+            if reason := next(filter(None, reasons), None):
                 choice.give_up(reason)
     pending = [(c.site, c.scheme) for c in choices if c.scheme and not _is_done(c.site, c.scheme, kernel)]
     checks.check_values([site for site, _ in pending if not _is_quantized(site)])
 
-    taken: dict[object, bool] = {}
+    supported: dict[object, bool] = {}
     work: dict[int, tuple[list[Site], Recipe]] = {}
     by_name = {choice.site.name: choice for choice in choices}
     for site, recipe in pending:
         kind = (id(recipe), site.tensor.shape, site.tensor.dtype, site.tensor.device)
-        if isinstance(recipe, AOBaseConfig) and kind not in taken:
-            taken[kind] = torchao_native.dry_run(site, recipe)
+        if isinstance(recipe, AOBaseConfig) and kind not in supported:
+            supported[kind] = torchao_native.dry_run(site, recipe)
         if isinstance(recipe, Scheme) and kernel:
             checks.check_kernel(site, recipe, kernel)
-        if taken.get(kind, True):
+        if supported.get(kind, True):
             work.setdefault(id(site.tensor), ([], recipe))[0].append(site)
         else:
-            by_name[site.name].give_up(f"torchao's {type(recipe).__name__} passes over this shape")
+            by_name[site.name].give_up(f"torchao's {type(recipe).__name__} skips this shape")
     require_some(choices)
     return list(work.values())
 
@@ -221,17 +217,17 @@ def _record(site: Site, reason: str | None) -> None:
     record_skip(site.module, site.parameter, None if _is_quantized(site) else reason)
 
 
-def _replace(places: list[Site], recipe: Recipe, kernel: str | None) -> None:
+def _replace(tied: list[Site], recipe: Recipe, kernel: str | None) -> None:
     if isinstance(recipe, Scheme):
-        shared: Any = nn.Parameter(_pack(places[0], recipe, kernel), requires_grad=False)
-        for site in places:
+        shared: Any = nn.Parameter(_pack(tied[0], recipe, kernel), requires_grad=False)
+        for site in tied:
             layer.install(site.module, site.parameter, shared)
     else:
-        shared = torchao_native.quantize(places[0], recipe)
-        for site in places:
+        shared = torchao_native.quantize(tied[0], recipe)
+        for site in tied:
             record(site.module, "torchao_configs", site.parameter, repr(recipe))
             setattr(site.module, site.parameter, shared)
-    for site in places:
+    for site in tied:
         record_skip(site.module, site.parameter, None)
 
 
@@ -249,9 +245,9 @@ def _pack(site: Site, scheme: Scheme, kernel: str | None) -> QuantTensor:
 def _restore(site: Site) -> None:
     old: Any = site.tensor
     values = nn.Parameter(old.dequantize().to(old.dtype), requires_grad=False)
-    for place in (site, *site.shared):
-        setattr(place.module, place.parameter, values)
-        layer.restore(place.module, place.parameter)
+    for each in (site, *site.shared):
+        setattr(each.module, each.parameter, values)
+        layer.restore(each.module, each.parameter)
 
 
 def warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
@@ -265,11 +261,11 @@ def warn_of_gaps(choices: list[Choice[Recipe]]) -> None:
                 stacklevel=3,
             )
     gaps = [choice for choice in choices if choice.unable and choice.reason not in (TABLE, CONVOLUTION)]
-    share = sum(choice.site.elements for choice in gaps) / sum(choice.site.elements for choice in choices)
-    if share > _NOTABLE_SHARE:
+    fraction = sum(choice.site.elements for choice in gaps) / sum(choice.site.elements for choice in choices)
+    if fraction > _WARN_FRACTION:
         largest = max(gaps, key=lambda choice: choice.site.elements)
         warnings.warn(
-            f"{share:.0%} of the weights cannot be quantized, such as {largest.site.name}: {largest.reason}. "
+            f"{fraction:.0%} of the weights cannot be quantized, such as {largest.site.name}: {largest.reason}. "
             "print(aoquant.report(model)) lists them.",
             stacklevel=3,
         )

@@ -1,4 +1,4 @@
-"""What must hold of a weight before anything is changed."""
+"""The checks on weights that run before anything is changed."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def check_values(sites: Sequence[Site]) -> None:
             if offloaded
             else f"{_some(absent)} on the meta device, with no values. Load the weights first."
         )
-    # The extremes need no copy of the weight, and all are queued before the first wait for a GPU.
+    # The extremes need no copy of the weight, and all are queued before the first GPU sync.
     finite = [_extremes(site.tensor).isfinite().all() for site in sites]
     if bad := [site for site, good in zip(sites, finite, strict=True) if not good]:
         value = "NaN" if _extremes(bad[0].tensor).isnan().any() else "infinity"
@@ -72,7 +72,7 @@ def check_kernel(site: Site, scheme: Scheme, kernel: str) -> None:
 
 @cache
 def scale_dtype(scheme: Scheme) -> torch.dtype:
-    """The type of the scales that rounding gives, which a kernel must be asked about beforehand."""
+    """The dtype of the scales that rounding gives, which kernel selection needs beforehand."""
     return round_to_nearest(torch.zeros(1, 1, device="cpu"), scheme).scales.dtype
 
 

@@ -1,4 +1,4 @@
-"""Adding a small change, such as an adapter, to a weight that is already quantized.
+"""Merging a small change, such as a LoRA adapter, into a quantized weight by stochastic rounding.
 
 An adapter moves most weights by far less than half a step, so rounding to the nearest code would put them all back
 where they were. Instead a weight that moves a tenth of the way to the next code takes that code one time in ten. Each
@@ -21,32 +21,32 @@ _CHUNK = 1 << 20  # elements rounded at once, which bounds the temporaries
 _SLACK = 0.5  # of a step: a value is clipped by this much before its group's scale has to grow
 
 
-def merge(weight: Weight, wanted: Tensor) -> Weight:
-    """`weight` with values that are on average the finite float32 matrix `wanted`, in the same scheme and order.
+def merge(weight: Weight, target: Tensor) -> Weight:
+    """`weight` with values that are on average the finite float32 matrix `target`, in the same scheme and order.
 
     A value that is not to change keeps its code, unless its group outgrows its scale. The result is repeatable.
     """
     if weight.order is not None:
-        wanted = wanted[:, weight.order.long()]
+        target = target[:, weight.order.long()]
     plain = replace(weight, order=None)
-    levels, codes = _levels(weight.scheme, wanted.device)
-    at_once = max(1, _CHUNK // weight.in_features)
-    chunks = [slice(first, first + at_once) for first in range(0, weight.out_features, at_once)]
-    grids = [_grid(plain.rows(rows), wanted[rows], levels) for rows in chunks]
+    levels, codes = _levels(weight.scheme, target.device)
+    chunk_rows = max(1, _CHUNK // weight.in_features)
+    chunks = [slice(first, first + chunk_rows) for first in range(0, weight.out_features, chunk_rows)]
+    grids = [_grid(plain.rows(rows), target[rows], levels) for rows in chunks]
     scales = torch.cat([scales for scales, _ in grids])
     if weight.scheme.per_tensor:
         scales = scales.amax().expand_as(scales).contiguous()
     zeros = None if weight.zeros is None else torch.cat([zeros for _, zeros in grids]).to(torch.uint8)
-    # Each matrix gets dice of its own, or layers that read the same inputs would err alike.
-    dice = torch.Generator(wanted.device).manual_seed(int(weight.codes[0].sum() + weight.codes[-1].sum()))
+    # Each matrix gets a seed of its own, or layers that read the same inputs would err alike.
+    rng = torch.Generator(target.device).manual_seed(int(weight.codes[0].sum() + weight.codes[-1].sum()))
     merged = Weight(weight.scheme, weight.codes.clone(), scales, zeros)
     for rows in chunks:
         old, new = plain.rows(rows), merged.rows(rows)
-        steps = _steps(new, wanted[rows]).flatten(1)[:, : weight.in_features].contiguous()
+        steps = _steps(new, target[rows]).flatten(1)[:, : weight.in_features].contiguous()
         lower = (torch.searchsorted(levels, steps, right=True) - 1).clamp_(0, len(levels) - 2)
-        way = (steps - levels[lower]) / (levels[lower + 1] - levels[lower])
-        drawn = codes[lower + (torch.rand(way.shape, generator=dice, device=way.device) < way)]
-        new.codes.copy_(torch.where(new.dequantize() == wanted[rows], old.codes, drawn))
+        fraction = (steps - levels[lower]) / (levels[lower + 1] - levels[lower])
+        drawn = codes[lower + (torch.rand(fraction.shape, generator=rng, device=fraction.device) < fraction)]
+        new.codes.copy_(torch.where(new.dequantize() == target[rows], old.codes, drawn))
     return replace(merged, order=weight.order)
 
 

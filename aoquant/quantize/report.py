@@ -1,4 +1,4 @@
-"""`report`: what each weight of a model is now, and why."""
+"""`report`: each weight's scheme, kernel and size, and the reason for each skip."""
 
 from __future__ import annotations
 
@@ -73,5 +73,6 @@ def _was_tied(site: Site, model: nn.Module) -> bool:
     """Whether a head that is now on its own is, in the float model, the embedding table under another name."""
     owners = (model.get_submodule(path) for path in [*lineage(site.name), ""][1:])
     config = next((owner.config for owner in owners if hasattr(owner, "config")), None)
-    words = getattr(getattr(config, "text_config", config), "vocab_size", None)
-    return not site.shared and bool(getattr(config, "tie_word_embeddings", False)) and site.tensor.shape[0] == words
+    vocab_size = getattr(getattr(config, "text_config", config), "vocab_size", None)
+    tied = bool(getattr(config, "tie_word_embeddings", False))
+    return not site.shared and tied and site.tensor.shape[0] == vocab_size

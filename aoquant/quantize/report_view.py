@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from aoquant.utils.chart import Chart
 
 _INDEX = re.compile(r"\b\d+\b")
-_MOST_LINES = 12
+_MAX_LINES = 12
 _ERROR = "rounding error (estimated)"
 
 
@@ -46,7 +46,7 @@ class Report:
 
     @property
     def coverage(self) -> float:
-        """The share of the float model's bytes that is quantized."""
+        """The fraction of the float model's bytes that is quantized."""
         return sum(weight.bytes_before for weight in self.weights if weight.scheme) / (self.bytes_before or 1)
 
     @property
@@ -114,7 +114,7 @@ def plot(report: Report) -> Chart:
     if not found:
         raise ValueError("there is no error to plot: no weight is quantized by aoquant and has values in memory.")
     errors = {kind: {layer: statistics.fmean(each) for layer, each in found[kind].items()} for kind in found}
-    worst = sorted(errors, key=lambda kind: -max(errors[kind].values()))[:_MOST_LINES]
+    worst = sorted(errors, key=lambda kind: -max(errors[kind].values()))[:_MAX_LINES]
     stems = {kind[: kind.index("*.") + 2] for kind in worst if "*." in kind}
     stem = stems.pop() if len(stems) == 1 else ""  # such as "model.layers.*."
     labels = {kind: kind if kind.removeprefix(stem) in errors else kind.removeprefix(stem) for kind in worst}

@@ -1,4 +1,4 @@
-"""How much rounding changed a weight, estimated from the quantized weight alone.
+"""The relative quantization error of a weight, estimated from the quantized weight alone.
 
 Rounding to steps of size s adds noise of variance s² / 12. So nothing is recorded while a model is quantized, and a
 checkpoint whose float weights were never seen has an error too.
@@ -15,28 +15,28 @@ from torch import Tensor
 from aoquant.core.weight import Weight
 from aoquant.nn.tensor import QuantTensor
 
-_ROWS = 64  # that are read of a weight
-_EXPERTS = 4  # among which they are shared out
+_ROWS = 64  # sampled from each weight
+_EXPERTS = 4  # that those rows are sampled from
 
 
 def rounding_error(tensor: QuantTensor) -> float | None:
     """About the mean over rows of `|quantized - float| / |float|`. None if there are no values, or broken ones.
 
-    The norm of the whole matrix would hang on a few large rows, which a sample misses.
+    The norm of the whole matrix would be dominated by a few large rows, which a sample misses.
     """
     if tensor.is_meta:
         return None
     packed, spec = tensor.packed, tensor.spec
-    matrices = [packed] if tensor.experts is None else [*map(packed.expert, _spread(tensor.experts, _EXPERTS))]
-    ids = torch.tensor(_spread(spec.out_features, _ROWS // len(matrices)), device=tensor.device)
+    matrices = [packed] if tensor.experts is None else [*map(packed.expert, _evenly_spaced(tensor.experts, _EXPERTS))]
+    ids = torch.tensor(_evenly_spaced(spec.out_features, _ROWS // len(matrices)), device=tensor.device)
     rows = Weight.join([replace(tensor.plan.kernel.rows(matrix, spec, ids), order=None) for matrix in matrices])
     steps, values = _norms(rows).cpu()
     error = (steps / values)[values != 0].mean().item() / math.sqrt(12) if values.any() else 0.0
     return float(f"{error:.3g}") if math.isfinite(error) else None
 
 
-def _spread(total: int, most: int) -> list[int]:
-    count = min(total, most)
+def _evenly_spaced(total: int, limit: int) -> list[int]:
+    count = min(total, limit)
     return [n * (total - 1) // max(1, count - 1) for n in range(count)]
 
 

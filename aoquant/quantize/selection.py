@@ -1,4 +1,4 @@
-"""Which scheme each matrix gets, from the model's structure and the caller's patterns."""
+"""Layer selection: each weight's scheme, from the model's structure and the caller's patterns."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ Patterns = str | Iterable[str] | None
 
 @dataclass
 class Choice(Generic[Recipe]):
-    """What becomes of one matrix: it has a scheme, or a reason to stay float."""
+    """The decision for one weight: a scheme, or a reason to stay float."""
 
     site: Site
     scheme: Recipe | None
     reason: str | None = None
-    unable: bool = False  # it stays float though nobody wants it to
+    unable: bool = False  # it stays float because it is unsupported, not by choice
 
     def give_up(self, reason: str) -> None:
         self.scheme, self.reason, self.unable = None, reason, True
@@ -41,20 +41,20 @@ def select(
     found = {site.name: site for site in sites(model)}
     names = Names(name for name, _ in model.named_parameters(remove_duplicate=False))
     excluded = {name: pattern for pattern in listed(exclude) for name in names.matching(pattern, "exclude")}
-    lifted: set[str] = set()
+    included: set[str] = set()
     for pattern in listed(include):
-        matched = _possible(names.matching(pattern, "include"), found, f"include pattern {pattern!r}")
+        matched = _quantizable(names.matching(pattern, "include"), found, f"include pattern {pattern!r}")
         # A table has to be named: a pattern that also takes in ordinary layers is not asking for it.
         broad = not all(found[name].skip_reason for name in matched)
-        lifted |= {name for name in matched if not (broad and found[name].skip_reason == TABLE)}
+        included |= {name for name in matched if not (broad and found[name].skip_reason == TABLE)}
     mapping = schemes if isinstance(schemes, Mapping) else {"*": schemes}
-    keys = _assign(mapping, names, found, lifted)
+    keys = _assign(mapping, names, found, included)
     # A table takes the head that is tied to it along, since the pair saves memory only as one tensor.
-    for name in [name for name in lifted if found[name].skip_reason == TABLE and name in keys]:
+    for name in [name for name in included if found[name].skip_reason == TABLE and name in keys]:
         for other in found[name].shared:
-            if other.skip_reason in (HEAD, TABLE) and other.name not in lifted and keys.get(other.name, "*") == "*":
+            if other.skip_reason in (HEAD, TABLE) and other.name not in included and keys.get(other.name, "*") == "*":
                 keys[other.name] = keys[name]
-                lifted.add(other.name)
+                included.add(other.name)
 
     choices: dict[str, Choice[Recipe]] = {}
     for name, site in found.items():
@@ -65,7 +65,7 @@ def select(
         reason: str | None
         if excluder is not None:
             reason = f"excluded by {excluder!r}"
-        elif site.skip_reason and lifted.isdisjoint(aliases):
+        elif site.skip_reason and included.isdisjoint(aliases):
             reason = site.skip_reason
         elif site.unsupported_reason:
             reason = site.unsupported_reason
@@ -75,7 +75,7 @@ def select(
             reason = "the mapping gives it no scheme" if mapping[key] is None else None
         scheme = None if reason or key is None else mapping[key]
         choices[name] = Choice(site, scheme, reason, unable=reason is not None and reason == site.unsupported_reason)
-    _settle_shared(choices, lifted)
+    _resolve_ties(choices, included)
     return list(choices.values())
 
 
@@ -86,7 +86,7 @@ def require_some(choices: list[Choice[Recipe]]) -> None:
     reasons = Counter(choice.reason for choice in choices)
     detail = "; ".join(f"{count} × {reason}" for reason, count in reasons.most_common(6))
     raise ValueError(
-        f"nothing to quantize: every matrix stays float ({detail}). include= lifts a default."
+        f"nothing to quantize: every matrix stays float ({detail}). include= overrides a default skip."
         if choices
         else "nothing to quantize: the model has no linear layer and no experts."
     )
@@ -98,7 +98,7 @@ def listed(patterns: Patterns) -> list[str]:
     return list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
 
 
-def _possible(matched: set[str], found: dict[str, Site], what: str) -> set[str]:
+def _quantizable(matched: set[str], found: dict[str, Site], what: str) -> set[str]:
     """Those of the matched parameters that can be quantized, which must be some."""
     if possible := {name for name in matched if name in found and not found[name].unsupported_reason}:
         return possible
@@ -108,17 +108,17 @@ def _possible(matched: set[str], found: dict[str, Site], what: str) -> set[str]:
 
 
 def _assign(
-    mapping: Mapping[str, Recipe | None], names: Names, found: dict[str, Site], lifted: set[str]
+    mapping: Mapping[str, Recipe | None], names: Names, found: dict[str, Site], included: set[str]
 ) -> dict[str, str]:
     """Each parameter's key: its own name, or else the first pattern that matches, or else `*`."""
     keys: dict[str, str] = {}
     for key in sorted(mapping, key=lambda key: (key == "*", key not in found and f"{key}.weight" not in found)):
         matched = set(found) if key == "*" else {key} if key in found else names.matching(key, "mapping")
         if key != "*" and mapping[key] is not None:
-            matched = _possible(matched, found, f"mapping pattern {key!r}")
+            matched = _quantizable(matched, found, f"mapping pattern {key!r}")
             # "lm_head" can only mean the head, but "mlp" is not asking for the router inside it.
             if all(found[name].skip_reason for name in matched):
-                lifted |= matched
+                included |= matched
         free = [name for name in matched if name not in keys]
         if not free and key != "*" and any(mapping[keys[name]] != mapping[key] for name in matched):
             raise ValueError(
@@ -129,16 +129,16 @@ def _assign(
     return keys
 
 
-def _settle_shared(choices: dict[str, Choice[Recipe]], lifted: set[str]) -> None:
-    """A shared tensor is quantized in all its places or in none, since a second copy would add memory."""
+def _resolve_ties(choices: dict[str, Choice[Recipe]], included: set[str]) -> None:
+    """A tied tensor is quantized at all its sites or in none, since a second copy would add memory."""
     staying = {name for name, choice in choices.items() if choice.scheme is None}
     for name, choice in choices.items():
         for other in choice.site.shared:
             if choice.scheme is None:
                 break
             theirs = choices[other.name].scheme
-            may_part = name in lifted and other.module is not choice.site.module and choice.site.skip_reason != TABLE
-            if other.name in staying and not may_part:
+            may_untie = name in included and other.module is not choice.site.module and choice.site.skip_reason != TABLE
+            if other.name in staying and not may_untie:
                 choice.scheme, choice.reason = None, f"tied to {other.name}, which stays float"
             elif theirs is not None and theirs != choice.scheme:
                 raise ValueError(

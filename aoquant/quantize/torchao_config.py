@@ -20,7 +20,7 @@ from aoquant.quantize import checks
 
 @dataclass
 class SchemeConfig(AOBaseConfig):
-    """What `config` returns."""
+    """The torchao config that `config` returns: a wrapper of a config string."""
 
     string: str
 

@@ -1,4 +1,4 @@
-"""torchao's own configs, run on the layers that `apply_quant` chooses."""
+"""torchao-native configs, such as `Int8WeightOnlyConfig`, run on the layers that `apply_quant` chooses."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def is_native(tensor: Tensor) -> bool:
 
 
 def unsupported_reason(site: Site) -> str | None:
-    """Why torchao's tensors cannot stand in for this matrix."""
+    """The reason that a torchao-native tensor cannot replace this weight, or None."""
     inside_attention = isinstance(site.module, nn.modules.linear.NonDynamicallyQuantizableLinear)
     if float_class(site.module).forward is nn.Linear.forward and not inside_attention:
         return None
@@ -27,15 +27,15 @@ def unsupported_reason(site: Site) -> str | None:
 
 
 def quantize(site: Site, config: AOBaseConfig) -> Tensor:
-    """The parameter that torchao makes of a weight, which is float if it passes it over. The site is unchanged."""
+    """The parameter that torchao makes of a weight, which is float if torchao skips it. The site is unchanged."""
     weight = site.tensor
-    stand_in = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    stand_in.weight = nn.Parameter(weight.detach(), requires_grad=False)
-    holder = nn.Sequential(stand_in)
+    proxy = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    proxy.weight = nn.Parameter(weight.detach(), requires_grad=False)
+    holder = nn.Sequential(proxy)
     quantize_(holder, _without_side_effects(config))
-    if holder[0] is not stand_in or type(stand_in) is not nn.Linear:
+    if holder[0] is not proxy or type(proxy) is not nn.Linear:
         raise ValueError("it replaces modules, not weights, so pass it to torchao.quantization.quantize_ instead")
-    return stand_in.weight
+    return proxy.weight
 
 
 def dry_run(site: Site, config: AOBaseConfig) -> bool:

@@ -51,7 +51,7 @@ class Chart(Figure):
 
 
 def style(number: int) -> dict[str, Any]:
-    """Series differ in shape too, for print and for readers who see few colours."""
+    """A series' colour and marker. Markers differ too, for print and for colour-blind readers."""
     return {"color": f"C{number}", "marker": _MARKERS[(number + number // 10) % len(_MARKERS)]}
 
 

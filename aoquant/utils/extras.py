@@ -1,4 +1,4 @@
-"""Results as text, HTML and plots. matplotlib and pandas are optional, and are imported only when they are needed."""
+"""Importing optional dependencies, such as matplotlib and pandas, with an error that says how to install them."""
 
 from __future__ import annotations
 

@@ -16,11 +16,11 @@ def after_import(name: str, action: Callable[[], object]) -> None:
     if sys.modules.get(name) is not None:
         action()
     else:
-        sys.meta_path.insert(0, _Waiting(name, action))
+        sys.meta_path.insert(0, _PostImportFinder(name, action))
 
 
-class _Waiting:
-    """Finds one package as Python is about to, and leaves once it has been imported."""
+class _PostImportFinder:
+    """A meta path finder that runs an action after one package is imported, and then removes itself."""
 
     def __init__(self, name: str, action: Callable[[], object]) -> None:
         self.name, self.action = name, action
@@ -50,11 +50,11 @@ def redirect(package: str, moved: Callable[[], Mapping[str, str]]) -> None:
 
     It is called only for a name that no other finder knows.
     """
-    sys.meta_path.append(_Redirect(package, moved))
+    sys.meta_path.append(_RedirectFinder(package, moved))
 
 
-class _Redirect:
-    """Makes a module that forwards its attributes to the moved one, and an empty package for each old parent."""
+class _RedirectFinder:
+    """A meta path finder for old module names: each forwards its attributes, and each old parent is empty."""
 
     def __init__(self, package: str, moved: Callable[[], Mapping[str, str]]) -> None:
         self.package, self.moved = package, moved

@@ -10,12 +10,12 @@ from tqdm import tqdm
 
 from aoquant.utils.table import escaped
 
-_QUIET_SECONDS = 2
+_DELAY_SECONDS = 2
 
 
 def progress(what: str, total: int | None, unit: str = " weights", items: Iterable[Any] | None = None) -> tqdm:
     """A bar that appears only if the work turns out to be long, and goes when it is done. It can wrap `items`."""
-    options = {"total": total, "desc": what, "unit": unit, "unit_scale": (total or 0) > 9999, "delay": _QUIET_SECONDS}
+    options = {"total": total, "desc": what, "unit": unit, "unit_scale": (total or 0) > 9999, "delay": _DELAY_SECONDS}
     if _in_notebook():
         return _NotebookBar(items, gui=True, mininterval=0.25, **options)  # gui: it writes to no stream
     return tqdm(items, leave=False, disable=None, **options)
@@ -27,16 +27,16 @@ def _in_notebook() -> bool:
 
 
 class _NotebookBar(tqdm):
-    """tqdm's own needs ipywidgets in both the kernel and the browser, and leaves a dead widget in the saved file."""
+    """An HTML bar. tqdm's own needs ipywidgets in kernel and browser, and leaves a dead widget in the saved file."""
 
     _output: Any = None
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         from IPython.display import display
 
-        share = f' value="{self.n}" max="{self.total}"' if self.total else ""
+        attributes = f' value="{self.n}" max="{self.total}"' if self.total else ""
         text = self.format_meter(**self.format_dict | {"ncols": 0})
-        bundle = {"text/plain": text, "text/html": f"<progress{share}></progress> {escaped(text)}"}
+        bundle = {"text/plain": text, "text/html": f"<progress{attributes}></progress> {escaped(text)}"}
         if self._output is None:
             self._output = display(bundle, raw=True, display_id=True)
         else:

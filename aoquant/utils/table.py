@@ -43,7 +43,7 @@ def paragraph(*lines: str) -> str:
 
 
 def printable(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+    """The text on one line, with control characters escaped."""
     return text if text.isprintable() else ascii(text)
 
 
@@ -52,7 +52,7 @@ def escaped(text: str) -> str:
 
 
 def size(count: float) -> str:
-    """A number of bytes."""
+    """A number of bytes as text, such as "1.5 MB"."""
     for unit in ("B", "kB", "MB"):
         if count < 999.95:
             return f"{count:.{unit != 'B':d}f} {unit}"

@@ -21,7 +21,7 @@ _BETWEEN_VALUES = re.compile(r"\s*")
 
 
 class _Unreadable(ValueError):
-    """A fault with its remedy, and another remedy that only some commands have a flag for."""
+    """An error with its remedy, and a second remedy that only some commands have a flag for."""
 
     def __str__(self) -> str:
         return ", or ".join(self.args) + "."

@@ -1,4 +1,4 @@
-"""Text of any length as non-overlapping windows of tokens, read and tokenized a piece at a time."""
+"""Text of any length as non-overlapping windows of tokens, read and tokenized a chunk at a time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from aoquant.utils import texts as files
 
-_PIECE = 1 << 15  # characters that are tokenized at once
+_CHUNK = 1 << 15  # characters that are tokenized at once
 _FILE_NAME = re.compile(r"\S+\.(txt|text|raw|md|json|jsonl|ndjson|csv|tsv)", re.IGNORECASE)
 _LAST_WORD = re.compile(r".*\s(\S*\w)(?= \w)", re.DOTALL)
 
@@ -51,15 +51,15 @@ def items(texts: Any) -> Iterator[Any]:
 def windows(texts: Any, tokenizer: Callable[[], Any], length: int) -> Iterator[list[int]]:
     """Whole windows. What is left over is dropped, unless it is all there is. Rows of ids are cut one by one."""
     if file := as_file(texts):
-        return _cut(_tokens(files.read_running_text(file.path, **file.options), tokenizer()), length)
+        return _split(_tokens(files.read_running_text(file.path, **file.options), tokenizer()), length)
     rest = items(texts)
     first = next(rest, "")
     rest = chain([first], rest)
     if isinstance(first, str):
-        return _cut(_tokens(_joined(rest), tokenizer()), length)
+        return _split(_tokens(_joined(rest), tokenizer()), length)
     if isinstance(first, Integral) or getattr(first, "ndim", None) == 0:
-        return _cut(map(_token_id, rest), length)
-    return (window for row in rest for window in _cut(map(_token_id, items(row)), length))
+        return _split(map(_token_id, rest), length)
+    return (window for row in rest for window in _split(map(_token_id, items(row)), length))
 
 
 def checked(texts: Iterable[Any], noun: str = "text") -> Iterator[str]:
@@ -86,7 +86,7 @@ def _joined(texts: Iterable[Any]) -> Iterator[str]:
         yield from ("\n\n", text) if number else (text,)
 
 
-def _cut(tokens: Iterator[int], length: int) -> Iterator[list[int]]:
+def _split(tokens: Iterator[int], length: int) -> Iterator[list[int]]:
     if len(window := list(islice(tokens, length))) > 1:
         yield window
     while len(window := list(islice(tokens, length))) == length:
@@ -102,14 +102,14 @@ def _tokens(parts: Iterable[str], tokenizer: Any) -> Iterator[int]:
     start = tokenizer("a")["input_ids"][:1]
     if start == [tokenizer.bos_token_id] != encode("a")[:1]:
         yield from start
-    # A piece ends between two words, and the next opens with the last of them again, because tokenizers treat the
-    # start of a text apart. Only a piece with no such place is cut blindly.
-    waiting, known = "", 0
+    # A chunk ends between two words, and the next opens with the last of them again, because tokenizers treat the
+    # start of a text apart. Only a chunk with no such place is cut blindly.
+    pending, known = "", 0
     for part in parts:
-        for offset in range(0, len(part), _PIECE):
-            waiting += part[offset : offset + _PIECE]
-            if len(waiting) >= _PIECE:
-                start, end = word.span(1) if (word := _LAST_WORD.match(waiting)) else (len(waiting), len(waiting))
-                yield from encode(waiting[:end])[known:]
-                waiting, known = waiting[start:], len(encode(waiting[start:end]))
-    yield from encode(waiting)[known:]
+        for offset in range(0, len(part), _CHUNK):
+            pending += part[offset : offset + _CHUNK]
+            if len(pending) >= _CHUNK:
+                start, end = word.span(1) if (word := _LAST_WORD.match(pending)) else (len(pending), len(pending))
+                yield from encode(pending[:end])[known:]
+                pending, known = pending[start:], len(encode(pending[start:end]))
+    yield from encode(pending)[known:]

@@ -16,7 +16,12 @@ def test_the_hooks_that_capture_outputs_are_idle_and_a_users_are_not():
 
 
 def test_every_hook_of_sharding_marks_its_module_and_those_around_it():
-    for hook in (rank_plan._Sum(None), rank_plan._Pad(), rank_plan._Exchange(None, []), rank_plan._OwnExperts(0, 1)):
+    for hook in (
+        rank_plan._AllReduce(None),
+        rank_plan._Pad(),
+        rank_plan._AllGather(None, []),
+        rank_plan._LocalExperts(0, 1),
+    ):
         model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity())
         model[0].register_forward_hook(hook)
         assert is_split(model) and is_split(model[0]) and not is_split(model[1])

@@ -67,7 +67,7 @@ def test_a_bias_of_the_wrong_length():
         (X, IDS, SHARES[:, :1], "routing weight"),
         (X, IDS, SHARES.long(), "routing weight"),
         (X, IDS, SHARES.to("meta"), "routing weight"),
-        (torch.ones(5, 2, 64), IDS, SHARES, r"\[tokens, width\]"),
+        (torch.ones(5, 2, 64), IDS, SHARES, r"\[tokens, hidden_size\]"),
     ],
 )
 def test_wrong_routing_never_reaches_the_kernel(spy, x, ids, shares, message):

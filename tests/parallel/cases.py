@@ -51,12 +51,12 @@ def layer_refusals(group):
     for message, build in {
         "sizes that work are 1 to 2": lambda: ColumnParallelLinear(weight, group=group, dtype=torch.float32),
         "2 pieces cannot be split across 3": lambda: RowParallelLinear(matrix, group=group, pieces=2),
-        "not made of 5 equal": lambda: RowParallelLinear(matrix, group=group, pieces=5),
+        "do not divide into 5 equal": lambda: RowParallelLinear(matrix, group=group, pieces=5),
         "Give dtype=": lambda: RowParallelLinear(weight, group=group),
         "whole bias": lambda: RowParallelLinear(matrix, torch.zeros(1), group=group),
         "2 matrices and 1 biases": lambda: ColumnParallelLinear([matrix, matrix], matrix[0], group=group),
         "one input": lambda: ColumnParallelLinear([matrix, matrix[:, :8]], group=group),
-        "was given 96": lambda: RowParallelLinear(matrix, group=group)(matrix),
+        "but got 96": lambda: RowParallelLinear(matrix, group=group)(matrix),
     }.items():
         with pytest.raises(ValueError, match=message):
             build()
@@ -172,8 +172,8 @@ def model_refusals(group, folder):
     adapted.model.layers[1].mlp.up_proj.lora_A = torch.nn.Linear(128, 4)
     for model, ep_size, message in [
         (tiny("llama", num_attention_heads=2), 1, "self_attn has 2 heads.* tp_size that work are 1 to 2"),
-        (tiny("llama", **narrow), 1, "mlp is 64 wide.* 1 to 2"),
-        (tiny("mixtral", **narrow), 1, "4 experts that are 64 wide.* ep_size that work are 2, 4"),
+        (tiny("llama", **narrow), 1, "mlp has intermediate size 64.* 1 to 2"),
+        (tiny("mixtral", **narrow), 1, "4 experts of intermediate size 64.* ep_size that work are 2, 4"),
         (tiny("mixtral"), 3, "ep_size that work are 1, 2, 4"),
         (tiny("llama"), 2, "no experts"),
         (tiny("gpt2"), 1, "GPT2LMHeadModel cannot be split.* device_map"),
@@ -190,7 +190,7 @@ def model_refusals(group, folder):
         lambda: aoquant.save(model, folder),
         lambda: model.save_pretrained(folder),
     ):
-        with pytest.raises(ValueError, match="one rank's slices"):
+        with pytest.raises(ValueError, match="one rank's shards"):
             misuse()
     with torch.enable_grad(), pytest.raises(NotImplementedError, match="no gradients"):
         model(tokens()).logits.sum().backward()

@@ -61,5 +61,5 @@ def outcome(group, name):
     assert part.num_parameters() < whole.num_parameters()
     assert_close(outputs(part), expected)
     assert torch.equal(part.generate(ids, max_new_tokens=3, do_sample=False), tokens)
-    kept = [str(warning.message) for warning in caught if "must stay whole" in str(warning.message)]
+    kept = [str(warning.message) for warning in caught if "must be replicated" in str(warning.message)]
     return "partly split" if kept else "split", " ".join(kept)

@@ -8,7 +8,7 @@ from tests.parallel import cases, every_family
 @pytest.mark.parametrize("fault", ["norm over all heads", "factor for each input", "reads a matrix"])
 def test_attention_that_would_be_wrong_on_a_slice_stays_whole_aloud(world, fault):
     for warned, noted, sums in world.run(2, cases.patched, fault):
-        assert "model.layers.*.self_attn must stay whole" in warned and "self_attn must stay whole" in noted
+        assert "model.layers.*.self_attn must be replicated" in warned and "self_attn must be replicated" in noted
         assert "mlp" not in warned and sums == 1
 
 

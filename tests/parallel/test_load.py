@@ -58,7 +58,7 @@ def test_act_order_attention_is_padded_or_exchanged(world, tmp_path):
         sizes = {"intermediate_size": width, "num_hidden_layers": 1}
         twin, _ = quantized_checkpoint(tmp_path / str(width), TOOL_FREE["gptq-act_order"], **sizes)
         notes = world.run(2, cases.loaded, tmp_path / str(width), None, 1, outputs(twin).tolist())
-        assert ["exchange its inputs" in each for each in notes] == [exchanges] * 2
+        assert ["all-gather its inputs" in each for each in notes] == [exchanges] * 2
     world.run(2, cases.compiled_exchange, tmp_path / "256")
 
 

@@ -37,8 +37,8 @@ def test_an_act_order_weight_cut_as_stored_needs_no_order():
 
 @pytest.mark.parametrize("width", [33, 128, 200, 640, 1408, 14336, 29568])
 def test_widths_are_covered_once_and_nearly_evenly(width):
-    for ranks in range(1, min(splits.most_ranks(width), 16) + 1):
-        runs = splits.split_width(width, ranks)
+    for ranks in range(1, min(splits.max_ranks(width), 16) + 1):
+        runs = splits.split_features(width, ranks)
         assert [column for run in runs for column in run] == list(range(width))
         assert len(runs) == ranks and all(run and run.start % 32 == 0 for run in runs)
         assert max(map(len, runs)) <= 1.06 * (width / ranks + 32)

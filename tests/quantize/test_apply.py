@@ -292,7 +292,7 @@ def test_only_long_work_on_a_terminal_shows_a_bar(long, terminal, monkeypatch):
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    monkeypatch.setattr("aoquant.utils.progress._QUIET_SECONDS", 0 if long else 1000)
+    monkeypatch.setattr("aoquant.utils.progress._DELAY_SECONDS", 0 if long else 1000)
     apply_quant(nn.Linear(8, 8), "int8wo")
     assert ("Quantizing" in screen.getvalue()) == (long and terminal)
 

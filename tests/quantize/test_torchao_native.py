@@ -77,10 +77,10 @@ def test_a_layer_that_torchao_dislikes_is_never_passed_over_quietly():
     model = nn.Sequential(nn.Linear(8, 7), nn.Linear(7, 8))
     assert_refused(model, ValueError, r"Picky cannot run 1\.weight .*needs another package", Picky("fail"))
     assert_refused(model, ValueError, "replaces modules", Picky("swap"))
-    assert_refused(model[1], ValueError, "nothing to quantize.*passes over", Picky("skip"))
+    assert_refused(model[1], ValueError, "nothing to quantize.*skips", Picky("skip"))
     with pytest.warns(UserWarning, match="cannot be quantized"):
         apply_quant(model, Picky("skip"))
-    assert reasons(model) == {"1.weight": "torchao's Picky passes over this shape"}
+    assert reasons(model) == {"1.weight": "torchao's Picky skips this shape"}
 
 
 def test_a_tensor_that_torchao_cannot_dequantize_is_named_before_anything_changes(monkeypatch):

@@ -54,7 +54,7 @@ def test_torch_load_knows_our_tensors_in_any_order_of_imports(imports):
 import sys
 {imports}
 assert aoquant.stored.rebuild_tensor in torch.serialization.get_safe_globals()
-assert not any(isinstance(finder, aoquant.utils.import_hooks._Waiting) for finder in sys.meta_path)
+assert not any(isinstance(finder, aoquant.utils.import_hooks._PostImportFinder) for finder in sys.meta_path)
 assert "exec_module" not in vars(torch.__loader__)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

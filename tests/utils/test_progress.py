@@ -8,7 +8,7 @@ import time
 from aoquant.utils import progress
 with progress.progress("quick", 1) as bar:
     bar.update()
-progress._QUIET_SECONDS = 0.01
+progress._DELAY_SECONDS = 0.01
 for _ in progress.progress({AWKWARD!r}, 2, items=range(2)):
     time.sleep(0.3)
 """

@@ -19,7 +19,7 @@ def test_pieces_give_the_tokens_of_the_whole_text(kind, monkeypatch):
     backend.pre_tokenizer = getattr(tokenizers.pre_tokenizers, kind)()
     backend.train_from_iterator([TEXT], tokenizers.trainers.BpeTrainer(vocab_size=200, show_progress=False))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
-    monkeypatch.setattr(windows, "_PIECE", 150)
+    monkeypatch.setattr(windows, "_CHUNK", 150)
     whole, found = tokenizer(TEXT)["input_ids"], list(windows.windows(TEXT, lambda: tokenizer, 64))
     assert found == [whole[start : start + 64] for start in range(0, len(whole) - 63, 64)]
 
