@@ -32,7 +32,7 @@ def predicts_tokens(model: Any) -> bool:
             raise TypeError(f"a {type(model).__name__} wraps a transformers model. Pass that one: model[0].auto_model.")
         return True
     if model.can_generate() and model.config.is_encoder_decoder:
-        raise ValueError(f"a {type(model).__name__} is an encoder-decoder model, which plain text cannot evaluate.")
+        raise ValueError(f"a {type(model).__name__} has an encoder and a decoder, so plain text cannot evaluate it.")
     return bool(model.can_generate()) and not is_masked_lm(model)
 
 

@@ -101,16 +101,16 @@ class RowParallelLinear(nn.Module):
         self.group, dtype = collectives.resolve(group), _dtype(weight, dtype)
         run = _ranges(columns, pieces, self.group.size())[self.group.rank()]
         self.input_range = run
-        self._in_features = len(run)
+        self._width = len(run)  # this rank's in_features; pickles hold the name
         which, matrix = slice(run.start, run.stop), _unpacked(weight)
         self.part = _linear(matrix.columns(which) if isinstance(matrix, Weight) else matrix[:, which].clone(), dtype)
         if bias is not None and self.group.rank() == 0:
             self.part.bias = nn.Parameter(bias.to(self.part.weight.device, dtype, copy=True), requires_grad=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.shape[-1] != self._in_features:
+        if input.shape[-1] != self._width:
             raise ValueError(
-                f"this rank takes the {self._in_features} inputs in {self.input_range}, but got {input.shape[-1]}. "
+                f"this rank takes the {self._width} inputs in {self.input_range}, but got {input.shape[-1]}. "
                 "Give this layer and the one before it the same pieces=."
             )
         return collectives.all_reduce(self.part(collectives.padded(input, self.part.in_features)), self.group)

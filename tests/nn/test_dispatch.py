@@ -120,7 +120,7 @@ def test_an_expert_that_does_not_exist():
     weight, _ = quantized(experts=(3,))
     with pytest.raises(IndexError):
         weight[3]
-    with pytest.raises(RuntimeError, match="two stacks of one length"):
+    with pytest.raises(RuntimeError, match="two batches of one size"):
         torch.bmm(torch.ones(2, 1, 64), weight.mT)
 
 

@@ -33,8 +33,8 @@ def test_an_eager_call_meets_neither_the_dispatcher_nor_the_subclass(spy, monkey
 @pytest.mark.parametrize(
     ("x", "bias", "message"),
     [
-        (torch.ones(3, 63), None, r"width 64, not of shape \[3, 63\]"),
-        (torch.ones(()), None, "width 64"),
+        (torch.ones(3, 63), None, r"in_features=64, but got shape \[3, 63\]"),
+        (torch.ones(()), None, "in_features=64"),
         (X.half(), None, "computes in torch.float32, but its input is torch.float16"),
         (X.long(), None, "its input is torch.int64"),
         (X.to("meta"), None, "is on cpu, but its input is on meta"),
@@ -57,16 +57,16 @@ def test_a_bias_of_the_wrong_length():
 @pytest.mark.parametrize(
     ("x", "ids", "shares", "message"),
     [
-        (X[:, :32], IDS, SHARES, "width 64"),
+        (X[:, :32], IDS, SHARES, "in_features=64"),
         (X.half(), IDS, SHARES, "its input is torch.float16"),
         (X[:4], IDS, SHARES, "ids"),
         (X[0], IDS, SHARES, "ids"),
         (X, IDS[:, 0], SHARES[:, 0], "ids"),
         (X, IDS.float(), SHARES, "integer ids"),
         (X, IDS.to("meta"), SHARES, "same device"),
-        (X, IDS, SHARES[:, :1], "routing weight"),
-        (X, IDS, SHARES.long(), "routing weight"),
-        (X, IDS, SHARES.to("meta"), "routing weight"),
+        (X, IDS, SHARES[:, :1], "topk_weights"),
+        (X, IDS, SHARES.long(), "topk_weights"),
+        (X, IDS, SHARES.to("meta"), "topk_weights"),
         (torch.ones(5, 2, 64), IDS, SHARES, r"\[tokens, hidden_size\]"),
     ],
 )

@@ -14,7 +14,7 @@ def test_attention_that_would_be_wrong_on_a_slice_stays_whole_aloud(world, fault
 
 def test_experts_are_summed_before_code_that_is_not_linear(world):
     for warned, _, sums in world.run(2, cases.patched, "norm after the experts"):
-        assert "whole" not in warned and sums == 3
+        assert "replicated" not in warned and sums == 3
 
 
 @pytest.mark.slow
