@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from aoquant import formats
 from aoquant.checkpoint.load import calibrated, loader
-from aoquant.checkpoint.load.hf_quantizer import Request
+from aoquant.checkpoint.load.hf_quantizer import LoadRequest
 from aoquant.checkpoint.save import saver
 from aoquant.checkpoint.save.destination import require_other_folder
 from aoquant.checkpoint.save.export import Contents, Export, check_budget, parse_size
@@ -94,7 +94,7 @@ def _lazy_contents(
     device: str,
     options: dict[str, Any],
 ) -> tuple[Contents, list[str]]:
-    request = Request(torchao_config, exclude=exclude, include=include)
+    request = LoadRequest(torchao_config, exclude=exclude, include=include)
     # On the meta device, loading checks every name and shape and reads no weight.
     with _without_progress_bars():
         model = loader.run(request, name, device_map="meta", **options)

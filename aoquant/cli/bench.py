@@ -141,8 +141,8 @@ def _measure(model: Any, string: str | None, args: argparse.Namespace) -> Iterat
     print("Benchmark ...", flush=True)
     for batch_size, input_len, output_len in points:
         # A new shape has kernels to build and graphs to capture, which is no part of its latency.
-        rehearsed = min(2, output_len) if engine.runner.path in ("plain", "paged") else output_len
-        timing.time_batch(engine, batch_size, input_len, rehearsed)
+        warm_up_len = min(2, output_len) if engine.runner.path in ("plain", "paged") else output_len
+        timing.time_batch(engine, batch_size, input_len, warm_up_len)
         timing.reset_peak_memory(device)
         found = timing.time_batch(engine, batch_size, input_len, output_len)
         row: Row = about | found.to_dict() | {"path": engine.runner.path, "reason": engine.reason}

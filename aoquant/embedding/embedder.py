@@ -101,13 +101,13 @@ class Embedder:
         self.model = model if isinstance(model, PreTrainedModel) else load(os.fspath(model), **load_options)
         if folder and not load_options.get("force_download"):  # the tokenizer is to be of the weights' own version
             file_stamps.check_unchanged(folder, stamps)
-        self.body = _backbone(self.model)
-        self.config.pooling = self.config.pooling or [_guess_pooling(self.body)]
-        self.limit = _max_length(self.body, tokenizer, self.config, max_length)
-        self.first = 0  # the index of the first pooled token
+        self.backbone = _backbone(self.model)
+        self.config.pooling = self.config.pooling or [_guess_pooling(self.backbone)]
+        self.max_length = _max_length(self.backbone, tokenizer, self.config, max_length)
+        self.pool_start = 0  # the index of the first pooled token
         if self.prefix and not self.config.pool_prompt:
-            (ids,) = self.tokenize([""], self.limit)
-            self.first = len(ids) - sum(last in tokenizer.all_special_ids for last in ids[-1:])
+            (ids,) = self.tokenize([""], self.max_length)
+            self.pool_start = len(ids) - sum(last in tokenizer.all_special_ids for last in ids[-1:])
 
     def tokenize(self, texts: list[str], max_length: int) -> list[list[int]]:
         prompted = [(self.prefix + text).lower() if self.config.lower_case else self.prefix + text for text in texts]
@@ -116,10 +116,10 @@ class Embedder:
     def encode(self, texts: list[str], batch_size: int) -> np.ndarray:
         # Only the lengths are kept, so memory does not grow with the tokens. One extra token shows truncation.
         chunks = (texts[offset : offset + 1024] for offset in range(0, len(texts), 1024))
-        lengths = [len(ids) for chunk in chunks for ids in self.tokenize(chunk, self.limit + 1)]
-        if truncated := [row for row, length in enumerate(lengths) if length > self.limit]:
-            warnings.warn(f"truncated to {self.limit} tokens: {_text_numbers(truncated)}.", stacklevel=3)
-        if empty := [row for row, length in enumerate(lengths) if length <= self.first]:
+        lengths = [len(ids) for chunk in chunks for ids in self.tokenize(chunk, self.max_length + 1)]
+        if truncated := [row for row, length in enumerate(lengths) if length > self.max_length]:
+            warnings.warn(f"truncated to {self.max_length} tokens: {_text_numbers(truncated)}.", stacklevel=3)
+        if empty := [row for row, length in enumerate(lengths) if length <= self.pool_start]:
             warnings.warn(f"no tokens to pool, so a vector of zeros: {_text_numbers(empty)}.", stacklevel=3)
 
         # Longest first, so that a batch that does not fit in memory fails at once.
@@ -128,7 +128,7 @@ class Embedder:
         with progress("Embedding", len(order), "text") as bar:
             for offset in range(0, len(order), batch_size):
                 batch = order[offset : offset + batch_size]
-                pooled = self.forward(self.tokenize([texts[row] for row in batch], self.limit))
+                pooled = self.forward(self.tokenize([texts[row] for row in batch], self.max_length))
                 if bad := [row for row, ok in zip(batch, np.isfinite(pooled).all(1), strict=True) if not ok]:
                     raise ValueError(
                         f"the model gave NaN or infinite values for {_text_numbers(sorted(bad))}. "
@@ -140,19 +140,19 @@ class Embedder:
                 bar.update(len(batch))
         return np.zeros((len(texts), self.width()), np.float32) if vectors is None else vectors
 
-    def width(self) -> int:
+    def embedding_dim(self) -> int:
         """The embedding dimension, found by running the model once."""
-        return self.forward([[0] * (self.first + 1)]).shape[1]
+        return self.forward([[0] * (self.pool_start + 1)]).shape[1]
 
     @torch.no_grad()
     def forward(self, batch: list[list[int]]) -> np.ndarray:
         # Padded on the right whatever the tokenizer prefers: each text then has the positions that it has alone.
-        seq_len, pad, device = max(map(len, batch)), self.tokenizer.pad_token_id or 0, self.body.device
+        seq_len, pad, device = max(map(len, batch)), self.tokenizer.pad_token_id or 0, self.backbone.device
         ids = torch.tensor([row + [pad] * (seq_len - len(row)) for row in batch], device=device)
         mask = torch.tensor([[1] * len(row) + [0] * (seq_len - len(row)) for row in batch], device=device)
-        no_cache = {"use_cache": False} if getattr(self.body.config, "use_cache", False) else {}
-        with evaluating(self.body):
-            states = self.body(input_ids=ids, attention_mask=mask, **no_cache)[0]
+        no_cache = {"use_cache": False} if getattr(self.backbone.config, "use_cache", False) else {}
+        with evaluating(self.backbone):
+            states = self.backbone(input_ids=ids, attention_mask=mask, **no_cache)[0]
         vectors = torch.stack([self.pool(own[: len(row)]) for own, row in zip(states, batch, strict=True)]).cpu()
         for step in self.config.steps:
             vectors = step(vectors)
@@ -161,8 +161,8 @@ class Embedder:
         return vectors[:, : self.config.dimensions].numpy()
 
     def pool(self, states: Tensor) -> Tensor:
-        pooled = states[self.first :].float()
-        return torch.cat([_POOLERS[mode](pooled, self.first) for mode in self.config.pooling])
+        pooled = states[self.pool_start :].float()
+        return torch.cat([_POOLERS[mode](pooled, self.pool_start) for mode in self.config.pooling])
 
 
 def _text_numbers(rows: list[int]) -> str:

@@ -48,7 +48,7 @@ def _measure(model: Any, tokenizer: Any, compile: bool | None) -> Speed:
     room = running.context_limit(model) or _PROMPT + _ANSWER
     if not running.predicts_tokens(model):
         embedder = Embedder(model, tokenizer=tokenizer)
-        batch = _ids(model, _TEXTS, length := min(_TEXT, embedder.limit)).tolist()
+        batch = _ids(model, _TEXTS, length := min(_TEXT, embedder.max_length)).tolist()
         rate = _rate(model, lambda: embedder.forward(batch), _TEXTS * length)
         return Speed(rate, None, f"batches of {_TEXTS} texts of {length} tokens")
     try:

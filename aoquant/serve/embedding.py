@@ -18,19 +18,19 @@ class Embedding(Worker[Row]):
     """The worker for an embedding model. Each row's job gets `(index, vector)`."""
 
     def __init__(self, embedder: Embedder, *, max_batch_size: int, max_requests: int) -> None:
-        super().__init__(embedder.limit, max_batch_size, max_requests)
-        self._embedder, self._vocab_size = embedder, causal.vocabulary(embedder.body)
-        self.dimensions = embedder.width()
+        super().__init__(embedder.max_length, max_batch_size, max_requests)
+        self._embedder, self._vocab_size = embedder, causal.vocabulary(embedder.backbone)
+        self.dimensions = embedder.embedding_dim()
 
     def _probe(self) -> None:
-        self._embedder.width()
+        self._embedder.embedding_dim()
 
     def rows(self, job: Job, body: bodies.Embeddings) -> tuple[list[Row], int]:
         """A row for each input, and how many tokens they have."""
         if (body.dimensions or 0) > self.dimensions:
             raise ApiError(400, f"dimensions: this model's vectors have only {self.dimensions}.", "dimensions")
         cut = self.max_length if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
-        least = max(self._embedder.tokenizer.num_special_tokens_to_add(), self._embedder.first) + 1
+        least = max(self._embedder.tokenizer.num_special_tokens_to_add(), self._embedder.pool_start) + 1
         if cut is not None and not least <= cut <= self.max_length:
             message = f"truncate_prompt_tokens must be from {least} to {self.max_length}, or -1 for the latter."
             raise ApiError(400, message, "truncate_prompt_tokens")
@@ -51,7 +51,7 @@ class Embedding(Worker[Row]):
         if len(ids) > (cut or self.max_length):
             remedy = "Split it, or send it as text with truncate_prompt_tokens=-1 to embed only its start."
             raise too_long(f"{param} has more than {cut or self.max_length} tokens. {remedy}", param)
-        if len(ids) <= self._embedder.first:
+        if len(ids) <= self._embedder.pool_start:
             raise ApiError(400, f"{param} has no tokens.", param)
         check_ids(ids, self._vocab_size, param)
         return ids

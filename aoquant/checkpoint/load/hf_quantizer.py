@@ -78,7 +78,7 @@ class AoQuantConfig(QuantizationConfigMixin):
         return super().from_dict(settings, return_unused_kwargs, **kwargs)
 
 
-class Request(AoQuantConfig):
+class LoadRequest(AoQuantConfig):
     """How `load` hands over the checkpoint that it has opened, and gets the plan back."""
 
     opened: tuple[Files, Format | None]
@@ -89,7 +89,7 @@ class Request(AoQuantConfig):
     plan: LoadPlan
     ep_size: int | None = None  # None unless the model is to be split across all ranks
 
-    def __deepcopy__(self, memo: Any) -> Request:
+    def __deepcopy__(self, memo: Any) -> LoadRequest:
         return self
 
 
@@ -114,7 +114,7 @@ class Quantizer(HfQuantizer):
         thread_safety.cast_legacy_parameters(model)
         if getattr(model.config, "distributed_config", None):
             raise ValueError("transformers' tensor parallelism cannot slice packed weights. Use device_map instead.")
-        if isinstance(request, Request):
+        if isinstance(request, LoadRequest):
             request.built = True
             (self.files, self.format), self.folder, self.stamps = request.opened, request.folder, request.stamps
         elif paths := [Path(path).absolute() for path in kwargs["checkpoint_files"] or ()]:
@@ -141,7 +141,7 @@ class Quantizer(HfQuantizer):
         self.plan = LoadPlan(self._map_keys(weight_conversions), schemes, request.exclude, request.include)
         self.conversions = [conversion for conversion in weight_conversions if conversion.was_used()]
         self.share = None
-        if isinstance(request, Request):
+        if isinstance(request, LoadRequest):
             request.plan = self.plan
             if request.ep_size is not None:
                 self.share = RankPlan(self.model, dist.group.WORLD, request.ep_size)

@@ -18,7 +18,7 @@ from torchao.core.config import AOBaseConfig
 
 from aoquant import formats
 from aoquant.checkpoint.load import calibrated
-from aoquant.checkpoint.load.hf_quantizer import Request
+from aoquant.checkpoint.load.hf_quantizer import LoadRequest
 from aoquant.core.scheme import Scheme
 from aoquant.hub import file_stamps, limits, model_classes, repo, tensor_files, text_repair, thread_safety
 from aoquant.hub.model_config import read_config
@@ -98,11 +98,11 @@ def load(
             )
         device_map = process_group.join(tp_size, device_map)
     if whole:
-        floats = Request(fast_generate=fast_generate)
+        floats = LoadRequest(fast_generate=fast_generate)
         unquantized = partial(run, floats, name, quantization, revision=revision, **settings, **options)
         choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include, "kernel": kernel}
         return calibrated.load_and_apply(unquantized, torchao_config, calibration, device_map, **choices)
-    request = Request(torchao_config, exclude=exclude, include=include, kernel=kernel, fast_generate=fast_generate)
+    request = LoadRequest(torchao_config, exclude=exclude, include=include, kernel=kernel, fast_generate=fast_generate)
     request.ep_size = ep_size if split else None
     return run(request, name, quantization, device_map=device_map, revision=revision, **settings, **options)
 
@@ -117,7 +117,7 @@ def _is_split(tp_size: int, ep_size: int) -> bool:
 
 
 def run(
-    request: Request,
+    request: LoadRequest,
     name: str | os.PathLike[str],
     quantization: str | None = None,
     *,
@@ -182,7 +182,7 @@ def run(
 
 
 @contextmanager
-def _explained(request: Request, folder: Path) -> Iterator[None]:
+def _explained(request: LoadRequest, folder: Path) -> Iterator[None]:
     """Report a file that changed during the load as the cause of an error, since such a file looks damaged."""
     try:
         yield
