@@ -138,7 +138,7 @@ class Embedder:
                     vectors = np.zeros((len(texts), pooled.shape[1]), np.float32)
                 vectors[batch] = pooled
                 bar.update(len(batch))
-        return np.zeros((len(texts), self.width()), np.float32) if vectors is None else vectors
+        return np.zeros((len(texts), self.embedding_dim()), np.float32) if vectors is None else vectors
 
     def embedding_dim(self) -> int:
         """The embedding dimension, found by running the model once."""

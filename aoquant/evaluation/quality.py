@@ -238,8 +238,10 @@ def _score_embeddings(
     reference = Embedder(models[0], tokenizer=tokenizer, max_length=max_length)
     quantized = Embedder(models[1], tokenizer=reference.tokenizer, max_length=max_length)
     for pool in _pools(iter(texts)):
-        rows = reference.tokenize(pool, reference.limit)
-        order = sorted((n for n, row in enumerate(rows) if len(row) > reference.first), key=lambda n: -len(rows[n]))
+        rows = reference.tokenize(pool, reference.max_length)
+        order = sorted(
+            (n for n, row in enumerate(rows) if len(row) > reference.pool_start), key=lambda n: -len(rows[n])
+        )
         if not order:
             continue
         found = []
