@@ -32,7 +32,7 @@ class Decoder:
         self._engine = Engine(
             model, max_length, compile, max_num_seqs=max_num_seqs, cached_tokens=max_length, repeatable=True
         )
-        self._lock = threading.Lock()
+        self._lock, self._taken = threading.RLock(), False
 
     @property
     def max_length(self) -> int:
@@ -85,15 +85,19 @@ class Decoder:
 
         driver = Driver(ids, starts, pad, streamer)
         with self._lock:
+            if self._taken:
+                raise RuntimeError("a Decoder cannot be called from within its own call. Use a second Decoder there.")
             if streamer is not None:
                 streamer.put(given)
             try:
+                self._taken = True
                 with engine.running():
                     if rules:
                         driver.lockstep(EngineLogits(engine, driver, vocabulary), rules, model.device)
                     else:
                         driver.sample(engine, wanted)
             finally:
+                self._taken = False
                 if streamer is not None:
                     streamer.end()  # also after a failure, or a reader in another thread would wait forever
         sequences = driver.after(given).to(model.device)

@@ -56,6 +56,7 @@ class Driver:
     def __init__(self, ids: Tensor, starts: list[int], pad: int, streamer: Streamer | None) -> None:
         self.ids, self.starts, self._pad, self._streamer = ids, starts, pad, streamer
         self.columns: list[Tensor] = []  # the new tokens so far, on the CPU
+        self.mid_column = False  # after a failure: the caller's objects may have seen part of a column
         self._ended = torch.zeros(len(ids), dtype=torch.bool, device="cpu")
         self._scores: tuple[Tensor, ...] = ()
         self._logits: tuple[Tensor, ...] = ()
@@ -101,8 +102,9 @@ class Driver:
         """Go on from the columns that there are. `next_logits` is given them all, and may reuse its result's memory."""
         ids, ended = self.after(self.ids).to(device), self._ended.to(device)
         pads_ended_rows = any(hasattr(criterion, "eos_token_id") for criterion in rules.criteria)
-        while len(self.columns) < rules.max_new_tokens:
+        while len(self.columns) < rules.max_new_tokens and not ended.all():
             raw = next_logits(self.columns)
+            self.mid_column = True
             with self._callers_mode():
                 tokens, broken = self._choose(ids, raw.to(device, torch.float32, copy=True), rules)
                 tokens = tokens.masked_fill(ended, self._pad) if pads_ended_rows else tokens
@@ -112,8 +114,6 @@ class Driver:
                 ids = torch.cat([ids, tokens[:, None]], 1)
                 ended = self._ended = ended | rules.criteria(ids, self._scores or None)
                 self._add_column(column)
-            if ended.all():
-                return
 
     def _choose(self, ids: Tensor, logits: Tensor, rules: HostRules) -> tuple[Tensor, Tensor]:
         """Each row's token, and whether it means nothing since NaN or infinite logits got past the processors."""
@@ -157,7 +157,9 @@ class Driver:
     def _add_column(self, column: Tensor) -> None:
         self.columns.append(column)
         if self._streamer is not None:
+            self.mid_column = True
             self._streamer.put(column.clone(memory_format=torch.contiguous_format))
+        self.mid_column = False
 
 
 class EngineLogits:

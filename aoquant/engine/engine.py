@@ -72,7 +72,7 @@ class Engine:
         self._max_padded_tokens, self._num_pages, self._retain = max_padded_tokens, num_pages, pages_for(cached_tokens)
         self._runners: list[Runner] = []
         self._queued: _Queued | None = None
-        self._prepared = False
+        self._planned = self._prepared = False
         self._plan()
 
     @property
@@ -89,17 +89,26 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
+    def is_stale(self) -> bool:
+        """Whether the model has changed, so that its runners must be chosen again."""
+        if not self._planned or self._autocast != torch.is_autocast_enabled(self._device.type):
+            return True
+        if not self._snapshot.same_structure():
+            return True
+        # The other runners read the weights through the model, and a compilation would be dear to lose.
+        return self.scheduler.pool is not None and not self._snapshot.same_versions()
+
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Get ready for the model as it is now. At the end, requests that have not finished are cancelled."""
+    def running(self, checked: bool = False) -> Iterator[None]:
+        """Get ready for the model as it is now. At the end, requests that have not finished are cancelled.
+
+        `checked` says that the caller has just found the engine not to be stale.
+        """
         # Buffers outlive the call, and one made in inference mode could not be written outside it.
         with torch.inference_mode(False), torch.no_grad():
-            if self._is_stale():
+            if not checked and self.is_stale():
                 self._plan()
-            while not self._prepared:
-                with self._or_next_runner():
-                    self.runner.prepare(self.model)
-                    self._prepared = True
+            self._prepare()
             if pool := self.scheduler.pool:
                 if self._retain and not self._snapshot.same_values():
                     pool.forget_prefixes()
@@ -204,15 +213,21 @@ class Engine:
         if not self._runners:
             raise NoRunnerError(self.reason)
 
-    def _is_stale(self) -> bool:
-        if self._autocast != torch.is_autocast_enabled(self._device.type) or not self._snapshot.same_structure():
-            return True
-        # The other runners read the weights through the model, and a compilation would be dear to lose.
-        return self.scheduler.pool is not None and not self._snapshot.same_versions()
+    def _prepare(self) -> None:
+        try:
+            while not self._prepared:
+                with self._or_next_runner():
+                    self.runner.prepare(self.model)
+                    self._prepared = True
+        except NoRunnerError:
+            raise
+        except BaseException:
+            self._plan()  # a runner that is half prepared holds memory, and graphs that read its buffers
+            raise
 
     def _plan(self) -> None:
         model = self.model
-        self._runners = []  # frees the old cache first
+        self._planned, self._runners = False, []  # frees the old cache first
         self._device, self._snapshot = model.device, Snapshot(model)
         self._autocast = torch.is_autocast_enabled(self._device.type)
         if self._fused_only:
@@ -221,6 +236,7 @@ class Engine:
             self._runners, self.reason = paths.every(model, self.limits, self._compile)
         self._failures: list[str] = []
         self._start_runner()
+        self._planned = True
 
     def _start_runner(self) -> None:
         paged = bool(self._runners) and self.runner.paged

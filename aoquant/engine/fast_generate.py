@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def sample(
         wanted = None if whole else processors.device_settings(rules, ids.shape[1], starts)
         own = _OwnLogits(model, driver)
         try:
-            with engine.running():
+            with engine.running(checked=True):
                 loop = engine.runner.path, engine.reason + _HOST * (wanted is None)
                 generate_state.record_loop(model, *loop)
                 if wanted:
@@ -75,15 +76,17 @@ def sample(
                     driver.lockstep(logits := EngineLogits(engine, driver, vocabulary), rules, input_ids.device)
                     if whole:
                         own.fill_cache(engine, logits.requests)
-        except torch.OutOfMemoryError:
-            if driver.columns:
+        except (NoRunnerError, torch.OutOfMemoryError) as error:
+            if driver.mid_column:  # a processor may have state, so it cannot be asked again
                 raise
-            raise NoRunnerError("the fused step ran out of memory") from None
-        except NoRunnerError as error:
+            reason = str(error) if isinstance(error, NoRunnerError) else "the fused step ran out of memory"
             if not driver.columns:
-                raise
-            loop = generate_state.OWN_LOOP, str(error)
+                raise NoRunnerError(reason) from None
+        if reason:  # out here the traceback is gone, and with it the memory that it held
+            loop, own.cache = (generate_state.OWN_LOOP, reason), None
             driver.lockstep(own, rules, input_ids.device)
+            if whole and own.cache is None:
+                own(driver.columns[:-1])
         generate_state.record_loop(model, *loop)  # again, since a processor may have made a call of its own
     if streamer is not None:
         streamer.end()
@@ -109,8 +112,13 @@ def _why_not(model: Any, config: Any, inputs: Mapping[str, Any]) -> str | None:
         is_idle = value is None or (name in TYPE_IDS and isinstance(value, Tensor) and not value.any())
         if not is_idle and name not in _READ_ELSEWHERE:
             return f"the call has {name}"
-    replaced = next((name for name in _STEPS_OF_THE_LOOP if name in vars(model)), None)
+    replaced = next((name for name in _STEPS_OF_THE_LOOP if _is_replaced(model, name)), None)
     return replaced and f"the model's {replaced} has been replaced, as adapters do"
+
+
+def _is_replaced(model: Any, name: str) -> bool:
+    """PEFT undoes its replacement by storing the class's own method in the model."""
+    return name in vars(model) and vars(model)[name] != MethodType(getattr(type(model), name), model)
 
 
 @contextmanager
@@ -119,16 +127,13 @@ def _turn(model: Any) -> Iterator[Engine]:
     with turns.lock:
         if turns.taken:
             raise NoRunnerError("the call came from within another call on the same model")
+        if turns.engine and turns.engine.is_stale():
+            turns.engine = None  # it holds the model's hooks, and those may hold the model
+        # One whose step failed stays, so that it is not tried at every call.
         turns.engine = turns.engine or _new_engine(model)
         turns.taken = True
         try:
             yield turns.engine
-        except NoRunnerError:
-            # An engine holds the model's hooks, and those may hold the model. One whose step failed stays, so that it
-            # is not tried at every call.
-            if paths.why_not_fused(model):
-                turns.engine = None
-            raise
         finally:
             turns.taken = False
 

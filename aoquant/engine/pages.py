@@ -33,6 +33,10 @@ class PagePool:
 
     def __init__(self, capacity: int, retain: int = 0) -> None:
         self.capacity, self.retain = capacity, retain
+        self.clear()
+
+    def clear(self) -> None:
+        """Start again with no pages, so that a step asks for no memory that an earlier one failed to get."""
         self._users: list[int] = []
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # unused pages that hold a prefix, the oldest first

@@ -89,13 +89,16 @@ class Scheduler:
             self.waiting.append(request)
 
     def restart(self) -> None:
-        """Forget all that was computed or is pending, as after a step that failed. Every request waits again."""
-        while self.running:
-            self._preempt(self.running[-1])
+        """Forget all that was computed or is pending, as after a step that failed. Every request waits again.
+
+        Ctrl-C can stop a step at any line, so this relies on no count being right.
+        """
+        self.waiting = deque(each for each in (*self.running, *self.waiting) if not each.finish_reason)
+        self.running = []
         for request in self.waiting:
-            request.pending = 0
+            request.pages, request.computed, request.published, request.pending = [], 0, 0, 0
         if self.pool:
-            self.pool.forget_prefixes()
+            self.pool.clear()
 
     def _is_full(self, chunks: list[Chunk], budget: int) -> bool:
         return self.pool is not None and (budget <= 0 or len(chunks) >= self.max_num_seqs)

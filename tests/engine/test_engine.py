@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant, dequantize
-from aoquant.engine import graphs
+from aoquant.engine import graphs, paths
 from aoquant.engine.causal import OwnCacheForward, StaticCacheForward
+from aoquant.engine.pages import PagePool
+from aoquant.engine.scheduler import Scheduler
 from aoquant.engine.torch_runner import TorchRunner
 from tests.engine.batches import assert_as_transformers, lively, padded
 
@@ -130,3 +132,64 @@ def test_nan_logits_are_an_error_and_do_not_linger(recordings, temperature):
     with pytest.raises(RuntimeError, match="NaN or infinite logits"):
         decoder.generate([5] * 12 + [159], max_new_tokens=3, temperature=temperature)
     assert_as_transformers(decoder, model, {"input_ids": torch.tensor([[5, 6]])}, 3)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_a_runner_that_was_half_prepared_is_not_used_again(error, monkeypatch):
+    model, prepared = lively("llama"), []
+
+    def prepare(self, model):
+        prepared.append(self)
+        if len(prepared) == 1:
+            raise error
+
+    monkeypatch.setattr(TorchRunner, "prepare", prepare)
+    decoder = Decoder(model)
+    with pytest.raises(error):
+        decoder.generate([5, 6], max_new_tokens=1)
+    assert_as_transformers(decoder, model, count=2)
+    assert decoder.path == "paged" and prepared[0] is not prepared[1]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(PagePool, "take"), (PagePool, "release"), (Scheduler, "_give_pages"), (Scheduler, "_publish"), (paths, "every")],
+)
+def test_ctrl_c_within_the_bookkeeping_does_not_break_the_next_call(owner, name, monkeypatch):
+    model, original = lively("llama"), getattr(owner, name)
+    decoder = Decoder(model)
+    decoder.generate([7] * 20, max_new_tokens=1)
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        original(*args)
+        raise KeyboardInterrupt
+
+    if owner is paths:
+        apply_quant(model, "int8wo")
+    monkeypatch.setattr(owner, name, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        decoder.generate([7] * 21, max_new_tokens=2)
+    assert_as_transformers(decoder, model, count=2)
+
+
+def test_pages_that_could_not_be_had_are_not_asked_for_again(monkeypatch):
+    model, resize = lively("llama"), TorchRunner._resize
+
+    def scarce(self, num_pages):
+        if num_pages > 8:
+            raise torch.OutOfMemoryError
+        resize(self, num_pages)
+
+    monkeypatch.setattr(TorchRunner, "_resize", scarce)
+    decoder = Decoder(model)
+    with pytest.raises(torch.OutOfMemoryError):
+        decoder.generate([7] * 200, max_new_tokens=1)
+    assert_as_transformers(decoder, model, count=2)
+
+
+def test_a_call_from_within_a_call_is_refused_and_does_not_hang():
+    decoder = Decoder(lively("llama"))
+    with pytest.raises(RuntimeError, match="second Decoder"):
+        decoder.generate([5], max_new_tokens=1, logits_processor=[lambda ids, _: decoder.generate(ids)])
+    assert decoder.generate([5], max_new_tokens=1).shape == (1, 2)

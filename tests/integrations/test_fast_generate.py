@@ -122,6 +122,7 @@ def test_torchs_seed_repeats_a_run(model):
         (lambda model: {"num_beams": 2}, "beams"),
         (lambda model: {"prompt_lookup_num_tokens": 2}, "assistant"),
         (lambda model: {"output_hidden_states": True}, "output_hidden_states"),
+        (lambda model: {"generation_config": transformers.GenerationConfig(output_attentions=True)}, "attentions"),
         (lambda model: {"inputs_embeds": model.model.embed_tokens(tokens(1))}, "inputs_embeds"),
         (lambda model: {"position_ids": torch.arange(0, 14, 2)[None]}, "position_ids"),
         (lambda model: {"attention_mask": torch.tensor([[1, 1, 1, 1, 1, 0, 0]])}, "attention mask"),
@@ -156,6 +157,8 @@ def test_adapters_are_not_passed_over(model):
     adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, lora_alpha=64)).eval()
     assert not torch.equal(adapted.generate(tokens(), max_new_tokens=4), before)
     assert path(adapted) == "transformers" and "adapters" in report(adapted).generate_reason
+    assert torch.equal(adapted.unload().generate(tokens(), max_new_tokens=4), before)
+    assert path(model) == "fused", report(model).generate_reason
 
 
 def test_a_compiled_model_stays_compiled(model, monkeypatch):
@@ -210,6 +213,38 @@ def test_with_no_memory_for_pages_transformers_loop_tries(model, slow, monkeypat
     monkeypatch.setattr(AheadRunner, "affordable_pages", lambda self: 0)
     assert_same_output(model.generate, slow.generate, "eos")
     assert "out of memory" in report(model).generate_reason
+
+
+def run_out(*_):
+    raise torch.OutOfMemoryError
+
+
+def test_an_answer_that_outgrows_the_pages_goes_on_in_transformers_loop(model, slow, monkeypatch):
+    monkeypatch.setattr(AheadRunner, "affordable_pages", lambda self: 1)
+    ours, theirs = Streamer(), Streamer()
+    found = model.generate(tokens(1), max_new_tokens=13, streamer=ours)
+    assert torch.equal(found, slow.generate(tokens(1), max_new_tokens=13, streamer=theirs))
+    assert ours.pieces == theirs.pieces and "out of memory" in report(model).generate_reason
+
+
+def test_with_no_memory_to_copy_the_cache_it_is_computed_again(model, slow, monkeypatch):
+    monkeypatch.setattr(AheadRunner, "read_kv", run_out)
+    ours, theirs = (each.generate(tokens(), max_new_tokens=3, return_dict_in_generate=True) for each in (model, slow))
+    assert torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(cache_of(ours).layers[-1].keys, cache_of(theirs).layers[-1].keys, atol=1e-4, rtol=1e-4)
+
+
+def test_a_processor_that_runs_out_of_memory_is_not_asked_twice(model):
+    calls = []
+    with pytest.raises(torch.OutOfMemoryError):
+        model.generate(tokens(), max_new_tokens=2, logits_processor=[lambda ids, scores: run_out(calls.append(1))])
+    assert calls == [1]
+
+
+def test_an_embedding_that_is_wrapped_after_a_call_still_generates(model):
+    expected = model.generate(tokens(), max_new_tokens=2)
+    model.set_input_embeddings(torch.nn.Sequential(model.get_input_embeddings()))
+    assert torch.equal(model.generate(tokens(), max_new_tokens=2), expected) and path(model) == "transformers"
 
 
 @pytest.mark.parametrize("options", [{}, {"max_time": 99.0}, {"max_time": 99.0, "do_sample": True}], ids=str)

@@ -25,7 +25,7 @@ _DECODE_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, *range(192, 1024, 64)
 _PREFILL_TOKENS = (16, 32, 64, 96, *range(128, 1024, 64), *range(1024, 4096, 128))
 _SHORT_TOKENS = 256  # up to here the host takes longer to launch a step than the GPU to run it
 _MEMORY_SHARE = 0.9  # of what is free, for the KV cache
-_SPARE_BYTES = 1 << 29  # of that, for activations and logits
+_SPARE_BYTES = 1 << 29  # of that, but at most half, for activations and logits
 
 
 class FusedRunner:
@@ -62,15 +62,16 @@ class FusedRunner:
         reserved, *taken = (
             stats[f"{name}_bytes"]["all"]["current"] for name in ("reserved", "active", "inactive_split")
         )
-        free = (torch.cuda.mem_get_info(device)[0] + reserved - sum(taken)) * _MEMORY_SHARE - _SPARE_BYTES
+        free = (torch.cuda.mem_get_info(device)[0] + reserved - sum(taken)) * _MEMORY_SHARE
+        free -= min(_SPARE_BYTES, free / 2)
         return self._cache.num_pages + max(0, int(free / (self._spec.kv_bytes_per_token * PAGE_SIZE)))
 
     def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         shapes = self._decode_shapes if batch.decoding else self._prefill_shapes
-        shape, address = _fitting(shapes, sum(chunk.count for chunk in batch.chunks)), self._inputs.address
+        shape = _fitting(shapes, sum(chunk.count for chunk in batch.chunks))
         self._inputs.fill(shape, batch, previous)
-        if self._inputs.address != address:
-            self._graphs, self._outputs = {}, {}
+        if self._inputs.address != self._address:
+            self._graphs, self._outputs, self._address = {}, {}, self._inputs.address
             self._capture(self._captured_tokens)
             self._inputs.fill(shape, batch, previous)
         if graph := self._graphs.get(shape):
@@ -90,6 +91,7 @@ class FusedRunner:
     def _build(self) -> None:
         self._cache = KvCache(self._spec)
         self._model, self._inputs = FusedModel(self._spec, self._cache), InputBuffer(self._spec, self._cache)
+        self._address = self._inputs.address  # that the graphs read
         self._decode_shapes = [Shape(size) for size in _sizes(_DECODE_TOKENS, self._max_num_seqs)]
         most = self._max_num_seqs
         self._prefill_shapes = [
