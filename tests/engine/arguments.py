@@ -1,6 +1,7 @@
 """The arguments that people pass to `generate`, and a check that two loops do the same with them."""
 
 import string
+from dataclasses import replace
 from functools import cache
 
 import tokenizers
@@ -32,7 +33,7 @@ class AheadRunner(TorchRunner):
         late = [chunk for chunk in batch.chunks if chunk.source is not None]
         for chunk in late:
             chunk.request.tokens.append(int(previous[chunk.source]))
-        chunks = [chunk._replace(source=None) for chunk in batch.chunks]
+        chunks = [replace(chunk, source=None) for chunk in batch.chunks]
         logits = super().forward(type(batch)(chunks, batch.decoding, batch.num_pages), None)
         for chunk in late:
             chunk.request.tokens.pop()
