@@ -19,6 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     group = parser.add_argument_group("quantization")
     for name, flag in options.QUANTIZING.items():
         group.add_argument(f"--torchao-{name}", **flag)
+    group.add_argument(
+        "--torchao-fast-generate",
+        action=argparse.BooleanOptionalAction,
+        help="whether model.generate may take the fused step (default: it may)",
+    )
     return parser
 
 
@@ -27,10 +32,10 @@ def from_args(model: Model, args: argparse.Namespace | Mapping[str, Any]) -> Mod
     values = args if isinstance(args, Mapping) else {name: getattr(args, name) for name in dir(args)}
     if "torchao_config" not in values:
         raise TypeError("args has no torchao_config. Call aoquant.add_arguments(parser) before parser.parse_args().")
-    given: dict[str, Any] = {name: values.get(f"torchao_{name}") for name in options.QUANTIZING}
+    given: dict[str, Any] = {name: values.get(f"torchao_{name}") for name in (*options.QUANTIZING, "fast_generate")}
     given = {name: value for name, value in given.items() if value is not None and (name, value) != ("method", "rtn")}
-    if given and "config" not in given:
-        raise ValueError(f"--torchao-{next(iter(given))} does nothing without a --torchao-config, such as int4wo-128.")
+    if (others := [name for name in given if name != "fast_generate"]) and "config" not in given:
+        raise ValueError(f"--torchao-{others[0]} does nothing without a --torchao-config, such as int4wo-128.")
 
     from aoquant.quantize.apply import apply_quant
 

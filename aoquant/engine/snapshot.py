@@ -41,9 +41,9 @@ class Snapshot:
 
     def __init__(self, model: Any) -> None:
         modules = list(model.modules())
-        self._modules, self._model = modules[1:], weakref.ref(model)
+        self._submodules, self._model = modules[1:], weakref.ref(model)
         self._classes = list({type(module) for module in modules})
-        self._settings = [*map(vars, self._modules), vars(model.config)]
+        self._settings = [*map(vars, self._submodules), vars(model.config)]
         tables = [*chain.from_iterable(map(_tables, modules)), *GLOBAL_HOOK_TABLES]
         self._tables, self._empty_tables = list(filter(None, tables)), list(filterfalse(None, tables))
         self._owners: list[Tensor] = []  # tensor subclasses, once for each of their inner tensors
@@ -102,7 +102,7 @@ class Snapshot:
     def _objects(self) -> list[object]:
         return [
             *chain.from_iterable(map(dict.values, self._tables)),
-            *map(type, self._modules),
+            *map(type, self._submodules),
             *map(attrgetter("forward"), self._classes),
             *map(vars(self._model()).get, _TOP_SETTINGS),
             *map(getattr, self._owners, self._names),

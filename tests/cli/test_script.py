@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import aoquant
+from aoquant.models.state import state_of
 from tests.tiny_models import outputs, tiny, tokens
 
 
@@ -21,10 +22,10 @@ def test_every_argument_of_apply_quant_has_a_flag_that_reaches_it(tmp_path):
     (path := tmp_path / "ids.jsonl").write_text("\n".join(map(str, tokens(8, 128).tolist())))
     given = {"config": "INT4wo-32", "method": "gptq", "calibration": path, "kernel": "reference"}
     given |= {"exclude": "layers.0", "include": "lm_head"}
-    assert {"model", *given} == set(inspect.signature(aoquant.apply_quant).parameters)
-    args = parse(*(f"--torchao-{name}={value}" for name, value in given.items()))
+    assert {"model", "fast_generate", *given} == set(inspect.signature(aoquant.apply_quant).parameters)
+    args = parse(*(f"--torchao-{name}={value}" for name, value in given.items()), "--no-torchao-fast-generate")
     model = tiny("llama")
-    assert aoquant.from_args(model, args) is model
+    assert aoquant.from_args(model, args) is model and state_of(model).fast_generate is False
     torch.manual_seed(0)
     expected = aoquant.apply_quant(tiny("llama"), **given)
     assert torch.equal(outputs(model), outputs(expected))

@@ -120,8 +120,8 @@ class PagedAttention:
             rope = bind(rope_launch(gpu, bf16, heads, num_tokens), device)
             return rope, bind(prefill_launch(gpu, bf16, heads, num_tokens, num_tiles), device)
 
-        self._decode = lru_cache(256)(lambda *key: bind(decode_launch(gpu, bf16, *key), device))
-        self._prefill = lru_cache(256)(bind_prefill)
+        self._decode_launcher = lru_cache(256)(lambda *key: bind(decode_launch(gpu, bf16, *key), device))
+        self._prefill_launchers = lru_cache(256)(bind_prefill)
         # Pages are split only while each block has an SM to itself.
         self._finished = like.new_zeros(gpu.num_sms, dtype=torch.int32)
         self._parts = like.new_empty(gpu.num_sms, 8, MAX_HEAD_DIM + 2, dtype=torch.float32)
@@ -129,14 +129,14 @@ class PagedAttention:
     def decode(self, layer: Layer, qkv: Sequence[Tensor], tokens: Tensor) -> Tensor:
         """Write one token of each sequence to the cache, and give its attention."""
         y = qkv[0].new_empty(qkv[0].shape)
-        launcher = self._decode(layer.heads, len(y))
+        launcher = self._decode_launcher(layer.heads, len(y))
         launcher(**_inputs(layer, qkv, tokens), y=y, parts=self._parts, finished=self._finished)
         return y
 
     def prefill(self, layer: Layer, qkv: Sequence[Tensor], tokens: Tensor, tiles: Tensor) -> Tensor:
         """The same for any tokens, which `tiles` cover. All are written before any is read."""
         queries, y = qkv[0].new_empty(qkv[0].shape), qkv[0].new_empty(qkv[0].shape)
-        rope, attend = self._prefill(layer.heads, len(y), len(tiles))
+        rope, attend = self._prefill_launchers(layer.heads, len(y), len(tiles))
         rope(**_inputs(layer, qkv, tokens), y=queries)
         attend(qkv=(queries, None, None), tokens=tokens, tiles=tiles, layer_offset=layer.offset, y=y)
         return y
