@@ -36,6 +36,7 @@ class FusedRunner:
         self._graphs: dict[Shape, graphs.Graph] = {}
         self._outputs: dict[Shape, Tensor] = {}  # of the graphs
         self._captured_tokens = 0  # steps with prompts have graphs up to this size
+        self._address = 0  # of the input buffer that the graphs read
 
     def prepare(self, model: Any) -> None:
         self._build()
@@ -91,10 +92,10 @@ class FusedRunner:
     def _build(self) -> None:
         self._cache = KvCache(self._spec)
         self._model, self._inputs = FusedModel(self._spec, self._cache), InputBuffer(self._spec, self._cache)
-        self._address = self._inputs.address  # that the graphs read
-        self._decode_shapes = [Shape(size) for size in _sizes(_DECODE_TOKENS, self._max_num_seqs)]
+        self._address = self._inputs.address
+        self._decode_shapes: list[Shape] = [Shape(size) for size in _sizes(_DECODE_TOKENS, self._max_num_seqs)]
         most = self._max_num_seqs
-        self._prefill_shapes = [
+        self._prefill_shapes: list[Shape] = [
             Shape(size, _fitting(self._decode_shapes, min(size, most)).num_tokens, self._model.tile_tokens(size))
             for size in _sizes(_PREFILL_TOKENS, self._max_batch_tokens)
         ]
