@@ -63,12 +63,14 @@ _IDENTIFYING_KEYS = {
 _QUANTIZED_ENDINGS = (".qweight", ".weight_packed", ".weight_scale", "_scale_inv", "_proj_blocks")
 
 
-def detect(folder: str | PathLike[str], quantization: str | None = None, keys: Collection[str] = ()) -> Format | None:
+def detect(
+    folder: str | PathLike[str], quantization: str | None = None, keys: Collection[str] = (), *, warn: bool = True
+) -> Format | None:
     """The format that a folder's `CONFIG_FILES` describe, or None for a float checkpoint.
 
     `quantization` is the user's `-q`, and is only checked. `keys` are the checkpoint's tensor names: with them,
     quantized tensors that have no config, or another format's config, are an error here, and unknown settings get
-    a warning.
+    a warning unless `warn` is off.
     """
     asked = _requested_reader(quantization)
     sources = _sources(Path(folder))
@@ -92,7 +94,7 @@ def detect(folder: str | PathLike[str], quantization: str | None = None, keys: C
     if keys and found.expects_tensors and not any(found.split(key)[1] in own for key in keys):
         held = f"it has {example} instead" if example else "if its weights are float, remove the quantization config"
         raise settings.error(f"the method is {found.method}, but the checkpoint has no such tensors; {held}")
-    return _warn_of_unread(found, settings) if keys else found
+    return _warn_of_unread(found, settings) if keys and warn else found
 
 
 def from_config(config: Mapping[str, object], quantization: str | None = None) -> Format:

@@ -93,6 +93,8 @@ def empty_sizes(settings: Mapping[str, Any]) -> str:
 def _suspect_fields(settings: Mapping[str, Any], error: Exception) -> str:
     """The fields that an error quotes by key or by value, or else the sizes that no tensor can have."""
     quoted = set(re.findall(r"""['"`]([^'"`\s]*)['"`]""", str(error)))
+    quoted |= {str(key) for key in error.args} if isinstance(error, KeyError) else set()  # it may hold spaces
+    quoted |= {"pad_token_id"} if "padding_idx" in str(error).lower() else set()  # torch's name for it
     own = [field for field in fields(settings) if not field[1].startswith("_")]
     sizes = [(name, value) for name, key, value in own if _SIZE.fullmatch(key) and value is not None]
     return (

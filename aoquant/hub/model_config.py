@@ -15,6 +15,8 @@ def read_config(folder: Path, trusted: bool, options: dict[str, Any]) -> tuple[A
     """The model's config without its quantization_config, and the options that are not config fields."""
     settings = limits.read_json(path := folder / "config.json")
     limits.check_counts(path, settings)
+    if not isinstance(classes := settings.get("auto_map", {}), dict):
+        raise ValueError(f"{path}: auto_map must be a JSON object, not {classes!r:.60}. Correct it, or remove it.")
     limits.check_counts("the call", options)
     with limits.naming_fields(path, settings), thread_safety.BUILDING:
         config, options = transformers.AutoConfig.from_pretrained(

@@ -39,7 +39,8 @@ class Origin:
     def __init__(self, model: Any, folder: Path) -> None:
         self.model, self.folder = model, folder
         self.files = tensor_files.open_folder(folder / tensor_files.main_file(os.listdir(folder), str(folder)))
-        self.format = formats.detect(folder, None, self.files.entries.keys())
+        # aoquant's loader has warned of unknown settings already.
+        self.format = formats.detect(folder, None, self.files.entries.keys(), warn=not loaded_state(model).source)
         self._config = formats.read_json(folder / "config.json")
         transforms = getattr(model, WEIGHT_CONVERSIONS, None)
         self._names = Incoming(model, copy.deepcopy(transforms or get_model_conversion_mapping(model)))
@@ -189,6 +190,19 @@ def cached_folder(model: Any, offline: bool) -> Path | None:
             folders.append(snapshot)
     companions = [{file: (folder / file).read_bytes() for file in repo.companions(folder)} for folder in folders]
     return folders[0] if folders and all(each == companions[0] for each in companions) else None
+
+
+def sole_branch_folder(model: Any) -> Path | None:
+    """The companion files of a hub model that was cached elsewhere, if its branches and tags are all one commit."""
+    name = model.name_or_path
+    if loaded_state(model).source or os.path.isdir(os.path.expanduser(name)):
+        return None
+    with suppress(Exception):  # the hub's client also raises its HTTP library's own errors
+        refs = huggingface_hub.list_repo_refs(name)
+        if len(commits := {ref.target_commit for ref in (*refs.branches, *refs.tags)}) == 1:
+            folder = repo.locate(name, revision=commits.pop())
+            return None if any(folder.glob("*.safetensors")) else folder  # cached weights have been ruled out
+    return None
 
 
 def _is_unchanged(model: Any) -> bool:

@@ -63,6 +63,7 @@ def test_an_inverse_checkpoint_loads_and_an_unknown_key_is_warned_of_once(tmp_pa
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": INVERSE | {"offset": 3}}))
     with pytest.warns(UserWarning) as said:
         model = aoquant.load(tmp_path, kernel="reference")
+        aoquant.save(model, tmp_path / "out")
     assert sum("offset = 3" in str(each.message) for each in said) == 1
     assert any("offset = 3" in note for note in aoquant.report(model).notes)
     torch.testing.assert_close(model.get_submodule(name).weight.dequantize(), values.float())

@@ -17,6 +17,10 @@ from tests.tiny_models import tiny
     ("family", "field", "value"),
     [
         ("llama", "hidden_act", "SILU"),
+        ("llama", "hidden_act", "silu "),
+        ("llama", "pad_token_id", 10**6),
+        ("llama", "auto_map", []),
+        ("llama", "auto_map", None),
         ("llama", "num_attention_heads", 0),
         ("qwen3", "num_attention_heads", 0),
         ("llama", "num_key_value_heads", 0),

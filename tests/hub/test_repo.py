@@ -31,6 +31,9 @@ class Handler(BaseHTTPRequestHandler):
         elif path.endswith((f"/tree/{COMMIT}", "/tree/main")):
             tree = [{"type": "file", "path": key, "size": len(data), "oid": oid(data)} for key, data in files.items()]
             self.reply(200, json.dumps(tree).encode())
+        elif path.endswith("/refs"):
+            refs = [{"name": key, "ref": key, "targetCommit": commit} for key, commit in self.server.refs.items()]
+            self.reply(200, json.dumps({"branches": refs[:1], "tags": refs[1:], "converts": []}).encode())
         elif path.startswith("/api/") and "/tree/" not in path:
             info = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": key} for key in files]}
             self.reply(200, json.dumps(info).encode())
@@ -64,6 +67,7 @@ def hub(tmp_path, monkeypatch):
     server.files = {path.name: path.read_bytes() for path in (tmp_path / "repo").iterdir()}
     server.files |= {"tokenizer_config.json": b"{}", "tokenizer.json": b"{}"}
     server.model, server.asked, server.gated = model, [], lambda path: False
+    server.refs = {"main": COMMIT}
     endpoint = f"http://127.0.0.1:{server.server_port}"
     for key, value in {
         "ENDPOINT": endpoint,
@@ -115,3 +119,21 @@ def test_a_gated_model_gets_the_hubs_own_advice(hub, behind_the_gate):
 def test_a_name_that_the_hub_does_not_have(hub):
     with pytest.raises(FileNotFoundError, match="no model of that name"):
         aoquant.load("org/other")
+
+
+@pytest.mark.parametrize("case", ["one commit", "an older tag", "no list of tags", "other weights"])
+def test_the_tokenizer_of_a_model_from_another_cache(hub, tmp_path, case):
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, cache_dir=tmp_path / "elsewhere")
+    vars(model.config).pop("_commit_hash", None)  # older releases of transformers keep it
+    hub.refs["v1"] = "b" * 40 if case == "an older tag" else COMMIT
+    if case == "no list of tags":
+        hub.gated = lambda path: path.endswith("/refs")
+    elif case == "other weights":
+        aoquant.load(NAME)
+        model = tiny("llama", num_hidden_layers=1)
+        model.name_or_path = NAME
+        model.model.embed_tokens.weight = torch.nn.Parameter(model.model.embed_tokens.weight + 1)
+    with pytest.warns(UserWarning) as seen:
+        aoquant.save(aoquant.apply_quant(model, "int8wo"), tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.json").exists() == (case == "one commit")
+    assert ("is the latest" if case == "one commit" else "no tokenizer was saved") in str(seen[-1].message)

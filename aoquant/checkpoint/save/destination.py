@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 from aoquant import formats
 from aoquant.hub import repo, tensor_files
 
@@ -26,8 +28,10 @@ class Destination:
         self.folder = folder
         has_weights = any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
         config = _json(folder / "config.json")
-        has_config = "transformers_version" in config or (
-            "model_type" in config and (has_weights or "architectures" in config)
+        has_config = (
+            "transformers_version" in config
+            or ("model_type" in config and bool(config.keys() & {"architectures", "auto_map"}))
+            or (has_weights and str(config.get("model_type")) in CONFIG_MAPPING)  # any project may have a model_type
         )
         self.has_checkpoint = has_config and has_weights
         for name in _CHECKPOINT_FILES:
@@ -108,7 +112,8 @@ class Destination:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer_config.json").is_file() or (folder / "tokenizer.json").is_file()
+    """Whether a tokenizer was saved here, and not only some other file under one of its names."""
+    return bool(_json(folder / "tokenizer_config.json")) or "model" in _json(folder / "tokenizer.json")
 
 
 def has_other_vocabulary(folder: Path, other: Path) -> bool:

@@ -22,7 +22,7 @@ from aoquant.core.weight import Weight
 from aoquant.hub import repo, text_repair
 from aoquant.hub.atomic import output_path, replacing, require_room, restore
 from aoquant.hub.model_config import clear_tie_flag
-from aoquant.models.origin import source_folder
+from aoquant.models.origin import sole_branch_folder, source_folder
 from aoquant.models.structure import foreign_type, require_whole
 from aoquant.nn.tensor import QuantTensor
 from aoquant.utils.compat.torch import ORIGINAL_MODULE
@@ -63,14 +63,21 @@ def save(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer= takes a loaded tokenizer or processor, not a {type(tokenizer).__name__}")
     source = source_folder(model)
-    extras = {
-        name: path for name, path in companions(source).items() if tokenizer is None or not repo.is_tokenizer_file(name)
-    }
+    is_unknown = tokenizer is None and source is None and bool(model.name_or_path)
+    latest = sole_branch_folder(model) if is_unknown else None
+    files = companions(source or latest)
+    extras = {name: path for name, path in files.items() if tokenizer is None or not repo.is_tokenizer_file(name)}
     write(contents_of(model, source=source), folder, format, max_shard_size, extras, tokenizer)
-    if tokenizer is None and source is None and model.name_or_path:
+    if latest:
         warnings.warn(
-            f"no tokenizer was saved, because the files of {model.name_or_path} were not found, or it is not clear "
-            "which revision the model is. Pass tokenizer=.",
+            f"the tokenizer that was saved is the latest of {model.name_or_path}, because the model's files are not in "
+            "the hub's default cache. If you loaded an older commit or a pull request, pass tokenizer=.",
+            stacklevel=2,
+        )
+    elif is_unknown:
+        warnings.warn(
+            f"no tokenizer was saved, because the files of {model.name_or_path} were not found (as with "
+            "cache_dir=), or it is not clear which revision the model is. Pass tokenizer=, or load with aoquant.load.",
             stacklevel=2,
         )
 

@@ -42,11 +42,20 @@ def test_the_users_files_outlast_a_first_and_a_second_save(tmp_path, save):
 def test_a_file_that_is_no_checkpoints_is_not_replaced(tmp_path, save):
     configs = [("config.json", text) for text in (b'{"lr": 1}', b'{"model_type": "forest"}', b"[1]", b"lr: 1", b"")]
     others = ["model.safetensors", "quantize_config.json", "generation_config.json", "chat_template.jinja"]
+    others += ["tokenizer.json", "tokenizer_config.json"]
     for number, (name, data) in enumerate([*configs, *((name, b"{}") for name in others)]):
         folder = fill(tmp_path / str(number), MINE | {name: data})
         with pytest.raises(FileExistsError, match=f"{name} is not part of a model's checkpoint"):
             save(folder)
         assert contents(folder) == MINE | {name: data}
+
+
+@pytest.mark.parametrize("weights", ["best.safetensors", "model.safetensors", "pytorch_model.bin"])
+def test_another_projects_config_and_weights_are_no_checkpoint(tmp_path, save, weights):
+    mine = {"config.json": b'{"model_type": "cnn", "lr": 1}', weights: b"mine"}
+    with pytest.raises(FileExistsError, match="is not part of a model's checkpoint"):
+        save(fill(tmp_path, mine))
+    assert contents(tmp_path) == mine
 
 
 def test_a_tokenizer_and_config_that_were_saved_first_are_welcome(tmp_path, save):
