@@ -1,7 +1,7 @@
 """Greedy decoding through `Decoder` on the CPU, with real weights: python -m benchmarks.cpu_decode
 
 Each round gives the difference between calls with 68 new tokens and with 4, so the prompt is left out. It uses only the
-public API, so `PYTHONPATH=OTHER_CHECKOUT python benchmarks/cpu_decode.py` times another version.
+public API, so `PYTHONPATH=OTHER_CHECKOUT python -P benchmarks/cpu_decode.py` times another version.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The sampler's time for one step, on the GPU and on the host: python benchmarks/sampling.py"""
+"""The sampler's time for one step, on the GPU and on the host: python -m benchmarks.sampling"""
 
 from __future__ import annotations
 

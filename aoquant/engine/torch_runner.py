@@ -21,6 +21,7 @@ from aoquant.models.hooks import is_split
 from aoquant.nn.tensor import QuantTensor
 
 _MEMORY_SHARE = 0.5  # of what is free, for the KV cache
+_ZERO = torch.zeros((), dtype=torch.bool, device="cpu")  # a dtype that changes no result's
 
 
 class _Span(NamedTuple):
@@ -178,12 +179,12 @@ def _spans(chunks: list[Chunk], window: int, device: torch.device) -> list[_Span
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    """Of a matrix's rows. It rounds after the scale and after the weight, as transformers does."""
     rows, size = x.shape
     if rows > 1 or x.dtype is torch.float64:
         return torch.rms_norm(x, [size], None, norm.eps).mul_(norm.weight)
-    mean_square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 / size + norm.eps
-    return (x * (mean_square**-0.5 if mean_square else math.nan)).mul_(norm.weight)  # half as many operations
+    # For one row this takes a third of the operations, each of which costs more than its arithmetic.
+    mean_square = torch.linalg.vector_norm(x.float()).item() ** 2 / size + norm.eps
+    return torch.addcmul(_ZERO, x, norm.weight, value=mean_square**-0.5 if mean_square else math.nan)
 
 
 def _linear(layer: nn.Linear) -> Callable[[Tensor], Tensor]:

@@ -14,7 +14,7 @@ from aoquant.core.weight import Weight
 from aoquant.kernels.aten import int4_table, operands
 from aoquant.kernels.aten.operands import finish, padded, round_up, stored_order
 from aoquant.kernels.base import Kernel, Packed, why_not_element
-from aoquant.kernels.cpu.layouts import GAINS, Layout, decode, int4_blocks, layout_of
+from aoquant.kernels.cpu.layouts import GAINS, Int4, Layout, decode, int4_blocks, layout_of
 from aoquant.kernels.reference import quantize_activations
 from aoquant.utils.compat import torch as compat
 
@@ -80,14 +80,15 @@ class Cpu(Kernel):
     def bind_linear(self, packed: Packed, spec: Spec, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         layout, general = layout_of(spec.key), super().bind_linear(packed, spec, bias)
         unpadded = (layout.rows, layout.columns) == (spec.out_features, spec.in_features)
-        if not (layout.has_matmul and unpadded) or layout.by_row or packed.order is not None:
+        if not (isinstance(layout, Int4) and unpadded) or layout.by_row or packed.order is not None:
             return general
-        matmul, few, strides = layout.matmul, _few_rows(layout, torch.bfloat16), (layout.columns, 1)
+        few, strides = _few_rows(layout, torch.bfloat16), (layout.columns, 1)
+        matmul, weight = compat.weight_int4pack_mm_for_cpu, (packed.codes, layout.group_size, packed.zeros)
 
         def linear(x: Tensor) -> Tensor:
             if x.dtype is not torch.bfloat16 or not 0 < x.shape[0] <= few or x.stride() != strides or x.data_ptr() % 32:
                 return general(x)
-            return matmul(x, packed) if bias is None else matmul(x, packed).add_(bias)
+            return matmul(x, *weight) if bias is None else matmul(x, *weight).add_(bias)
 
         return linear
 
