@@ -23,6 +23,7 @@ _LISTS_OF_COUNTS = ("depths", "num_blocks")  # other lists hold hidden sizes or 
 _MAX_KEY_LENGTH = 100
 _SIZE = re.compile(r"(.*_)?(size|dim|heads?|layers?|experts|groups|embd|inner|model|ff|kv|embeddings|positions)")
 _CORE_SIZE = re.compile(r"(.*_)?(heads?|hidden_size|vocab_size|head_dim|n_embd|d_model)|intermediate_size")
+_NEVER_NEGATIVE = re.compile(r".*norm_eps(ilon)?|rope_theta")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
 
@@ -61,6 +62,8 @@ def layer_counts(settings: Mapping[str, Any]) -> dict[str, int]:
 
 def check_counts(where: object, settings: Mapping[str, Any]) -> None:
     for name, key, value in fields(settings):
+        if isinstance(value, int | float) and not value >= 0 and _NEVER_NEGATIVE.fullmatch(key):
+            raise ValueError(f"{where}: {name} is {value!r:.60}, which would make the model's outputs NaN. Correct it.")
         values = value if isinstance(value, list) and key.endswith(_LISTS_OF_COUNTS) else [value]
         count = sum(each for each in values if isinstance(each, int | float))
         for noun, (limit, pattern) in _COUNTS.items():
