@@ -11,6 +11,7 @@ HEADS = module_names.HEADS  # the writers of checkpoints need these too
 TASK_HEADS = re.compile(r"score|classifier|qa_outputs")  # only as a direct child of a transformers model
 ROUTERS = re.compile(r"router|router_\w+|\w+_router|shared_expert_gate")
 GATES = re.compile(r"gate|gating|wg|\w+_gate")  # routers only beside experts: a plain MLP may have a gate too
+RECURRENT_GATES = re.compile(r"in_proj_(a|b|ba)|[ab]_proj")  # only beside an `A_log`, the decay rates
 ADAPTERS = re.compile(r"lora_[AB]")
 TOWERS = re.compile(
     r"visual|(vision|visual|image|video|audio|speech)_(model|tower|encoder|backbone|adapter|projection|projector)"

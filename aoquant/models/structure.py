@@ -20,6 +20,7 @@ from aoquant.utils.compat.transformers import KEEP_IN_FP32
 
 HEAD = "the output head"
 ROUTER = "a router or expert gate"
+GATE = "a tiny gate of a recurrent layer, whose errors would build up in the state"
 TABLE = "an embedding table"
 CONVOLUTION = "a convolution"
 
@@ -174,6 +175,8 @@ def _skip_reasons(modules: dict[str, nn.Module]) -> dict[str, str]:
             skip_reasons[path] = "a LoRA adapter"
         elif path and _is_router(name, module, modules[parent]):
             skip_reasons[path] = ROUTER
+        elif families.RECURRENT_GATES.fullmatch(name) and hasattr(modules[parent], "A_log"):
+            skip_reasons[path] = GATE
     return skip_reasons | dict.fromkeys(_heads(modules), HEAD)
 
 

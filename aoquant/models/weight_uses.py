@@ -107,7 +107,18 @@ def _harmless(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
             product = parents[transposed]
             if isinstance(product, ast.BinOp) and isinstance(product.op, ast.MatMult) and product.right is transposed:
                 return True
-    return _only_in_training(node, parents)
+    return _only_in_training(node, parents) or _table_only_without_ids(node, parents)
+
+
+def _table_only_without_ids(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
+    """Whether it is the token table under `if input_ids is None`, where Gemma 4 searches it for `inputs_embeds`."""
+    if not ast.unparse(node).endswith(".embed_tokens.weight"):
+        return False
+    while node in parents:
+        node, child = parents[node], node
+        if isinstance(node, ast.If) and child in node.body and ast.unparse(node.test).endswith("input_ids is None"):
+            return True
+    return False
 
 
 def _only_in_training(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from aoquant.models import running
 from aoquant.models.structure import Site
+from aoquant.quantize.calibration import carried
+from aoquant.quantize.calibration.carried import Call, Carried
 from aoquant.utils.compat.torch import grouped_mm, own_modules, tree_leaves, tree_map_only
 from aoquant.utils.compat.transformers import STORED_ATTENTION, STORED_EXPERTS
 
@@ -42,19 +44,38 @@ class Batch:
     """One batch's hidden states at the current block, with the other arguments of the remaining blocks."""
 
     states: Tensor
-    calls: Sequence[tuple[tuple[object, ...], dict[str, object]]]  # args and kwargs of this block and later ones
+    calls: Sequence[Call]  # of this block and later ones
+    carried: Carried = field(default_factory=dict)  # what earlier blocks have handed on
+    streams_first: bool = False  # whether several residual streams are `[streams, batch, length, hidden_size]`
 
-    def run(self, block: nn.Module, parameters: Mapping[str, Tensor] | None = None) -> Tensor:
-        """The output of a working copy, in which `parameters` stand in for its own."""
-        device = next(block.parameters()).device
-        states, (args, kwargs) = tree_map_only(Tensor, partial(_to_float32, device), (self.states, self.calls[0]))
+    def by_token(self) -> Tensor:
+        """The hidden states as `[batch, length, features]`, with several residual streams side by side."""
+        if self.states.ndim != 4:
+            return self.states
+        return (self.states.movedim(0, 2) if self.streams_first else self.states).flatten(2)
+
+    def outputs(self, block: nn.Module, parameters: Mapping[str, Tensor] | None = None) -> tuple[Tensor, Carried]:
+        """The output of a working copy, in which `parameters` stand in for its own, and what later blocks get."""
+        inputs = (self.states, self.calls[0], self.carried)
+        states, call, given = tree_map_only(Tensor, partial(_to_float32, next(block.parameters()).device), inputs)
+        (args, kwargs), mappings = carried.filled(call, given)
         args = (states.clone(), *args)  # some blocks add to their input in place
         if parameters is None:
-            return first(block(*args, **kwargs))
-        return first(torch.func.functional_call(block, dict(parameters), args, kwargs))
+            output = block(*args, **kwargs)
+        else:
+            output = torch.func.functional_call(block, dict(parameters), args, kwargs)
+        return first(output), carried.handed_on(given, mappings, output, list(self.calls[1:]))
+
+    def run(self, block: nn.Module, parameters: Mapping[str, Tensor] | None = None) -> Tensor:
+        return self.outputs(block, parameters)[0]
 
     def after(self, block: nn.Module) -> Batch:
-        return replace(self, states=self.run(block).to(self.states.device), calls=self.calls[1:])
+        return self.advanced(1, *self.outputs(block))
+
+    def advanced(self, count: int, states: Tensor, handed: Carried) -> Batch:
+        """The batch after `count` blocks that gave these outputs."""
+        states, handed = tree_map_only(Tensor, lambda tensor: tensor.to(self.states.device), (states, handed))
+        return replace(self, states=states, calls=self.calls[count:], carried=handed)
 
 
 class Float32Matmuls(TorchFunctionMode):
@@ -110,23 +131,28 @@ def capture(model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Ten
     """The blocks' inputs for each batch of token ids. The blocks run only for the first, which should be small."""
     outputs = _check_chain(model, blocks, batches[0])
     calls: list[Any] = []
+    mappings: dict[int, Any] = {}
 
     def record(output: Any, /, *args: Any, **kwargs: Any) -> Any:
         states = args[0] if args else kwargs.pop(next(iter(kwargs)))
-        calls.append((states, (args[1:], kwargs)))
+        previous = outputs[len(calls) - 1] if calls else None
+        calls.append((states, carried.with_placeholders((args[1:], kwargs), previous, mappings)))
         if len(calls) == len(blocks):
             raise StopForward
         return states if isinstance(output, Tensor) else (states, *output[1:])
 
-    found = []
+    found: list[Batch] = []
     with ExitStack() as stack:
         for block, output in zip(blocks, outputs, strict=True):
             stack.enter_context(_forward_replaced(block, partial(record, output)))
         for ids in batches:
             calls.clear()
+            mappings.clear()
             with suppress(StopForward):
                 running.forward(model, ids)
-            found.append(Batch(calls[0][0], [call for _, call in calls]))
+            states = calls[0][0]
+            streams_first = found[0].streams_first if found else states.ndim == 4 and states.shape[:2] != ids.shape
+            found.append(Batch(states, [call for _, call in calls], streams_first=streams_first))
     return found
 
 
@@ -175,21 +201,37 @@ def _to_float32(device: torch.device, tensor: Tensor) -> Tensor:
 
 
 def _check_chain(model: nn.Module, blocks: Sequence[nn.Module], ids: Tensor) -> list[Any]:
-    """Each block's output, after checking that a block passes only hidden states to the next."""
+    """Each block's output, after checking that blocks hand on only hidden states and what `carried` can follow."""
     seen: list[tuple[int, list[Any], Any]] = []
-    with hooked(dict(enumerate(blocks)), after=lambda *call: seen.append(call)), Float32Matmuls(work_device(model)):
+    mappings: dict[int, tuple[Mapping[Any, Any], list[Any]]] = {}  # with the contents that each first had
+
+    def note(_: int, arguments: list[Any]) -> None:
+        for value in arguments:
+            if isinstance(value, Mapping):
+                mappings.setdefault(id(value), (value, tree_leaves(dict(value))))
+
+    watching = hooked(dict(enumerate(blocks)), before=note, after=lambda *call: seen.append(call))
+    with watching, Float32Matmuls(work_device(model)):
         running.forward(model, ids)
     chained = [index for index, _, _ in seen] == list(range(len(blocks)))
-    previous_outputs: list[Any] = []
+    for mapping, before in mappings.values():
+        now = tree_leaves(dict(mapping))
+        if before:  # it is only read, as masks by type of layer are
+            chained &= isinstance(mapping, dict) and list(map(id, now)) == list(map(id, before))
+        else:
+            chained &= all(isinstance(value, Tensor) for value in now)
+    previous: Any = None
     for _, (states, *rest), output in seen:
         chained &= isinstance(states, Tensor) and isinstance(first(output), Tensor)
-        chained &= not any(isinstance(value, Mapping) for value in rest)
-        if chained and previous_outputs:
-            chained &= states.shape == previous_outputs[0].shape and bool(
-                states.isclose(previous_outputs[0].to(states), 0, 0, equal_nan=True).all()
+        if chained and previous is not None:
+            chained &= states.shape == first(previous).shape and bool(
+                states.isclose(first(previous).to(states), 0, 0, equal_nan=True).all()
             )
-            chained &= not any(value is other for value in tree_leaves(rest) for other in previous_outputs)
-        previous_outputs = [value for value in tree_leaves(output) if isinstance(value, Tensor)]
+            followed = {id(value) for value in carried.returned(previous).values()}
+            others = tree_leaves([value for value in rest if id(value) not in followed])
+            made = {id(value) for value in tree_leaves(previous) if isinstance(value, Tensor)}
+            chained &= made.isdisjoint(map(id, others))
+        previous = output
     if not chained:
         raise ValueError(
             f"a {type(model).__name__} cannot be calibrated one block at a time: its blocks do not run once each, "

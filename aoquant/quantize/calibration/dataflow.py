@@ -32,7 +32,7 @@ def trace(block: nn.Module, probe: Batch) -> Dataflow:
 
     with hooked(modules, after=keep):
         result = probe.run(block)
-    tokens = result.shape[:-1].numel()
+    tokens = (probe.by_token() if result.ndim == 4 else result).shape[:-1].numel()
     once = {path: found[0] for path, found in calls.items() if len(found) == 1}
     layers = [
         path

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -44,18 +43,20 @@ class Calibration:
             rows = samples.rows()
             if self.journal:
                 self.key = self.journal.key(model, method, {site.name: str(work[site]) for site in work}, *rows)
-                self.journal.require_room(self._disk_bytes())
             size = _BATCH_TOKENS.get(blocks.work_device(members[0]).type, 4096)
             probe = max(rows, key=len)[:_PROBE_TOKENS].unsqueeze(0)
             self.probe, *self.batches = blocks.capture(model, members, [probe, *_batches(rows, size)])
+            if self.journal:
+                streams = self.probe.by_token().shape[-1] // self.probe.states.shape[-1]
+                self.journal.require_room(self._disk_bytes(streams))
         self.tokens = sum(map(len, rows))
         self.float_batches = list(self.batches) if method == "best" else []  # as they are in the float model
 
-    def _disk_bytes(self) -> int:
-        """The bytes of the journal and the checkpoint together."""
+    def _disk_bytes(self, streams: int = 1) -> int:
+        """The bytes of the journal and the checkpoint together, for so many residual streams."""
         tokens, table = self.samples.count(), running.token_table(self.model)
         assert table is not None
-        states = tokens * table.embedding_dim * torch.float32.itemsize * (2 if self.method == "best" else 1)
+        states = tokens * streams * table.embedding_dim * torch.float32.itemsize * (2 if self.method == "best" else 1)
         chosen = {id(site.tensor) for site in self.work}
         float_bytes = sum(tensor.nbytes for tensor in self.model.parameters() if id(tensor) not in chosen)
         return float_bytes + 2 * sum(stored_bytes(*item) for item in self.work.items()) + _KEPT_STATES * states
@@ -97,7 +98,8 @@ class Calibration:
                 if self.journal:
                     self.journal.drop(self.key, f"states{number - _KEPT_STATES}")
                     self.journal.write(self.key, f"block{number}", entry)
-                    self.journal.write(self.key, f"states{number}", [batch.states for batch in self._in_flight()])
+                    states = [(batch.states, batch.carried) for batch in self._in_flight()]
+                    self.journal.write(self.key, f"states{number}", states)
                 bar.update()
 
     def _in_flight(self) -> list[blocks.Batch]:
@@ -117,8 +119,7 @@ class Calibration:
                 self.journal.say(f"The work in {self.journal.folder} is another model's or call's, and is not used.")
             return 0
         self.probe, *moved = (
-            replace(batch, states=hidden.to(batch.states.device), calls=batch.calls[finished:])
-            for batch, hidden in zip(self._in_flight(), states, strict=True)
+            batch.advanced(finished, *outputs) for batch, outputs in zip(self._in_flight(), states, strict=True)
         )
         self.batches, self.float_batches = moved[: len(self.batches)], moved[len(self.batches) :]
         self.journal.say(f"Resumed after block {finished} of {len(self.blocks)}, from {self.journal.folder}.")

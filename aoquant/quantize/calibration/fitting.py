@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
-from aoquant.models.structure import ROUTER, Site, float_class, own_sites
+from aoquant.models.structure import GATE, ROUTER, Site, float_class, own_sites
 from aoquant.nn.moe import follows_convention
 from aoquant.quantize.calibration import awq, dataflow, experts, folding
 from aoquant.quantize.calibration.blocks import Batch, StopForward, first, hooked
@@ -116,7 +116,7 @@ class BlockCalibrator:
             with hooked(self._submodules([*self._stages, *self.dataflow.residual_writers]), after=keep):
                 floats[index] = batch.after(self.block)
             if self._experts:
-                self._importances.append(_importance(_tokens(floats[index].states)))
+                self._importances.append(_importance(_tokens(floats[index].by_token())))
 
     def _add_to_residual(self, residual: list[Tensor], path: str, output: object) -> None:
         if path in self.dataflow.residual_writers:
@@ -128,7 +128,7 @@ class BlockCalibrator:
         factor, residual, correction = self._residual_factor(path), list[Tensor](), ErrorCorrection()
 
         def finish(inputs: Tensor, errors: Tensor) -> None:
-            correction.add(inputs, errors, len(self.batches[index].states))
+            correction.add(inputs, errors, len(self.batches[index].by_token()))
             raise StopForward
 
         def before(other: str, arguments: list[Tensor]) -> None:
@@ -155,8 +155,8 @@ class BlockCalibrator:
             path, layers, previous = stage[0], previous, stage
             readers = [site for site in self._sites(stage) if site.tensor.ndim == 2 or site.parameter != "down_proj"]
             chosen = [site for site in readers if site.name in self.schemes]
-            # A layer that is to stay float, or is quantized already, stays as it is. Only a router is rescaled too.
-            if not chosen or not all(site in chosen or skips.get(site.name) == ROUTER for site in readers):
+            # A layer that is to stay float, or is quantized already, stays as it is. Only gates are rescaled too.
+            if not chosen or not all(site in chosen or skips.get(site.name) in (ROUTER, GATE) for site in readers):
                 continue
             sources: dict[str, Site | None] = dict.fromkeys(self.dataflow.sources[path])
             sources = sources or {site.name.rpartition(".")[0]: site for site in reversed(self._matrices(layers))}

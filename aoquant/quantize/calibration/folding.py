@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from aoquant.models.structure import Site
 from aoquant.quantize.calibration.blocks import Batch
+from aoquant.utils.compat.torch import tree_leaves
 
 
 @dataclass(frozen=True)
@@ -55,17 +56,25 @@ def find(block: nn.Module, probe: Batch, readers: Sequence[Site], sources: Mappi
     input_sizes = {site.tensor.shape[-2 if site.transposed else -1] for site in readers}
     if len(input_sizes) != 1:
         return None
-    expected = probe.run(block)
+    expected, handed = probe.outputs(block)
     # Token by token, and against what the block adds: a small branch beside a large residual must not pass.
     added = expected - probe.states.to(expected) if expected.shape == probe.states.shape else expected
     tolerance = 1e-4 * added.norm(dim=-1) + 1e-6 * expected.norm(dim=-1)
     for fold in _candidates(block, readers, sources, input_sizes.pop()):
         # Powers of two cost no precision, and large ones show up a clamp that ordinary values would not reach.
         powers = torch.randint(13, (fold.num_channels,), generator=torch.Generator().manual_seed(0), device="cpu")
-        found = probe.run(block, fold.parameters(0.5 ** powers.to(expected)))
-        if ((found - expected).norm(dim=-1) <= tolerance).all():
+        found, changed = probe.outputs(block, fold.parameters(0.5 ** powers.to(expected)))
+        if ((found - expected).norm(dim=-1) <= tolerance).all() and _same(changed, handed):
             return fold
     return None
+
+
+def _same(found: object, expected: object) -> bool:
+    """Whether later blocks get the same values. Scaled shared values would be undone only in this block."""
+    pairs = zip(tree_leaves(found), tree_leaves(expected), strict=True)
+    return all(
+        a is b or ((a - b).norm() <= 1e-4 * b.norm() if b.is_floating_point() else torch.equal(a, b)) for a, b in pairs
+    )
 
 
 def _candidates(
