@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 
 from aoquant.core.spec import Spec
+from aoquant.formats import modelopt
+from aoquant.formats.auto_round import AutoRound
 from aoquant.formats.awq import Awq, AwqWriter
 from aoquant.formats.base import Format, Writer
 from aoquant.formats.compressed_tensors import CompressedTensors
@@ -34,7 +36,8 @@ __all__ = [
     "written_name",
 ]
 
-CONFIG_FILES = ("config.json", "quantize_config.json", "quant_config.json")
+_MERGED_FILES = ("config.json", "quantize_config.json", "quant_config.json")
+CONFIG_FILES = (*_MERGED_FILES, modelopt.SIDE_FILE)
 _READERS: dict[str, type[Format]] = {
     "awq": Awq,
     "awq_marlin": Awq,
@@ -43,7 +46,10 @@ _READERS: dict[str, type[Format]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "fbgemm_fp8": Fp8,
+    "mxfp8": Fp8,
     "mxfp4": Mxfp4,
+    "auto-round": AutoRound,
+    "modelopt": modelopt.ModelOpt,
 }
 _WRITERS: dict[str, type[Writer]] = {
     "compressed-tensors": CompressedTensorsWriter,
@@ -75,11 +81,13 @@ def detect(
     asked = _requested_reader(quantization)
     sources = _sources(Path(folder))
     example = next((key for key in keys if key.endswith(_QUANTIZED_ENDINGS)), None)
+    if not sources and (example or asked):  # a float copy of a ModelOpt checkpoint may still have its side file
+        sources = modelopt.side_file(Path(folder))
     if not sources:
         if example:
             raise FormatError(
                 f"{folder} holds quantized tensors, such as {example}, but its quantization config is missing: "
-                "no quantization_config in config.json, and no quantize_config.json or quant_config.json. Restore it."
+                f"no quantization_config in config.json, and none of {', '.join(CONFIG_FILES[1:])}. Restore it."
             )
         if asked:
             raise FormatError(
@@ -90,8 +98,7 @@ def detect(
     settings = Settings(sources)
     by_file = "gptq" if "quantize_config.json" in sources else "awq" if "quant_config.json" in sources else ""
     found = _build(settings, asked, by_file)
-    own = found.suffixes - {"weight"}
-    if keys and found.expects_tensors and not any(found.split(key)[1] in own for key in keys):
+    if keys and found.expects_tensors and not found.has_tensors(keys):
         held = f"it has {example} instead" if example else "if its weights are float, remove the quantization config"
         raise settings.error(f"the method is {found.method}, but the checkpoint has no such tensors; {held}")
     return _warn_of_unread(found, settings) if keys and warn else found
@@ -142,10 +149,13 @@ def _requested_reader(quantization: str | None) -> type[Format] | None:
 
 def _sources(folder: Path) -> Mapping[str, object]:
     """Each quantization config in the folder, by file name."""
-    sources = {name: read_json(folder / name) for name in CONFIG_FILES if (folder / name).is_file()}
+    sources: dict[str, object] = {name: read_json(folder / name) for name in _MERGED_FILES if (folder / name).is_file()}
     model = Settings({"config.json": sources.pop("config.json", {})})
     for part in (model, Settings({"config.json": model.mapping("text_config")})):
         if config := part.mapping("quantization_config") or part.mapping("compression_config"):
+            if modelopt.describes(config):
+                config = {**modelopt.flattened(config), "quant_method": modelopt.ModelOpt.method}
+                sources |= modelopt.side_file(folder)
             return {"config.json": config, **sources}
     return sources
 

@@ -41,12 +41,14 @@ class Format(ABC):
     Group the checkpoint's keys with `split`, drop those that are `unused`, and `read` each module that `is_quantized`.
     """
 
-    method: ClassVar[str]  # awq, gptq, compressed-tensors, fp8 or mxfp4
+    method: ClassVar[str]  # its `quant_method`
     suffixes: ClassVar[frozenset[str]]  # of every tensor that `read` may take
     # A module that holds only this tensor is AWQ's ScaledActivation, whose output is divided by it.
     divisor_suffix: ClassVar[str | None] = None
     harmless: ClassVar[known_keys.Harmless] = {}  # config keys that need no reading, besides `known_keys.COMMON`
     has_dynamic: ClassVar[bool] = False  # whether its config may have GPTQModel's `dynamic` rules
+    # Whether keys such as `experts.down_proj_scale` follow the axes of the model's parameter, and not `[E, N, K]`
+    stacks_follow_model: ClassVar[bool] = False
 
     def __init__(self, settings: Settings) -> None:
         self.expects_tensors = True  # False where the config quantizes no weight, only the KV cache
@@ -85,6 +87,11 @@ class Format(ABC):
         module, _, suffix = key.rpartition(".")
         return module, suffix
 
+    def has_tensors(self, keys: Collection[str]) -> bool:
+        """Whether any of a checkpoint's keys is for a quantized tensor of this format."""
+        own = self.suffixes - {"weight"}
+        return any(self.split(key)[1] in own for key in keys)
+
     def unused(self, key: str) -> str | None:
         """Why the tensor of this key is left out on purpose, for the report, or None if it is not."""
         return _UNUSED.get(self.split(key)[1])
@@ -104,6 +111,8 @@ class Format(ABC):
         """
         own = {key: value for key, value in tensors.items() if key != "bias" and not self.unused(f"{module}.{key}")}
         stored = ModuleTensors(module, own)
+        if "weight_scale_2" in stored:
+            raise stored.error("weight_scale_2", "belongs to an NVFP4 weight, and that layout is not read")
         format = self.for_module(module)
         shape = tuple(format._shape(stored) if shape is None else shape)
         if len(shape) not in (2, 3) or min(shape) < 1:

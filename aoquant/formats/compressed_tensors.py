@@ -12,7 +12,7 @@ from torch import Tensor
 from aoquant.core.elements import ELEMENTS, ElementName
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
-from aoquant.formats import bits, groups, known_keys
+from aoquant.formats import bits, groups, known_keys, module_names
 from aoquant.formats.base import Format
 from aoquant.formats.module_tensors import FLOATS, FormatError, ModuleTensors
 from aoquant.formats.mxfp4 import MXFP4
@@ -50,6 +50,7 @@ class CompressedTensors(Format):
         {"weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"}
     )
     harmless = known_keys.COMPRESSED_TENSORS
+    stacks_follow_model = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -75,6 +76,12 @@ class CompressedTensors(Format):
         self.expects_tensors = bool(self.groups)
         self._regexes = [(group, each[3:]) for group in self.groups for each in group.targets if each.startswith("re:")]
         self._targets = Patterns([pattern for _, pattern in self._regexes], settings)
+
+    def split(self, key: str) -> tuple[str, str]:
+        if not (stacked := module_names.split_stacked(key)):
+            return super().split(key)
+        module, suffix = stacked
+        return module, f"weight_{suffix}" if f"weight_{suffix}" in self.suffixes else suffix
 
     def _candidates(self, module: str) -> list[_ConfigGroup]:
         """The best-matching groups. The tensors break a tie, since classes and in-memory names are unknown here."""

@@ -38,6 +38,10 @@ _AUTO_ROUND = _any("act_data_type act_dynamic act_group_size act_sym") | {
     "data_type": ("int", "int_sym", "int_asym", "<class 'int'>")
 }
 GPTQ: Harmless = _CALIBRATION | _AUTO_ROUND | _any("checkpoint_format format")
+AUTO_ROUND: Harmless = {
+    **GPTQ,
+    **_any("act_bits regex_config static_attention_dtype static_attention_granularity static_kv_granularity"),
+}
 AWQ: Harmless = {**GPTQ, "sym": ANY, "desc_act": ("false",)}
 FP8: Harmless = {
     **_any("activation_scale_ub weight_per_tensor act_per_tensor"),
@@ -49,6 +53,10 @@ FP8: Harmless = {
     "pack_dtype": ANY,
     "checkpoint_format": ("fp8", "float8_e4m3fn"),
     "scale_fmt": ("float", "float32", "ue8m0"),
+}
+MODELOPT: Harmless = _any("config_groups group_size kv_cache_quant_algo quant_library") | {
+    "has_zero_point": ("false",),
+    "pre_quant_scale": ("false",),
 }
 COMPRESSED_TENSORS: Harmless = _any("quant_method format version quantization_status global_compression_ratio")
 _OBSERVED = _any("observer observer_kwargs scale_dtype zp_dtype")

@@ -54,6 +54,14 @@ class Settings:
         self._parts.append((part, harmless))
         return part
 
+    def under(self, values: Mapping[str, object]) -> Settings:
+        """These settings as the defaults of `values`, which say in another format's terms what they mean."""
+        return Settings({self.where: values}, self)
+
+    def ignore_rest(self) -> None:
+        """Leave every key out of `unread`."""
+        self._asked.update(key for _, key, _ in self._entries)
+
     def unread(self, harmless: Harmless) -> Iterator[str]:
         """Each setting that was never asked for and is not known to be harmless, as `key = value`."""
         for _, key, value in self._entries:

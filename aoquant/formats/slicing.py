@@ -36,7 +36,7 @@ _AWQ = {
 }
 _ROW_MAJOR = {
     **dict.fromkeys(("weight", "weight_packed", "blocks"), "nk"),
-    **dict.fromkeys(("weight_scale", "weight_scale_inv", "weight_zero_point", "scales"), "ng"),
+    **dict.fromkeys(("weight_scale", "weight_scale_inv", "weight_zero_point", "scales", "scale"), "ng"),
     "weight_g_idx": "k",
 }
 

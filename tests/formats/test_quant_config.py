@@ -117,7 +117,7 @@ def test_the_quantization_option_is_only_checked():
         (GPTQ | {"rotation": "hadamard"}, "rotation"),
         (GPTQ | {"dynamic": {"(": {}}}, "regular expression"),
         (GPTQ | {"dynamic": {".*up": {"bits": 2}}}, "not 2"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "not fp4"),
+        ({"quant_method": "fp8", "expert_dtype": "nf4"}, "not nf4"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "two positive numbers"),
     ],
 )

@@ -136,6 +136,13 @@ class KeyMap:
                 f"{first} is quantized, and transformers splits or permutes that layer to make {place.name}, "
                 "which aoquant cannot do to packed weights. Quantize the float checkpoint with aoquant instead."
             )
+        elif (
+            format.stacks_follow_model and not first.startswith(f"{module}.") and (target.transposed or place.converter)
+        ):
+            raise CheckpointError(
+                f"{first} belongs to a stack of experts that the model transposes or converts, and that layout is not "
+                "read. Quantize the float checkpoint with aoquant instead."
+            )
         else:
             self._set(Quantized(self.files, target, format, module, keys))
         # AutoGPTQ gave every layer a bias, of zeros where the model has none.
