@@ -97,7 +97,8 @@ def test_settings_that_change_values_are_refused(config, key):
 @pytest.mark.parametrize(
     "config",
     [
-        *({"quant_method": method, "shift": False} for method in formats.QUANTIZATIONS),
+        *({"quant_method": method, "shift": False} for method in formats.QUANTIZATIONS if method != "modelopt"),
+        {"quant_method": "modelopt", "quant_algo": "FP8", "shift": False},
         {"quant_method": "gptq", "dynamic": {"+:a": {"shift": 1}}},
         {"quant_method": "gptq", "data_type": "shifted"},
         {"quant_method": "fp8", "scale_fmt": "shifted"},
