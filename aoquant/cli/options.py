@@ -39,7 +39,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, runs: bool = True, s
         "--quantization",
         metavar="FORMAT",
         help="the format that a quantized checkpoint must have (detected if left out): "
-        "awq, awq_marlin, gptq, gptq_marlin, compressed-tensors, fp8, fbgemm_fp8 or mxfp4",
+        "awq, awq_marlin, gptq, gptq_marlin, compressed-tensors, fp8, fbgemm_fp8, mxfp8, mxfp4, auto-round or modelopt",
     )
     group.add_argument(
         "--dtype",

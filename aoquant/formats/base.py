@@ -87,6 +87,10 @@ class Format(ABC):
         module, _, suffix = key.rpartition(".")
         return module, suffix
 
+    def can_cut_at(self, module: str, row: int) -> bool:
+        """Whether no block of scales and no word of zero points spans the rows on both sides of this one's start."""
+        return True
+
     def has_tensors(self, keys: Collection[str]) -> bool:
         """Whether any of a checkpoint's keys is for a quantized tensor of this format."""
         own = self.suffixes - {"weight"}

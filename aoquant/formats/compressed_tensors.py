@@ -83,6 +83,13 @@ class CompressedTensors(Format):
         module, suffix = stacked
         return module, f"weight_{suffix}" if f"weight_{suffix}" in self.suffixes else suffix
 
+    def can_cut_at(self, module: str, row: int) -> bool:
+        def unit(group: _ConfigGroup) -> int:
+            shares_words = group.packed and not group.scheme.symmetric
+            return (group.block_rows or 1) * (32 // group.scheme.bits if shares_words else 1)
+
+        return all(row % unit(group) == 0 for group in self._candidates(module))
+
     def _candidates(self, module: str) -> list[_ConfigGroup]:
         """The best-matching groups. The tensors break a tie, since classes and in-memory names are unknown here."""
         if not self.groups:

@@ -129,6 +129,7 @@ class KeyMap:
             self.unexpected |= {key: self._names.rename(key).name for key in (*keys.values(), bias) if key}
             return
         target = self._target(place.name)
+        joined = format.stacks_follow_model and not first.startswith(f"{module}.")  # as in `down_proj_scale`
         if isinstance(place, Slot):
             self._set_part(place, Quantized(self.files, Experts.part(target, place), format, module, keys))
         elif place.converter and len(target.shape) != 3:
@@ -136,12 +137,15 @@ class KeyMap:
                 f"{first} is quantized, and transformers splits or permutes that layer to make {place.name}, "
                 "which aoquant cannot do to packed weights. Quantize the float checkpoint with aoquant instead."
             )
-        elif (
-            format.stacks_follow_model and not first.startswith(f"{module}.") and (target.transposed or place.converter)
-        ):
+        elif joined and (target.transposed or place.converter):
             raise CheckpointError(
                 f"{first} belongs to a stack of experts that the model transposes or converts, and that layout is not "
                 "read. Quantize the float checkpoint with aoquant instead."
+            )
+        elif joined and module.endswith("gate_up_proj") and not format.can_cut_at(module, target.shape[-2] // 2):
+            raise CheckpointError(
+                f"{first} may have gate and up packed together or apart, which differ at this size, so that layout "
+                "is not read. Quantize the float checkpoint with aoquant instead."
             )
         else:
             self._set(Quantized(self.files, target, format, module, keys))

@@ -246,3 +246,22 @@ def test_stacks_with_joined_suffixes(tmp_path):
     edit_config(transposed, quantization_config=config)
     with pytest.raises(ValueError, match="that layout is not read"):
         aoquant.load(transposed)
+
+
+def test_a_joined_stack_whose_gate_ends_inside_a_block_is_refused(tmp_path):
+    """Its scales have one shape whether gate and up were quantized together or apart."""
+    model = gemma4(tmp_path)
+    config = packers.compressed("pack-quantized", Scheme("int4", 32), "group").config
+    half = model.config.moe_intermediate_size
+    (group,) = config["config_groups"].values()
+    group["weights"] |= {"strategy": "block", "block_structure": [half + 8, 32], "group_size": None}
+
+    def pack(name, shape):
+        if len(shape) == 3:
+            tensors, values = int4_stack(shape)
+            return tensors | {"_scale": tensors["_scale"][:, :: half + 8].contiguous()}, values
+
+    repack(tmp_path, model, pack)
+    edit_config(tmp_path, quantization_config=config)
+    with pytest.raises(ValueError, match="packed together or apart"):
+        aoquant.load(tmp_path)
