@@ -51,7 +51,7 @@ def test_without_vector_instructions():
         "    check(text, 3, torch.bfloat16), check(text, 60, torch.float32)"
     )
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
-    subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[2], check=True)
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[3], check=True)
 
 
 @pytest.mark.parametrize(
