@@ -23,3 +23,15 @@ def assert_as_transformers(decoder, model, inputs=None, count=8, **options):
     found = decoder.generate(**inputs, max_new_tokens=count, **options)
     assert found.tolist() == model.generate(**inputs, max_new_tokens=count, **options).tolist()
     return found
+
+
+def drain(engine, requests, staggered=False):
+    """Runs the requests to their ends. If `staggered`, each joins one step after the one before."""
+    with engine.running():
+        for request in requests:
+            engine.add(request)
+            if staggered:
+                engine.step()
+        while engine.busy:
+            engine.step()
+    return requests

@@ -10,7 +10,7 @@ from aoquant.engine import batch_invariance, causal
 from aoquant.engine.engine import Engine
 from aoquant.engine.module import static
 from aoquant.engine.request import Request
-from tests.engine.batches import lively, padded
+from tests.engine.batches import drain, lively, padded
 from tests.tiny_models import VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
@@ -44,15 +44,6 @@ def alone(model, request):
     prompt = torch.tensor([request.tokens[: request.prompt_length]])
     found = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=request.max_new_tokens)
     return found[0].tolist()
-
-
-def drain(engine, requests):
-    with engine.running():
-        for request in requests:
-            engine.add(request)
-        while engine.busy:
-            engine.step()
-    return requests
 
 
 @pytest.fixture
@@ -117,12 +108,7 @@ def test_a_short_prompt_outlasts_a_long_one_within_the_models_positions(path, re
 def test_a_model_that_padding_disturbs_runs_newcomers_apart():
     model = counts_from_the_padding()
     engine, requests = Engine(model, LENGTH), [Request(list(range(5, 5 + length)), 8) for length in (3, 12, 1)]
-    with engine.running():
-        for request in requests:
-            engine.add(request)
-            engine.step()
-        while engine.busy:
-            engine.step()
+    drain(engine, requests, staggered=True)
     assert [request.tokens for request in requests] == [alone(model, request) for request in requests]
 
 
@@ -177,12 +163,7 @@ def test_rows_that_end_one_by_one_need_few_graphs(recordings, serving):
 def test_a_cache_that_grows_and_rows_that_leave_need_few_compilations(traced):
     model, requests = lively("gpt2", n_layer=1), [Request([5 + row] * (1 + row), 24 - row) for row in range(10)]
     engine = Engine(model, LENGTH, True)
-    with engine.running():
-        for request in requests:
-            engine.add(request)
-            engine.step()
-        while engine.busy:
-            engine.step()
+    drain(engine, requests, staggered=True)
     assert engine.runner.path == "compiled" and len(traced) == 2  # for one row, and for any other number
     assert [request.tokens for request in requests] == [alone(model, request) for request in requests]
 

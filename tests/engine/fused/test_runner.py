@@ -9,7 +9,7 @@ from aoquant.engine.fused import inputs
 from aoquant.engine.request import Request
 from aoquant.kernels.cuda.moe.experts import SwigluExperts
 from aoquant.kernels.cuda.runtime import launch
-from tests.engine.batches import padded
+from tests.engine.batches import drain, padded
 from tests.engine.fused.models import CONFIGS, build, errors
 from tests.tiny_models import VOCABULARY
 
@@ -77,13 +77,7 @@ def test_experts_of_an_odd_width_run_through_their_own_forward(marlin_device):
 
 
 def answers(engine, prompts, count):
-    requests = [Request(list(prompt), count, row=row) for row, prompt in enumerate(prompts)]
-    with engine.running():
-        for request in requests:
-            engine.add(request)
-        while engine.busy:
-            engine.step()
-    return requests
+    return drain(engine, [Request(list(prompt), count, row=row) for row, prompt in enumerate(prompts)])
 
 
 def random_prompts(*lengths):
