@@ -20,6 +20,10 @@ class Chunk:
     count: int
     wants_logits: bool  # it ends with the request's last token
     source: int | None = None  # if its one token is still on the device, that token's row among the last step's
+    # With recurrent layers: the slot whose state it goes on from, or None for zeros, and those that take the state
+    # after each of its last tokens. One of those may be the slot that it reads.
+    read_slot: int | None = None
+    write_slots: tuple[int, ...] = ()
 
     @property
     def end(self) -> int:
@@ -38,6 +42,7 @@ class Batch:
     chunks: list[Chunk]
     decoding: bool  # every chunk is one token, of a request that was running before
     num_pages: int = 0  # every page's number is below this
+    num_slots: int = 0  # and every slot's of recurrent state
 
     @property
     def sampled(self) -> list[Request]:

@@ -63,7 +63,7 @@ class TorchRunner:
         positions = torch.tensor([at for chunk in chunks for at in range(chunk.start, chunk.end)], device=device)
         cos, sin = self._rope(positions, max(chunk.end for chunk in chunks))
         written = torch.tensor([slot for chunk in chunks for slot in _slots(chunk, chunk.start)], device=device)
-        windows = {layer.attention.window for layer in spec.layers}
+        windows = {layer.mixer.window for layer in spec.layers}
         spans = {window: _spans(chunks, window, device) for window in windows}
 
         hidden = spec.embed(torch.tensor([token for chunk in chunks for token in chunk.ids], device=device))
@@ -93,8 +93,8 @@ class TorchRunner:
     def _rope(self, positions: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Factors for q, k and v as `[tokens, heads, 2, head_dim / 2]`, and for the same with the halves swapped."""
         if length > len(self._cos_sin_cache):
-            self._cos_sin_cache = self._spec.cos_sin_cache(length)
-        own, (cos, sin) = self._spec.layers[0].attention, self._cos_sin_cache[positions, None, None].unbind(4)
+            self._cos_sin_cache = self._spec.layers[0].mixer.rope.cos_sin(torch.arange(2 * length), self._spec.like)
+        own, (cos, sin) = self._spec.layers[0].mixer, self._cos_sin_cache[positions, None, None].unbind(4)
         cos, sin = (
             torch.cat(halves, 2).repeat(1, own.num_heads + 2 * own.num_kv_heads, 1, 1)
             for halves in ((cos, cos), (-sin, sin))
@@ -105,12 +105,12 @@ class TorchRunner:
 
 class _Layer:
     def __init__(self, spec: LayerSpec) -> None:
-        own = self.attention = spec.attention
-        self._attention_norm, self._mlp_norm = spec.attention_norm, spec.mlp_norm
+        own = self.attention = spec.mixer
+        self._attention_norm, self._mlp_norm = spec.mixer_norm, spec.mlp_norm
         self._qkv, self._output = [_linear(layer) for layer in own.qkv], _linear(own.output)
         self._heads, self._kv_heads = own.num_heads, own.num_kv_heads
         self._mlp = _mlp(spec.mlp) if isinstance(spec.mlp, Mlp) else partial(_own_forward, spec.mlp.module)
-        self._cache = spec.attention_norm.weight.new_empty(1, 2 * self._kv_heads, 0, own.head_dim)  # keys, then values
+        self._cache = spec.mixer_norm.weight.new_empty(1, 2 * self._kv_heads, 0, own.head_dim)  # keys, then values
 
     def resize(self, slots: int) -> None:
         old, kept = self._cache, min(self._cache.shape[2], slots)
@@ -123,7 +123,7 @@ class _Layer:
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, written: Tensor, spans: list[_Span]) -> Tensor:
         own, x = self.attention, _rms_norm(hidden, self._attention_norm)
         parts = [project(x) for project in self._qkv]
-        for index, norm in enumerate(own.qk_norms):
+        for index, norm in enumerate(filter(None, (own.q_norm, own.k_norm))):
             parts[index] = _rms_norm(parts[index].reshape(-1, own.head_dim), norm).view_as(parts[index])
         qkv = torch.cat(parts, 1).view(cos.shape)
         qkv = (qkv * cos).addcmul_(qkv.flip(2), sin).view(1, hidden.shape[0], -1, own.head_dim).transpose(1, 2)
@@ -197,7 +197,7 @@ def _linear(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
 
 
 def _mlp(mlp: Mlp) -> Callable[[Tensor], Tensor]:
-    gate, up, down = map(_linear, mlp)
+    gate, up, down = map(_linear, (*mlp.gate_up, mlp.down))
     return lambda x: down(functional.silu(gate(x), inplace=True).mul_(up(x)))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from aoquant.engine.spec import Attention, LayerSpec, Mlp, ModelSpec, Moe
+from aoquant.engine.spec import Attention, LayerSpec, Mlp, ModelSpec, Moe, Rope, Router
 from aoquant.kernels.cuda.norm.rms_norm import Norm
 from aoquant.models.hooks import has_other_hook, is_shard_hook, is_split
 from aoquant.nn import moe
@@ -55,13 +55,13 @@ def read(model: Any) -> ModelSpec:
     layers = [
         LayerSpec(
             _norm(layer.input_layernorm),
-            _attention(layer.self_attn, window),
+            _attention(layer.self_attn, window, body.rotary_emb),
             _norm(layer.post_attention_layernorm),
             _moe(layer.mlp) if hasattr(layer.mlp, "experts") else _mlp(layer.mlp),
         )
         for layer in body.layers[: config.num_hidden_layers]
     ]
-    return ModelSpec(body.embed_tokens, body.rotary_emb, layers, _norm(body.norm), model.lm_head, is_split(model))
+    return ModelSpec(body.embed_tokens, layers, _norm(body.norm), model.lm_head, is_split(model))
 
 
 def shallow(model: Any) -> Any:
@@ -78,18 +78,21 @@ def _norm(module: Any) -> Norm:
     return Norm(module.weight, module.variance_epsilon)
 
 
-def _attention(module: Any, window: int | None) -> Attention:
+def _attention(module: Any, window: int | None, rotary: nn.Module) -> Attention:
     norms = (_norm(module.q_norm), _norm(module.k_norm)) if hasattr(module, "q_norm") else ()
     window = window or getattr(module, "sliding_window", None) or 0
     qkv = module.q_proj, module.k_proj, module.v_proj
-    return Attention(qkv, module.o_proj, module.head_dim, module.scaling, window, norms)
+    heads = (layer.weight.shape[0] // module.head_dim for layer in qkv[:2])
+    rope = Rope(rotary, module.head_dim)
+    return Attention(qkv, module.o_proj, *heads, module.head_dim, module.scaling, rope, window, *norms)
 
 
 def _mlp(module: Any) -> Mlp:
-    return Mlp(module.gate_proj, module.up_proj, module.down_proj)
+    return Mlp((module.gate_proj, module.up_proj), module.down_proj)
 
 
 def _moe(module: Any) -> Moe:
     shared = _mlp(module.shared_expert) if hasattr(module, "shared_expert") else None
     normalize = getattr(module.gate, "norm_topk_prob", True)
-    return Moe(module, module.gate, normalize, module.experts, shared, getattr(module, "shared_expert_gate", None))
+    router, gate = Router(module.gate.weight, module.gate.top_k, normalize), getattr(module, "shared_expert_gate", None)
+    return Moe(router, module.experts, shared=shared, shared_gate=gate, module=module)

@@ -55,7 +55,7 @@ class Inputs(NamedTuple):
 class InputBuffer:
     def __init__(self, spec: ModelSpec, cache: KvCache) -> None:
         self._spec, self._cache = spec, cache
-        self._cos_sin_cache = spec.cos_sin_cache(1)
+        self._cos_sin_cache = spec.layers[0].mixer.rope.cos_sin(torch.arange(1024, device=spec.device), spec.like)
         self._buffer = torch.zeros(_WORDS, dtype=torch.int64, device=spec.device)
         self._views: dict[Shape, Inputs] = {}
 
@@ -115,7 +115,9 @@ class InputBuffer:
 
     def _make_room(self, words: int, length: int) -> None:
         if length > len(self._cos_sin_cache):
-            self._cos_sin_cache = self._spec.cos_sin_cache(length)
+            self._cos_sin_cache = self._spec.layers[0].mixer.rope.cos_sin(
+                torch.arange(2 * length, device=self._spec.device), self._spec.like
+            )
         if words > len(self._buffer):
             self._buffer, self._views = self._buffer.new_zeros(2 * words), {}
 

@@ -17,7 +17,7 @@ class KvCache:
     """The first slab's first page is for padding to write to. The pool's page 0 comes after it."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        own, self._like = spec.layers[0].attention, spec.norm.weight
+        own, self._like = spec.layers[0].mixer, spec.norm.weight
         self._shape = len(spec.layers), _SLAB_PAGES, 2, own.num_kv_heads, PAGE_SIZE, own.head_dim
         self._slabs: list[Tensor] = []
         self.reserve(0)

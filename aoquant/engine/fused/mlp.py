@@ -32,7 +32,7 @@ def _own_forward(module: nn.Module, residual: Residual, norm: Norm) -> Residual:
 
 class _Mlp:
     def __init__(self, spec: Mlp) -> None:
-        self.gate_up, self.down = Projection([spec.gate, spec.up]), Projection([spec.down])
+        self.gate_up, self.down = Projection(spec.gate_up), Projection([spec.down])
 
     def __call__(self, residual: Residual, norm: Norm) -> Residual:
         return self.down.onto(*self.gate_up.gated_after_norm(residual, norm))
@@ -41,7 +41,7 @@ class _Mlp:
 class _Moe:
     @staticmethod
     def takes(moe: Moe) -> bool:
-        gate_up, routers = moe.experts.gate_up_proj, (module for module in (moe.router, moe.shared_gate) if module)
+        gate_up, routers = moe.experts.gate_up_proj, (each for each in (moe.router, moe.shared_gate) if each)
         return (
             all(map(on_marlin, (gate_up, moe.experts.down_proj)))
             and gate_up.out_features % (2 * TILE_N) == 0
@@ -54,11 +54,11 @@ class _Moe:
         self._spec, self._route = spec, route
         self._shared = _Mlp(spec.shared) if spec.shared else None
         gate = spec.shared_gate.weight if spec.shared_gate else None
-        self._router = Router(spec.router.weight, spec.router.top_k, spec.normalize, gate)
+        self._router = Router(spec.router.weight, spec.router.top_k, spec.router.normalize, gate)
         gate_up, down = spec.experts.gate_up_proj, spec.experts.down_proj
         self._stacks, self._packed = (gate_up.key, down.key, down.experts), (gate_up.packed, down.packed)
         self._marlin = gate_up.plan.kernel
-        layers: list[Any] = list(spec.shared or ())
+        layers: list[Any] = [*spec.shared.gate_up, spec.shared.down] if spec.shared else []
         self._shared_slots = _shared_slots(layers, gate_up.spec, down.spec) if layers and spec.shared_gate else 0
         if self._shared_slots:
             self._shared_packed = pack_shared_expert(*(layer.weight.packed for layer in layers))
@@ -72,7 +72,7 @@ class _Moe:
             residual, x, (ids, weights, shared_weights) = self._route(residual, norm, self._router)
         else:
             residual, x = add_rms_norm(residual, norm)
-            _, weights, ids = spec.router(x)
+            _, weights, ids = spec.module.gate(x)
             ids, weights = ids.contiguous(), weights.float().contiguous()
             shared_weights = spec.shared_gate(x).float().sigmoid().flatten() if spec.shared_gate else None
         if shared:

@@ -33,7 +33,7 @@ def why_not(model: nn.Module, spec: ModelSpec) -> str | None:
     """
     if reason := kernels.objection(kernels.named("marlin"), _ANY_WEIGHT, spec.device, spec.dtype):
         return reason
-    hidden_size, own = len(spec.norm.weight), spec.layers[0].attention
+    hidden_size, own = len(spec.norm.weight), spec.layers[0].mixer
     if hidden_size % 8 or own.head_dim % 8 or own.head_dim > MAX_HEAD_DIM:
         return (
             f"it needs a hidden_size and a head_dim that 8 divides, and heads of at most {MAX_HEAD_DIM}, "
@@ -74,7 +74,7 @@ class FusedModel:
         embed, ids = self._spec.embed, inputs.ids
         residual = Residual((embed.weight[ids] if self._plain_table and len(ids) > 1 else embed(ids)).contiguous())
         for layer in self._layers:
-            residual, qkv = layer.qkv.after_norm(residual, layer.spec.attention_norm)
+            residual, qkv = layer.qkv.after_norm(residual, layer.spec.mixer_norm)
             if inputs.tiles is None:
                 attended = self._attention.decode(layer.attention, qkv, inputs.tokens)
             else:
@@ -86,8 +86,9 @@ class FusedModel:
 
 class _Layer:
     def __init__(self, spec: LayerSpec, cache_offset: int, route: MoeRoute) -> None:
-        own = spec.attention
-        eps = own.qk_norms[0].eps if own.qk_norms else None
+        own = spec.mixer
+        norms = [norm for norm in (own.q_norm, own.k_norm) if norm]
+        eps = norms[0].eps if norms else None
         heads = Heads(own.num_heads, own.num_kv_heads, own.head_dim, own.scale, own.window, eps)
-        self.spec, self.attention = spec, attention.Layer(heads, [norm.weight for norm in own.qk_norms], cache_offset)
+        self.spec, self.attention = spec, attention.Layer(heads, [norm.weight for norm in norms], cache_offset)
         self.qkv, self.output, self.mlp = Projection(own.qkv), Projection([own.output]), fused_mlp(spec.mlp, route)

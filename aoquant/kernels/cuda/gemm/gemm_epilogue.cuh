@@ -21,7 +21,7 @@ template <int M> struct Epilogue {
     const bool biased = !Config::GATED && !Config::WEIGHTED && real && blockIdx.x % PARTIALS == 0;
     UNROLL for (int tile = 0; tile < WARP_TILES; tile++) {
       const int stored = work.stored_tile(args, warp * WARP_TILES + tile);
-      scale[tile] = !GROUP_SIZE && real ? ((const float2*)tile_at(args, stored).row_scales)[lane / 4] : float2{1, 1};
+      scale[tile] = ROW_SCALES && real ? ((const float2*)tile_at(args, stored).row_scales)[lane / 4] : float2{1, 1};
     }
     column = work.out_tile(warp * WARP_TILES) * 16 + lane / 4 * 2;
     UNROLL for (int i = 0; i < RESULTS; i++) {

@@ -143,7 +143,7 @@ struct Epilogue {
     const int block_n = work.tiles * 16, row = MAX_M == 1 ? 0 : output / block_n, column = output - row * block_n;
     if (output >= work.rows * block_n || work.first_tile * 16 + column >= args.n) return own;
     UNROLL for (int part = 0; part < PARTS; part++) {
-      own.scale[part] = GROUP_SIZE ? 1 : weights.segment(column / 16, part).row_scales[column % 16];
+      own.scale[part] = !ROW_SCALES ? 1 : weights.segment(column / 16, part).row_scales[column % 16];
       if (WEIGHTED) own.scale[part] *= topk_weight(args, (work.batch + row) * INPUTS + part);
     }
     const Matrix matrix = matrix_of(args, work.first_tile + column / 16);

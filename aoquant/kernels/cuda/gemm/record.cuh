@@ -20,6 +20,7 @@ constexpr ScaleType SCALE_TYPE = Config::SCALE_TYPE;
 constexpr int GROUP_SIZE = Config::GROUP_SIZE, BITS = ELEMENT == INT4 || ELEMENT == FP4 ? 4 : 8;
 constexpr int GROUPS = GROUP_SIZE ? 128 / (GROUP_SIZE ? GROUP_SIZE : 1) : 0;
 constexpr int GROUP_STEPS = GROUP_SIZE ? GROUP_SIZE / 16 : 8;
+constexpr bool ROW_SCALES = !GROUP_SIZE;  // the epilogue multiplies each output by its entry of args.row_scales
 constexpr int SCALES_AT = 256 * BITS;
 constexpr int ZEROS_AT = SCALES_AT + GROUPS * (SCALE_TYPE == FLOAT32 ? 64 : 32);
 constexpr int RECORD = ZEROS_AT + GROUPS * Config::ZERO_POINTS * 16;

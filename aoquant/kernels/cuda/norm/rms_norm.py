@@ -30,8 +30,11 @@ class Residual(NamedTuple):
 
 
 class Norm(NamedTuple):
-    weight: Tensor
+    """An RMSNorm."""
+
+    weight: Tensor | None
     eps: float
+    plus_one: bool = False  # it multiplies by 1 + weight, in float32
 
 
 class NormProblem(NamedTuple):
