@@ -34,7 +34,7 @@ def _experts(config):
     return Experts(count, config["num_experts_per_tok"], config["hidden_size"], inner)
 
 
-DENSE = {name: _dense(config) for name, config in SHAPES.items() if "num_experts_per_tok" not in config}
-EXPERTS = {name: _experts(config) for name, config in SHAPES.items() if "num_experts_per_tok" in config}
+DENSE = {name: _dense(SHAPES[name]) for name in ("llama-3-8b", "qwen2.5-0.5b", "llama-3-70b")}
+EXPERTS = {name: _experts(SHAPES[name]) for name in ("qwen1.5-moe", "mixtral-8x7b", "qwen3-30b-a3b")}
 AWKWARD = [(1, 1), (72, 192), (577, 577), (1536, 576), (40, 10944), (64, 7392)]
 ROWS = [1, 2, 5, 16, 17, 33, 64, 100, 256, 1000, 2048]
