@@ -11,12 +11,40 @@ from torch import Tensor, nn
 
 from aoquant.core.spec import Spec
 from aoquant.engine.fused.projection import Projection, on_marlin
-from aoquant.engine.spec import Mlp, Moe
+from aoquant.engine.spec import LayerSpec, Mlp, Moe
 from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N, Layout
 from aoquant.kernels.cuda.moe.experts import SwigluExperts, pack_shared_expert
 from aoquant.kernels.cuda.moe.route import MAX_ROUTED_TOKENS, MoeRoute, Router
 from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
 from aoquant.models.hooks import is_split
+
+
+def why_not(layer: LayerSpec) -> str | None:
+    """Why `Rest` cannot run this layer, whose weights may be on the meta device. None if it can."""
+    if (hidden_size := layer.mixer.output.weight.shape[0]) % 8:
+        return f"it needs a hidden_size that 8 divides, not {hidden_size}"
+    return None
+
+
+class Kernels:
+    """The workspaces that a model's layers share."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.route = MoeRoute(like.device)
+
+
+class Rest:
+    """All of a layer from its mixer's output projection on."""
+
+    def __init__(self, layer: LayerSpec, kernels: Kernels) -> None:
+        self._layer, self._output = layer, Projection([layer.mixer.output])
+        self._mlp = fused_mlp(layer.mlp, kernels.route)
+        experts = layer.mlp.experts if isinstance(layer.mlp, Moe) else None
+        # Other kernels' experts read the routing on the host.
+        self.may_wait = experts is not None and not all(map(on_marlin, (experts.gate_up_proj, experts.down_proj)))
+
+    def __call__(self, residual: Residual, mixed: Tensor, per_layer_input: Tensor | None = None) -> Residual:
+        return self._mlp(self._output.onto(residual, mixed), self._layer.mlp_norm)
 
 
 def fused_mlp(spec: Mlp | Moe, route: MoeRoute) -> Callable[[Residual, Norm], Residual]:
