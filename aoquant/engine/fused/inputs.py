@@ -99,7 +99,8 @@ class InputBuffer:
         fields["slot"][:] = table[starts + positions // PAGE_SIZE] + positions % PAGE_SIZE * cache.slot_bytes
         fields["pages"][:] = self.address + (ends[-1] + starts) * words.itemsize
         positions[real:] = -1
-        fields["position"][:] = positions
+        fields["position"][:] = fields["last_seen"][:] = positions
+        fields["earlier_rows"][:], fields["query_scale"].view(np.float64)[:] = 0, 1
         if shape.tile_tokens:
             wanted = [firsts[index + 1] - 1 for index, chunk in enumerate(chunks) if chunk.wants_logits]
             logit_rows[: len(wanted)], logit_rows[len(wanted) :] = wanted, 0

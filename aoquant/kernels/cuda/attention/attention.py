@@ -26,6 +26,9 @@ TOKEN = Struct(
     slot="u16*",  # its place in its page
     pages="const u16* const*",  # its sequence's page table
     position="i64",  # -1 for padding, which needs a slot and a page table all the same
+    last_seen="i64",  # the last position that it sees: its own, or a later one of the same chunk
+    earlier_rows="i64",  # in a decode step, how many rows just before it are its own sequence's, and not yet cached
+    query_scale="double",
 )
 TILE = Struct("Tile", first_token="i64", count="i64")  # a run of one sequence's tokens; with no count, unused
 _ARGS = Struct(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-_SCALARS = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f"}
+_SCALARS = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
 
 
 class Struct:

@@ -51,7 +51,8 @@ class Sequences:
     def token(self, index, position):
         at = max(position, 0)
         slot = self.cache[0, self.pages[index][at // PAGE_SIZE], 0, 0, at % PAGE_SIZE]
-        return [self.cos_sin[at].data_ptr(), slot.data_ptr(), self.tables[index].data_ptr(), position]
+        one = torch.ones((), dtype=torch.float64).view(torch.int64).item()
+        return [self.cos_sin[at].data_ptr(), slot.data_ptr(), self.tables[index].data_ptr(), position, position, 0, one]
 
     def check_step(self, runs, decoding, padding=0):
         """`runs` are each a sequence, its first new position, and its end."""
