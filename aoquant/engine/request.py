@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "not_finite", "out_of_memory"]
 NOT_FINITE = -1  # what the sampler gives in place of a token whose logits were NaN or infinite
@@ -21,6 +24,20 @@ class Sampling:
     seed: int | None = None  # None takes one from torch's global generator when the request is added
 
 
+@dataclass(frozen=True, eq=False)
+class Media:
+    """What a prompt's images, or its sounds, change in the way that it is read."""
+
+    places: list[int]  # the positions, in order, whose embeddings are replaced
+    embeds: Tensor  # [len(places), hidden_size] on the model's device, in place of what the embedding module gives
+    digests: dict[int, bytes]  # of each run of places, by its first position, for the prefix cache
+    stand_in: int = 0  # the id that tables read at those places, whose own ids may be outside the vocabulary
+    positions: Tensor | None = None  # [axes, prompt length] on the CPU, if RoPE does not just count the tokens
+    offset: int = 0  # what RoPE adds to the position of each token after the prompt, on every axis
+    spans: tuple[range, ...] = ()  # each of whose tokens sees all the others, as far back as its window allows
+    spans_in_full_layers: bool = True  # or only in those with a window
+
+
 @dataclass(eq=False)
 class Request:
     """One sequence. `tokens` starts as the prompt, and the engine appends to it.
@@ -34,6 +51,7 @@ class Request:
     eos_token_ids: frozenset[int] = frozenset()
     min_new_tokens: int = 0  # until there are this many, no end token is sampled
     row: int = 0  # its place in a call, which tells equal prompts apart
+    media: Media | None = None
 
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = field(default=None, init=False)
@@ -42,6 +60,8 @@ class Request:
     computed: int = field(default=0, init=False)  # tokens that are in the KV cache once the queued steps have run
     pending: int = field(default=0, init=False)  # tokens that queued steps sample, which are not in `tokens` yet
     pages: list[int] = field(default_factory=list, init=False)
+    window_pages: list[int] = field(default_factory=list, init=False)  # of windowed layers; -1 once no window sees it
+    long_rope: bool = field(default=False, init=False)  # all its tokens turn at the frequencies for long sequences
     digests: list[bytes] = field(default_factory=list, init=False)  # of each whole page of `tokens`, with all before it
     published: int = field(default=0, init=False)  # pages that the prefix cache has been told of
 

@@ -34,7 +34,7 @@ class AheadRunner(TorchRunner):
         for chunk in late:
             chunk.request.tokens.append(int(previous[chunk.source]))
         chunks = [replace(chunk, source=None) for chunk in batch.chunks]
-        logits = super().forward(type(batch)(chunks, batch.decoding, batch.num_pages), None)
+        logits = super().forward(replace(batch, chunks=chunks), None)
         for chunk in late:
             chunk.request.tokens.pop()
         return logits
