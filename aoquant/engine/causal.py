@@ -21,6 +21,9 @@ from aoquant.utils.compat import transformers as hf
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version of transformers
 # Families whose own `prepare_inputs_for_generation` does nothing for text under a fixed rotary embedding.
 _USUAL_INPUTS = ("phi3", "phimoe", "gemma3")
+_MASKING_ATTENTION = ("sdpa", "eager")
+_FLASH_ATTENTION = ("flash_attention_2", "flash_attention_3", "flash_attention_4")
+_CHANGING_ROPE = "the model's rotary frequencies change with the length"
 KV_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}  # the kinds of cache layer that hold only keys and values
 PREFILL_CHUNK = 2048  # tokens; a padded batch's attention mask is [batch, chunk, length], not [batch, length, length]
 
@@ -40,8 +43,8 @@ def vocabulary(model: Any) -> int:
     return model.get_input_embeddings().weight.shape[0]
 
 
-def why_not_static(model: Any) -> str | None:
-    """Why `StaticCacheForward`, or a recording of it, might not do what the model does. None if it will."""
+def why_not_replaced(model: Any) -> str | None:
+    """Why nothing can stand in for the model's forward pass, however well it knows the family. None if it can."""
     text, name = model.config.get_text_config(decoder=True), type(model).__name__
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) > 1:
@@ -55,17 +58,30 @@ def why_not_static(model: Any) -> str | None:
     for path, module in model.named_modules():
         if has_other_hook(module, is_shard_hook, hf.is_from_transformers):
             return f"{path or name} has a hook, which must run for every token"
-    if (attention := getattr(text, hf.ATTENTION)) not in ("sdpa", "eager"):
+    if (attention := getattr(text, hf.ATTENTION)) not in (*_MASKING_ATTENTION, *_FLASH_ATTENTION):
+        return f"the model's attention is {attention}, which only its own forward pass can run; sdpa is known"
+    return _CHANGING_ROPE if _has_rope(model, "dynamic") else None
+
+
+def why_not_static(model: Any) -> str | None:
+    """Why `StaticCacheForward`, or a recording of it, might not do what the model does. None if it will."""
+    if reason := why_not_replaced(model):
+        return reason
+    if (attention := getattr(model.config.get_text_config(decoder=True), hf.ATTENTION)) not in _MASKING_ATTENTION:
         return f"{attention} attention cannot mask a static cache; sdpa can"
     return _why_not_chunked(model)
+
+
+def _has_rope(model: Any, *kinds: str) -> bool:
+    found = {str(getattr(module, "rope_type", None)) for module in model.modules()}
+    return any(kind in each for kind in kinds for each in found)
 
 
 def _why_not_chunked(model: Any) -> str | None:
     """Why a prompt that is read in chunks, over a KV cache, might give other logits than in one pass."""
     text, name = model.config.get_text_config(decoder=True), type(model).__name__
-    kinds = {str(getattr(module, "rope_type", None)) for module in model.modules()}
-    if any("dynamic" in kind or "longrope" in kind for kind in kinds):
-        return "the model's rotary frequencies change with the length"
+    if _has_rope(model, "dynamic", "longrope"):
+        return _CHANGING_ROPE
     if not {type(layer) for layer in DynamicCache(config=text).layers} <= KV_LAYERS:
         return f"{name} keeps other state than keys and values"
     own_inputs = _overrides(model, "prepare_inputs_for_generation") and model.config.model_type not in _USUAL_INPUTS
@@ -108,16 +124,17 @@ class OwnCacheForward(_Forward):
         """The next logits and the new cache. `cache` is None, or holds all of `ids` but the last column."""
         length = ids.shape[1]
         for begin, end in self._chunks(length, starts) if cache is None else [(length - 1, length)]:
-            logits, cache = self._extend(ids[:, :end], starts, cache, end - begin)
+            logits, cache = self.extend(ids[:, :end], starts, cache, end - begin)
         return logits, cache
 
-    def _extend(self, ids: Tensor, starts: Tensor, cache: Any, new: int) -> tuple[Tensor, Any]:
+    def extend(self, ids: Tensor, starts: Tensor, cache: Any, new: int, **inputs: Any) -> tuple[Tensor, Any]:
+        """Read the last `new` columns in one pass. The model also gets `inputs`, such as images or their positions."""
         fresh = cache is None
         inputs = self.model.prepare_inputs_for_generation(
             ids,
             next_sequence_length=None if fresh else new,
             is_first_iteration=fresh,
-            **self._placement(ids, starts),
+            **(self._placement(ids, starts) | inputs),
             **self._fixed,
             **({} if fresh else {self._cache_name: cache}),
         )

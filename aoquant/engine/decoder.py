@@ -5,9 +5,12 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from aoquant.engine import causal, processors, prompts, settings
+from torch import Tensor
+
+from aoquant.engine import causal, media, processors, prompts, settings
 from aoquant.engine.driver import Driver, EngineLogits
 from aoquant.engine.engine import Engine
+from aoquant.engine.request import Media
 from aoquant.models.running import context_limit
 
 
@@ -62,24 +65,30 @@ class Decoder:
             **options: `seed`, and the arguments of `model.generate` for greedy search and sampling, which default to
                 the model's generation config. Any of `temperature`, `top_k`, `top_p`, `min_p` and the like turns
                 sampling on, unless the temperature is 0. With `return_dict_in_generate` the result has `sequences`,
-                and `scores` or `logits` if they are asked for, but no KV cache.
+                and `scores` or `logits` if they are asked for, but no KV cache. On the `fused` and `paged` paths, also
+                what a processor gives for images, videos and sounds, such as `pixel_values`.
 
         Raises:
             ValueError: Before any work, for an option that is not supported or a prompt that is too long.
         """
         model, engine, vocabulary = self._model, self._engine, causal.vocabulary(self._model)
-        for name in settings.TYPE_IDS:
-            if not prompts.all_zero(options.pop(name, None)):
-                raise settings.UnsupportedError(
-                    f"Decoder.generate takes {name}= only if all are 0. Use model.generate."
-                )
+        names = media.input_names(model)
+        inputs = {
+            name: value for name in (*names, *settings.TYPE_IDS) if (value := options.pop(name, None)) is not None
+        }
         options = settings.merge(vars(model.generation_config), options)
         pads, ends = settings.token_ids(options, "pad_token_id"), settings.token_ids(options, "eos_token_id")
         pad = (*pads, *ends, 0)[0]
         given, mask = prompts.read(input_ids, attention_mask, pad, bool(pads) and pad not in ends)
-        longest = int(mask.sum(1).max())
+        for name in inputs.keys() & settings.TYPE_IDS:
+            inputs[name] = prompts.type_ids(name, inputs[name], given)
+            if name not in names and inputs[name].any():
+                raise settings.UnsupportedError(
+                    f"Decoder.generate takes {name}= only if all are 0. Use model.generate."
+                )
+        longest, copies = int(mask.sum(1).max()), options.get("num_return_sequences", 1)
         wanted = settings.resolve(options, longest, self.max_length, given.shape[1] - longest)
-        given, mask = (each.repeat_interleave(options.get("num_return_sequences", 1), 0) for each in (given, mask))
+        given, mask = (each.repeat_interleave(copies, 0) for each in (given, mask))
         ids, starts = prompts.align(given, mask, vocabulary)
         rules = processors.host_rules(model, options, wanted, ids, starts) if settings.needs_host(options) else None
 
@@ -92,6 +101,8 @@ class Decoder:
             try:
                 self._taken = True
                 with engine.running():
+                    found = self._media(given[::copies], mask[::copies], inputs)
+                    driver.media = [each for each in found for _ in range(copies)]
                     if rules:
                         driver.lockstep(EngineLogits(engine, driver, vocabulary), rules, model.device)
                     else:
@@ -102,3 +113,16 @@ class Decoder:
                     streamer.end()  # also after a failure, or a reader in another thread would wait forever
         sequences = driver.after(given).to(model.device)
         return driver.output(sequences) if options.get("return_dict_in_generate") else sequences
+
+    def _media(self, ids: Tensor, mask: Tensor, inputs: dict[str, Any]) -> list[Media | None]:
+        try:
+            if self._engine.runner.paged:
+                return media.read(self._model, ids.masked_fill(~mask, 0), mask, inputs)
+            if all(media.is_idle(*item) for item in inputs.items()):
+                return [None] * len(ids)
+            reason = f"only the fused and paged paths can, and the path is {self.path} since {self.reason}"
+        except settings.UnsupportedError as error:
+            reason = str(error)
+        raise settings.UnsupportedError(
+            f"Decoder.generate cannot read this call's media: {reason}. Use model.generate."
+        )

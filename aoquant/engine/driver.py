@@ -18,7 +18,7 @@ from transformers import StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from aoquant.engine.engine import Engine, not_finite, raise_if_failed
-from aoquant.engine.request import NOT_FINITE, Request
+from aoquant.engine.request import NOT_FINITE, Media, Request
 from aoquant.engine.settings import Settings
 
 _UNLIMITED = 2**62
@@ -55,6 +55,7 @@ class Driver:
 
     def __init__(self, ids: Tensor, starts: list[int], pad: int, streamer: Streamer | None) -> None:
         self.ids, self.starts, self._pad, self._streamer = ids, starts, pad, streamer
+        self.media: list[Media | None] = [None] * len(ids)  # of each row, which the caller sets before a loop
         self.columns: list[Tensor] = []  # the new tokens so far, on the CPU
         self.mid_column = False  # after a failure: the caller's objects may have seen part of a column
         self._ended = torch.zeros(len(ids), dtype=torch.bool, device="cpu")
@@ -135,7 +136,8 @@ class Driver:
             seeds = torch.randint(2**63 - 1, (len(self.ids),), generator=generator, device="cpu").tolist()
         for row, prompt in enumerate(self.prompts()):
             own = replace(sampling, seed=seeds[row]) if seeds else sampling
-            yield Request(prompt, wanted.max_new_tokens, own, wanted.eos_token_ids, wanted.min_new_tokens, row)
+            ends = wanted.eos_token_ids
+            yield Request(prompt, wanted.max_new_tokens, own, ends, wanted.min_new_tokens, row, self.media[row])
 
     def _add_columns(self, answers: list[Sequence[int]], live: dict[int, Request], count: int) -> None:
         """Bring the columns up to `count`, which every live row has reached."""
@@ -167,7 +169,8 @@ class EngineLogits:
 
     def __init__(self, engine: Engine, driver: Driver, vocabulary: int) -> None:
         self._engine, self._vocabulary = engine, vocabulary
-        self.requests = [Request(prompt, _UNLIMITED, None, row=row) for row, prompt in enumerate(driver.prompts())]
+        rows = enumerate(zip(driver.prompts(), driver.media, strict=True))
+        self.requests = [Request(prompt, _UNLIMITED, None, row=row, media=media) for row, (prompt, media) in rows]
         for request in self.requests:
             engine.add(request)
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from aoquant.engine import causal, paths, processors
+from aoquant.engine import causal, media, paths, processors
 from aoquant.engine.driver import Driver, EngineLogits, HostRules, Streamer
 from aoquant.engine.engine import Engine
 from aoquant.engine.engine import NoRunnerError as NoRunnerError
 from aoquant.engine.request import Request
-from aoquant.engine.settings import TYPE_IDS
+from aoquant.engine.settings import UnsupportedError
 from aoquant.models import generate_state
 from aoquant.models.running import context_limit
 from aoquant.utils.compat.torch import is_compiled
@@ -58,16 +58,21 @@ def sample(
     if reason := "synced_gpus is on" if synced_gpus else _why_not(model, config, inputs):
         raise NoRunnerError(reason)
     with _turn(model) as engine:
-        ids, starts = _prompts(input_ids, inputs, vocabulary := causal.vocabulary(model))
+        ids, starts = _prompts(model, input_ids, inputs, vocabulary := causal.vocabulary(model))
         driver = Driver(ids, starts, _pad(config, stopping_criteria), streamer)
         whole = bool(config.return_dict_in_generate)
         kept = whole and bool(config.output_scores), whole and bool(config.output_logits)
         rules = HostRules(logits_processor, stopping_criteria, bool(config.do_sample), *kept)
         # A KV cache that is handed out also holds the pad tokens after each row's end, which only lockstep reads.
         wanted = None if whole else processors.device_settings(rules, ids.shape[1], starts)
-        own = _OwnLogits(model, driver)
+        own = _OwnLogits(model, driver, inputs)
         try:
             with engine.running(checked=True):
+                mask = torch.arange(ids.shape[1], device="cpu") >= ids.new_tensor(starts)[:, None]
+                try:
+                    driver.media = media.read(model, ids, mask, inputs)
+                except UnsupportedError as error:
+                    raise NoRunnerError(str(error)) from None
                 loop = engine.runner.path, engine.reason + _HOST * (wanted is None)
                 generate_state.record_loop(model, *loop)
                 if wanted:
@@ -108,9 +113,9 @@ def _why_not(model: Any, config: Any, inputs: Mapping[str, Any]) -> str | None:
         return "the call passes a KV cache"
     if type(cache) is not DynamicCache:
         return f"{type(model).__name__} has its own kind of cache"
+    read = (*_READ_ELSEWHERE, *media.input_names(model))
     for name, value in inputs.items():
-        is_idle = value is None or (name in TYPE_IDS and isinstance(value, Tensor) and not value.any())
-        if not is_idle and name not in _READ_ELSEWHERE:
+        if name not in read and not media.is_idle(name, value):
             return f"the call has {name}"
     replaced = next((name for name in _STEPS_OF_THE_LOOP if _is_replaced(model, name)), None)
     return replaced and f"the model's {replaced} has been replaced, as adapters do"
@@ -147,7 +152,7 @@ def _new_engine(model: Any) -> Engine:
     raise NoRunnerError(reason)
 
 
-def _prompts(input_ids: Tensor, inputs: Mapping[str, Any], vocabulary: int) -> tuple[Tensor, list[int]]:
+def _prompts(model: Any, input_ids: Tensor, inputs: Mapping[str, Any], vocabulary: int) -> tuple[Tensor, list[int]]:
     """The ids on the CPU and each row's padding, if they are plain left-padded prompts."""
     ids, mask, given_positions = input_ids.cpu(), inputs.get("attention_mask"), inputs.get("position_ids")
     if ids.ndim != 2 or not ids.numel() or ids.dtype not in (torch.int32, torch.int64):
@@ -160,6 +165,8 @@ def _prompts(input_ids: Tensor, inputs: Mapping[str, Any], vocabulary: int) -> t
     if mask.shape != ids.shape or not (mask == (positions >= 0)).all() or not mask[:, -1].all():
         raise NoRunnerError("the attention mask, given or inferred from pad tokens, is not just padding on the left")
     if given_positions is not None:
+        if given_positions.ndim == 3 and len(given_positions) == 4 and media.input_names(model):
+            given_positions = given_positions[0]  # M-RoPE's three axes follow, which are read with the media
         fits = given_positions.shape in (ids.shape, (1, ids.shape[1]))
         if not (fits and ((given_positions.cpu() == positions) | (positions < 0)).all()):
             raise NoRunnerError("the call has position_ids of its own")
@@ -181,18 +188,31 @@ class _OwnLogits:
     It finishes an answer that the fused step failed in, of which the caller has seen a part.
     """
 
-    def __init__(self, model: Any, driver: Driver) -> None:
-        self._model, self._driver = model, driver
+    def __init__(self, model: Any, driver: Driver, inputs: Mapping[str, Any]) -> None:
+        self._model, self._driver, self._inputs = model, driver, inputs
         self.cache: Any = None
 
     def __call__(self, columns: list[Tensor]) -> Tensor:
         ids = torch.cat([self._driver.ids, *(column[:, None] for column in columns)], 1).to(self._model.device)
-        logits, self.cache = causal.OwnCacheForward(self._model)(ids, ids.new_tensor(self._driver.starts), self.cache)
+        forward, starts = causal.OwnCacheForward(self._model), ids.new_tensor(self._driver.starts)
+        if not any(self._driver.media):
+            logits, self.cache = forward(ids, starts, self.cache)
+            return logits
+        new = 1
+        if self.cache is None:
+            names, prompts, new = (*media.input_names(self._model), "position_ids"), self._driver.ids, len(columns)
+            given = {name: self._inputs[name] for name in names if self._inputs.get(name) is not None}
+            logits, self.cache = forward.extend(prompts.to(ids.device), starts, None, prompts.shape[1], **given)
+        if new:
+            offsets = ids.new_tensor([each.offset if each else 0 for each in self._driver.media])
+            positions = torch.arange(ids.shape[1], device=ids.device) + (offsets - starts)[:, None]
+            logits, self.cache = forward.extend(ids, starts, self.cache, new, position_ids=positions)
         return logits
 
     def fill_cache(self, engine: Engine, requests: list[Request]) -> None:
         """Make the cache hold every token but the last, as transformers' loop leaves it."""
-        if any(request.computed < len(request.tokens) for request in requests):  # preempted, so its pages are gone
+        preempted = any(request.computed < len(request.tokens) for request in requests)  # so its pages are gone
+        if preempted or not paths.pages_hold_own_cache(self._model):
             self(self._driver.columns[:-1])
             return
         runner: Any = engine.runner

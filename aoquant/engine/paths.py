@@ -12,6 +12,7 @@ from aoquant.engine.fused.runner import FusedRunner
 from aoquant.engine.module.plain import PlainRunner
 from aoquant.engine.module.static import StaticRunner
 from aoquant.engine.snapshot import has_global_hooks
+from aoquant.engine.spec import Attention
 from aoquant.engine.torch_runner import TorchRunner
 
 
@@ -23,14 +24,22 @@ class Limits(NamedTuple):
     max_batch_tokens: int
 
 
-def _why_not_static(model: Any) -> str | None:
-    return "every module has a global hook, which must run" if has_global_hooks() else causal.why_not_static(model)
+def _why_not_replaced(model: Any) -> str | None:
+    return "every module has a global hook, which must run" if has_global_hooks() else causal.why_not_replaced(model)
+
+
+def pages_hold_own_cache(model: Any) -> bool:
+    """Whether a paged runner's `read_kv` gives all that transformers' own cache would hold."""
+    mixers = [layer.mixer for layer in llama.read(model).layers]
+    plain = [each for each in mixers if type(each) is Attention and each.kv_source is None]
+    kinds = {(each.window, each.rope.interleaved) for each in plain}
+    return len(plain) == len(mixers) and kinds == {(plain[0].window, False)}
 
 
 def why_not_fused(model: Any) -> str | None:
     if not graphs.can_capture(model.device):
         return f"the model is on {model.device}, and the fused step needs a CUDA GPU"
-    return _why_not_static(model) or llama.why_not(model) or fused_model.why_not(model, llama.read(model))
+    return _why_not_replaced(model) or llama.why_not(model) or fused_model.why_not(model, llama.read(model))
 
 
 def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:
@@ -44,13 +53,14 @@ def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:
 def every(model: Any, limits: Limits, compile: bool | None) -> tuple[list[Runner], str]:
     capture, plain = graphs.can_capture(model.device), PlainRunner(model, limits.max_length)
     compiles = capture if compile is None else compile
-    if reason := _why_not_static(model):
+    if reason := _why_not_replaced(model):
         return [plain], reason
-    ways = [way for way in dict.fromkeys([(compiles, capture), (False, capture)]) if any(way)]
+    not_static = causal.why_not_static(model)
+    ways = [way for way in dict.fromkeys([(compiles, capture), (False, capture)]) if any(way) and not not_static]
     static = [StaticRunner(model, limits.max_length, limits.max_num_seqs, compile=a, capture=b) for a, b in ways]
     general: list[Runner] = [*static, plain]
     compiling = "asked for" if compile else "the default there" if compiles else "not asked for"
-    reason = f"the model is on {model.device}, and compiling is {compiling}"
+    reason = not_static or f"the model is on {model.device}, and compiling is {compiling}"
     if compile:
         return general, reason
     if capture:

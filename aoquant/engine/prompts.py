@@ -42,9 +42,14 @@ def align(ids: Tensor, mask: Tensor, vocabulary: int) -> tuple[Tensor, list[int]
     return ids.masked_fill(outside, 0).gather(1, order), (~mask).sum(1).tolist()
 
 
-def all_zero(type_ids: Any) -> bool:
-    """Whether type ids mark every token as plain text, which is what a model assumes without them."""
-    return type_ids is None or not any(row.any() for row in _rows(type_ids, "type ids must be numbers"))
+def type_ids(name: str, value: Any, like: Tensor) -> Tensor:
+    """Type ids, padded as `read` pads the ids. 0 marks plain text, which is what a model assumes without them."""
+    padded = pad_sequence([row.long() for row in _rows(value, f"{name} must be numbers")], True, 0, "left")
+    if padded.shape == like.shape:
+        return padded
+    if padded.any():
+        raise ValueError(f"{name} must hold a number for each of the input_ids")
+    return torch.zeros_like(like)
 
 
 def _rows(value: Any, complaint: str) -> list[Tensor]:

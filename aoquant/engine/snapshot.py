@@ -25,6 +25,7 @@ from aoquant.utils.compat.torch import (
 )
 
 _TOP_SETTINGS = ("training", "forward", "peft_config", "config")  # the model's other attributes change nothing
+_NOTES = ("rope_deltas",)  # attributes in which `generate` keeps something of its last call
 _SMALL = 1 << 16  # elements
 
 
@@ -43,7 +44,8 @@ class Snapshot:
         modules = list(model.modules())
         self._submodules, self._model = modules[1:], weakref.ref(model)
         self._classes = list({type(module) for module in modules})
-        self._settings = [*map(vars, self._submodules), vars(model.config)]
+        self._settings = [*map(vars, self._submodules), vars(model.config), vars(model.config.get_text_config())]
+        self._notes = [(index, name) for index, each in enumerate(self._settings) for name in _NOTES if name in each]
         tables = [*chain.from_iterable(map(_tables, modules)), *GLOBAL_HOOK_TABLES]
         self._tables, self._empty_tables = list(filter(None, tables)), list(filterfalse(None, tables))
         self._owners: list[Tensor] = []  # tensor subclasses, once for each of their inner tensors
@@ -67,6 +69,8 @@ class Snapshot:
             return False
         if not all(map(is_, objects, self._saved_objects)):
             return False
+        for index, name in self._notes:
+            self._saved_settings[index][name] = self._settings[index].get(name)
         try:
             return self._settings == self._saved_settings and self._addresses() == self._saved_addresses
         except (RuntimeError, ValueError):  # an attribute holds another tensor or array, which has no truth value

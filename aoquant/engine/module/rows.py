@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from aoquant.engine.batch import Batch, Chunk
 from aoquant.engine.request import Request
+from aoquant.engine.settings import UnsupportedError
 
 
 def continuing(batch: Batch, held: Container[Request | None]) -> dict[Request, Chunk]:
@@ -20,6 +21,8 @@ def continuing(batch: Batch, held: Container[Request | None]) -> dict[Request, C
 
 def prompts(requests: Sequence[Request], device: torch.device) -> tuple[Tensor, list[int]]:
     """The `[rows, columns]` ids, and the column of each row's first token."""
+    if any(request.media for request in requests):
+        raise UnsupportedError("only the fused and paged steps read images and sounds. Use model.generate.")
     ids = pad_sequence([torch.tensor(request.tokens, device="cpu") for request in requests], True, 0, "left")
     return ids.to(device), [ids.shape[1] - len(request.tokens) for request in requests]
 
