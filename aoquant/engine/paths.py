@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from aoquant.engine import causal, graphs
+from aoquant.engine import causal, families, graphs
 from aoquant.engine.batch import Runner
-from aoquant.engine.families import llama
 from aoquant.engine.fused import model as fused_model
 from aoquant.engine.fused.runner import FusedRunner
 from aoquant.engine.module.plain import PlainRunner
@@ -30,23 +29,28 @@ def _why_not_replaced(model: Any) -> str | None:
 
 def pages_hold_own_cache(model: Any) -> bool:
     """Whether a paged runner's `read_kv` gives all that transformers' own cache would hold."""
-    mixers = [layer.mixer for layer in llama.read(model).layers]
+    mixers = [layer.mixer for layer in families.read(model).layers]
     plain = [each for each in mixers if type(each) is Attention and each.kv_source is None]
     kinds = {(each.window, each.rope.interleaved) for each in plain}
     return len(plain) == len(mixers) and kinds == {(plain[0].window, False)}
 
 
+def _why_not_yet(model: Any) -> str | None:
+    known = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+    return None if model.config.model_type in known else f"it has no layers for {model.config.model_type}"
+
+
 def why_not_fused(model: Any) -> str | None:
     if not graphs.can_capture(model.device):
         return f"the model is on {model.device}, and the fused step needs a CUDA GPU"
-    return _why_not_replaced(model) or llama.why_not(model) or fused_model.why_not(model, llama.read(model))
+    return _why_not_replaced(model) or families.why_not(model) or fused_model.why_not(model, families.read(model))
 
 
 def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:
     """The fused runner or none. Neither keeps the model alive."""
     if reason := why_not_fused(model):
         return [], reason
-    runner = FusedRunner(llama.read(model), limits.max_num_seqs, limits.max_batch_tokens)
+    runner = FusedRunner(families.read(model), limits.max_num_seqs, limits.max_batch_tokens)
     return [runner], f"the model is a {model.config.model_type} on {model.device}"
 
 
@@ -68,6 +72,6 @@ def every(model: Any, limits: Limits, compile: bool | None) -> tuple[list[Runner
         return [*fused, *general], why if fused else f"the fused step cannot run ({why}); {reason}"
     if model.device.type != "cpu":
         return general, reason
-    if unknown := llama.why_not(model):
+    if unknown := families.why_not(model) or _why_not_yet(model):
         return general, f"the paged step cannot run ({unknown}); {reason}"
-    return [TorchRunner(llama.read(model)), *general], f"the model is a {model.config.model_type} on cpu"
+    return [TorchRunner(families.read(model)), *general], f"the model is a {model.config.model_type} on cpu"

@@ -3,16 +3,20 @@
     x ─▶ norm ─▶ mixer ─▶ (norm) ─▶ + x ─▶ norm ─▶ MLP or MoE ─▶ (norm) ─▶ + x ─▶ (per-layer input) ─▶ (scalar)
 
 The mixer is attention, latent attention or the gated delta rule. A spec names the model's own modules and weights. It
-copies nothing, and does not keep the whole model alive.
+does not keep the whole model alive, and copies only the norms' weights that are not in the model's dtype. A router's
+weight and biases, `a_log` and `dt_bias` may be in float32.
 """
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from aoquant.engine.batch import Needs
+from aoquant.engine.pages import PAGE_SIZE
 from aoquant.kernels.cuda.norm.activation import Activation
 from aoquant.kernels.cuda.norm.rms_norm import Norm
 
@@ -25,11 +29,21 @@ class Rope(NamedTuple):
     layer_type: str | None = None  # what the module is told, if its frequencies depend on the kind of layer
     interleaved: bool = False  # value 2i turns with value 2i + 1 instead
     query_growth: tuple[float, int] | None = None  # (beta, n): queries are scaled by 1 + beta * ln(1 + position // n)
+    long_from: int = 0  # a sequence of more tokens than this turns at other frequencies; 0 if none does
+    axes: int = 1  # of a position, such as the time, row and column of an image's patch
 
-    def cos_sin(self, positions: Tensor, like: Tensor) -> Tensor:
-        """The model's own cosines and sines for `[tokens]` positions, as `[tokens, dim / 2, 2]`."""
-        cos, sin = self.module(like, positions[None], *filter(None, [self.layer_type]))
-        return torch.stack([cos[0], sin[0]], 2)[:, : self.dim // 2].contiguous()
+    def cos_sin(self, positions: Tensor, like: Tensor, long: bool = False) -> Tensor:
+        """The model's own cosines and sines for `[tokens]` or `[axes, tokens]` positions, as `[tokens, dim / 2, 2]`.
+
+        With `long` they are a long sequence's. Without, the rows of positions from `long_from` on are of no use.
+        """
+        module, count, positions = self.module, positions.shape[-1], positions.expand(self.axes, -1)
+        if self.long_from:  # the module goes by the largest position, and keeps the frequencies that it chose
+            module = copy.deepcopy(module)
+            beyond = positions.new_full((self.axes, 1), self.long_from)
+            positions = torch.cat([positions, beyond], 1) if long else positions.clamp(max=self.long_from - 1)
+        cos, sin = module(like, positions[:, None] if self.axes > 1 else positions, *filter(None, [self.layer_type]))
+        return torch.stack([cos[0], sin[0]], 2)[:count, : self.dim // 2].contiguous()
 
 
 class Attention(NamedTuple):
@@ -110,6 +124,12 @@ class GatedDelta(NamedTuple):
     value_dim: int
     grouped: bool = False
 
+    @property
+    def state_bytes(self) -> int:
+        """For each sequence: the float32 state, and the convolution's earlier inputs."""
+        channels, _, width = self.conv.shape
+        return self.num_value_heads * self.key_dim * self.value_dim * 4 + channels * (width - 1) * self.conv.itemsize
+
 
 class Mlp(NamedTuple):
     """`down(activation(gate(x), up(x)))`"""
@@ -168,7 +188,10 @@ class LayerSpec(NamedTuple):
 
 
 class PerLayerTable(NamedTuple):
-    """`(norm(projection(embedding) * projection_scale) + table(ids)) * scale`, cut into one part for each layer."""
+    """`(norm(projection(embedding) * projection_scale) + table(ids)) * scale`, cut into parts as wide as the norm.
+
+    Layer i takes part i. There may be more parts than layers.
+    """
 
     table: nn.Module
     projection: nn.Linear
@@ -187,6 +210,7 @@ class ModelSpec(NamedTuple):
     per_layer_table: PerLayerTable | None = None
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # logits become logit_cap * tanh(logit / logit_cap)
+    id_aliases: tuple[tuple[int, int], ...] = ()  # (id, other): the tables read the other's row for this id
 
     @property
     def like(self) -> Tensor:
@@ -207,6 +231,26 @@ class ModelSpec(NamedTuple):
         return any(isinstance(layer.mixer, GatedDelta) for layer in self.layers)
 
     @property
+    def paged_mixers(self) -> list[Attention | LatentAttention]:
+        return [layer.mixer for layer in self.layers if not isinstance(layer.mixer, GatedDelta)]
+
+    @property
     def kv_bytes_per_token(self) -> int:
-        values = sum(layer.mixer.cached_values for layer in self.layers if not isinstance(layer.mixer, GatedDelta))
-        return values * self.dtype.itemsize
+        return sum(mixer.cached_values for mixer in self.paged_mixers) * self.dtype.itemsize
+
+    @property
+    def page_bytes(self) -> int:
+        """Of one of `Request.pages`, in the model's dtype. `needs` counts in these."""
+        mixers = [mixer for mixer in self.paged_mixers if not mixer.window] or self.paged_mixers
+        return sum(mixer.cached_values for mixer in mixers) * self.dtype.itemsize * PAGE_SIZE
+
+    @property
+    def needs(self) -> Needs:
+        windows, page = [mixer.window for mixer in self.paged_mixers], self.page_bytes
+        slot = sum(layer.mixer.state_bytes for layer in self.layers if isinstance(layer.mixer, GatedDelta))
+        return Needs(
+            slot_cost=slot / page,
+            window=0 if all(windows) else max(windows),
+            window_cost=(self.kv_bytes_per_token * PAGE_SIZE - page) / page,
+            long_from=max(mixer.rope.long_from for mixer in self.paged_mixers),
+        )

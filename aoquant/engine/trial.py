@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aoquant.engine import families
 from aoquant.engine.batch import Batch, Chunk
-from aoquant.engine.families import llama
 from aoquant.engine.request import Request
 from aoquant.engine.spec import ModelSpec
 
@@ -25,8 +25,8 @@ _TOLERANCE = 0.15  # of the logits' spread, for the median token; rounding costs
 
 def run(model: Any, forward_of: Callable[[ModelSpec], Forward]) -> tuple[Tensor, Tensor]:
     """The logits of a short prompt and of a few decode steps through the first layers: the runner's and the model's."""
-    model = llama.shallow(model)
-    spec = llama.read(model)
+    model = families.shallow(model)
+    spec = families.read(model)
     ids = torch.randint(len(spec.embed.weight), (1, _TOKENS), generator=torch.Generator().manual_seed(0), device="cpu")
     expected = model(input_ids=ids.to(spec.device), use_cache=False, return_dict=True).logits[0, _PROMPT - 1 :]
     request, forward = Request(ids[0].tolist(), 1), forward_of(spec)

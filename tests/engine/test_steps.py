@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant
-from aoquant.engine import causal
+from aoquant.engine import causal, families
 from aoquant.engine.causal import StaticCacheForward
-from aoquant.engine.families import llama
 from tests.engine.batches import assert_as_transformers, lively, padded
 from tests.tiny_models import FAMILIES, tokens
 
@@ -27,7 +26,7 @@ def windowed(family):
 
 @pytest.mark.parametrize("family", [*STATIC, "jetmoe", "dbrx", "mamba", "mamba2"])
 def test_the_plain_step(family, monkeypatch):
-    monkeypatch.setattr(llama, "why_not", lambda model: "the general path is under test")
+    monkeypatch.setattr(families, "why_not", lambda model: "the general path is under test")
     model = windowed(family)
     decoder = Decoder(model)
     assert_as_transformers(decoder, model, count=5)

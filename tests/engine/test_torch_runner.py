@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from aoquant import apply_quant
+from aoquant.engine import families
 from aoquant.engine.engine import Engine
-from aoquant.engine.families import llama
 from aoquant.engine.request import Request
 from aoquant.engine.torch_runner import TorchRunner
 from tests.engine.batches import lively, padded
@@ -26,12 +26,12 @@ def alone(model, request):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_logits_match_at_each_of_64_steps(family):
     model = build(family, "cpu", None, torch.float32)
-    assert errors(model, padded(), 64, runner=TorchRunner(llama.read(model)), budget=5).max() < 1e-5
+    assert errors(model, padded(), 64, runner=TorchRunner(families.read(model)), budget=5).max() < 1e-5
 
 
 def test_the_check_fails_on_a_wrong_window():
     model = build("mistral", "cpu", None, torch.float32)
-    runner = TorchRunner(llama.read(model))
+    runner = TorchRunner(families.read(model))
     model.config.sliding_window += 1
     assert errors(model, padded(), 8, runner=runner)[:, -1].min() > 0.01
 

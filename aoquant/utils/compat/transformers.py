@@ -36,6 +36,11 @@ def is_silu(activation: Any) -> bool:
     return activation is nn.functional.silu or type(activation) is nn.SiLU or type(activation) is theirs
 
 
+def is_gelu_tanh(activation: Any) -> bool:
+    theirs = getattr(sys.modules.get("transformers.activations"), "GELUTanh", None)
+    return type(activation) is theirs or (type(activation) is nn.GELU and activation.approximate == "tanh")
+
+
 def has_default_gate(experts: Any) -> bool:
     default = getattr(sys.modules.get("transformers.integrations.moe"), "_default_apply_gate", None)
     return APPLY_GATE not in experts.__dict__ and type(experts)._apply_gate is default

@@ -3,7 +3,7 @@
 import torch
 
 from aoquant import apply_quant
-from aoquant.engine.families import llama
+from aoquant.engine import families
 from aoquant.engine.fused.runner import FusedRunner
 from aoquant.engine.pages import PagePool
 from aoquant.engine.request import Request
@@ -58,7 +58,7 @@ def errors(model, inputs, steps, shift=0, runner=None, budget=32):
     wanted = model(ids, attention_mask=mask, position_ids=positions).logits[:, length - 1 :].float()
 
     if runner is None:
-        runner = FusedRunner(llama.read(model), rows, budget)
+        runner = FusedRunner(families.read(model), rows, budget)
         runner._build()
     scheduler, lengths = Scheduler(PagePool(10**6), rows, budget), inputs["attention_mask"].sum(1).tolist()
     requests = [

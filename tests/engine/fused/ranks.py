@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aoquant import shard
-from aoquant.engine.families import llama
+from aoquant.engine import families
 from aoquant.engine.fused.model import why_not
 from tests.engine.batches import padded
 from tests.engine.fused.models import build, errors
@@ -16,5 +16,5 @@ def split_models_match(group, device):
         emulate(pytest.MonkeyPatch())
     for family, ep_size in ("llama", 1), ("qwen2_moe", 2):
         model = shard(build(family, torch.device(device)), group, ep_size=ep_size)
-        assert llama.why_not(model) is None and why_not(model, llama.read(model)) is None
+        assert families.why_not(model) is None and why_not(model, families.read(model)) is None
         assert errors(model, padded(device=device), 3).max() < 0.01
