@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -10,6 +11,9 @@ from aoquant.engine.request import Media, Request
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+MAX_DRAFTS = 7  # in one chunk
+MAX_VERIFIED = 64  # tokens in a step that has drafts
 
 
 @dataclass(slots=True)
@@ -26,6 +30,7 @@ class Chunk:
     read_slot: int | None = None
     write_slots: tuple[int, ...] = ()
     num_logits: int = 1  # if it wants logits, for how many of its last tokens
+    drafts: Sequence[int] = ()  # its last tokens, if they are guesses that follow the request's own
 
     @property
     def end(self) -> int:
@@ -37,6 +42,7 @@ class Chunk:
         if self.source is not None:
             return [0]
         ids = self.request.tokens[self.start : self.end]
+        ids += self.drafts
         if media := self.request.media:
             for place in media.places[self._places(media)]:
                 ids[place - self.start] = media.stand_in
@@ -86,7 +92,7 @@ class Batch:
     """Chunks with no padding and no shared position. Those with a `source` come first."""
 
     chunks: list[Chunk]
-    decoding: bool  # every chunk is one token, of a request that was running before, and past any media
+    decoding: bool  # every chunk is one token and perhaps drafts, of a request that was running before, past any media
     num_pages: int = 0  # every page's number is below this
     num_slots: int = 0  # and every slot's of recurrent state
     num_window_pages: int = 0  # and every page's of the windowed layers

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from aoquant.engine import paths
-from aoquant.engine.batch import Batch, Runner
+from aoquant.engine.batch import Batch, Needs, Runner, needs_of
 from aoquant.engine.pages import PagePool, pages_for
 from aoquant.engine.request import Request
 from aoquant.engine.sampler import Sampled, Sampler
@@ -109,10 +109,10 @@ class Engine:
             if not checked and self.is_stale():
                 self._plan()
             self._prepare()
-            if pool := self.scheduler.pool:
+            if allocator := self.scheduler.allocator:
                 if self._retain and not self._snapshot.same_values():
-                    pool.forget_prefixes()
-                self._fit(pool)
+                    allocator.forget_prefixes()
+                self._fit(allocator.pages)
             try:
                 yield
             finally:
@@ -120,11 +120,21 @@ class Engine:
 
     def warm_up(self) -> None:
         """Do now all that a later step would wait for, and on a GPU take the memory for the retained pages."""
-        pool = self.scheduler.pool
-        self.runner.warm_up(min(pool.retain, pool.capacity) if pool else 0)
+        if allocator := self.scheduler.allocator:
+            allocator.reserved = allocator.retained(allocator.pages)
+        self.runner.warm_up(allocator.reserved if allocator else 0)
+
+    def trim(self) -> None:
+        """Free what the cache holds beyond its retained prefixes. No request may be running."""
+        allocator = self.scheduler.allocator
+        if allocator and any(pool.size > pool.retain for pool in allocator.pools):
+            self._shrink()
 
     def add(self, request: Request) -> None:
         """Queue a request, whose ids and length the caller has checked."""
+        spans, most = request.media.spans if request.media else (), self.scheduler.max_batch_tokens
+        if (longest := max(map(len, spans), default=0)) > most:
+            raise ValueError(f"an image's {longest} tokens must be read in one step, which holds {most}. Shrink it.")
         sampling = request.sampling
         if sampling and sampling.temperature and sampling.seed is None:
             request.sampling = replace(sampling, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
@@ -138,7 +148,7 @@ class Engine:
         last, self._queued = self._queued, None
         with self._or_next_runner():
             sources = {request: row for row, request in enumerate(last.requests)} if last else {}
-            if batch := self.scheduler.schedule(sources):
+            if batch := self._schedule(sources):
                 logits = self.runner.forward(batch, last.sampled.tokens if last else None)
                 if requests := batch.sampled:
                     self._queued = _Queued(requests, self._sampler(logits, requests))
@@ -169,8 +179,15 @@ class Engine:
                 parts.append(logits.clone())
         return torch.cat(parts)[[rows[request] for request in requests]]
 
+    def _schedule(self, sources: dict[Request, int]) -> Batch | None:
+        batch, allocator = self.scheduler.schedule(sources), self.scheduler.allocator
+        if allocator and allocator.was_emptied:
+            self._shrink_runner((0, 0, 0))
+            allocator.was_emptied = False
+        return batch
+
     def _schedule_all(self) -> Batch | None:
-        batch = self.scheduler.schedule({})
+        batch = self._schedule({})
         if self.scheduler.refused:
             raise out_of_memory(self.scheduler.refused[0])
         if not batch:
@@ -242,7 +259,14 @@ class Engine:
         paged = bool(self._runners) and self.runner.paged
         pool = PagePool(0, self._retain) if paged else None
         budget = self.limits.max_batch_tokens if paged else self._max_padded_tokens
-        self.scheduler = Scheduler(pool, self.limits.max_num_seqs, budget, repeatable=self._repeatable)
+        self.scheduler = Scheduler(
+            pool,
+            self.limits.max_num_seqs,
+            budget,
+            needs=needs_of(self.runner) if paged else Needs(),
+            kept_sequences=-(-self._retain // pages_for(self.limits.max_length)),
+            repeatable=self._repeatable,
+        )
         self._sampler, self._prepared = Sampler(), False
 
     def _fit(self, pool: PagePool) -> None:
@@ -254,14 +278,25 @@ class Engine:
         for request in (*scheduler.running, *scheduler.waiting):
             self.cancel(request)
         scheduler.refused = []
-        if pool := scheduler.pool:
-            pool.shrink()
+        if scheduler.allocator:
+            scheduler.allocator.reserved = 0
         else:
             self._snapshot.accept_settings()
         if last:
             last.sampled.tolist()  # the next call may come on another CUDA stream
         if self._runners:
-            self.runner.shrink(pool.size if pool else 0)
+            self._shrink()
+
+    def _shrink(self) -> None:
+        if not (allocator := self.scheduler.allocator):
+            return self._shrink_runner((0, 0, 0))
+        allocator.shrink()
+        pages, window_pages, slots = allocator.sizes
+        self._shrink_runner((max(pages, allocator.reserved), window_pages, slots))
+
+    def _shrink_runner(self, sizes: tuple[int, int, int]) -> None:
+        needs = needs_of(self.runner)
+        self.runner.shrink(*(sizes if needs.window or needs.slot_cost else sizes[:1]))
 
 
 def out_of_memory(request: Request) -> torch.OutOfMemoryError:

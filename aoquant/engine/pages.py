@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from aoquant.engine.request import Request
 from aoquant.kernels.cuda.attention.attention import PAGE_SIZE
 
 
@@ -15,20 +12,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def digests_of(request: Request, count: int) -> list[bytes]:
-    """The names of the request's first `count` pages. Each depends on all the tokens up to the page's end."""
-    digests = request.digests
-    for index in range(len(digests), count):
-        tokens = array("q", request.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]).tobytes()
-        digests.append(hashlib.blake2b((digests[-1] if digests else b"") + tokens, digest_size=16).digest())
-    return digests[:count]
-
-
 class PagePool:
-    """Numbers of pages, from 0 up, so that memory is needed only for the first `size`.
+    """Numbers of pages, or of slots of recurrent state, from 0 up, so that memory is needed only for the first `size`.
 
     A page that nobody uses keeps its prefix until it is needed, the least recently used first. Only the first `retain`
-    pages are worth making for that; beyond them the pool grows when every page is in use, up to `capacity`.
+    pages are worth making for that. `capacity` is for the `Allocator`, which decides when the pool grows.
     """
 
     def __init__(self, capacity: int, retain: int = 0) -> None:
@@ -48,36 +36,41 @@ class PagePool:
         return len(self._users)
 
     @property
-    def used(self) -> int:
-        return self.size - len(self._free) - len(self._idle)
+    def unused(self) -> int:
+        return len(self._free) + len(self._idle)
 
     @property
-    def available(self) -> int:
-        return max(self.capacity, self.size) - self.used
+    def used(self) -> int:
+        return self.size - self.unused
 
-    def take(self) -> int:
-        """A page to write, which there must be."""
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._page_of
+
+    def is_published(self, page: int) -> bool:
+        return page in self._digest_of
+
+    def is_shared(self, page: int) -> bool:
+        return self._users[page] > 1
+
+    def take(self, may_evict: bool) -> int:
+        """A page to write: a free one, or else one that holds a prefix, or else a new one."""
         if self._free:
             page = self._free.pop()
-        elif self._idle and self.size >= min(self.retain, self.capacity):
+        elif self._idle and may_evict:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._digest_of.pop(page)]
         else:
-            assert self.size < self.capacity
             page = self.size
             self._users.append(0)
         self._users[page] = 1
         return page
 
     def share(self, digests: Iterable[bytes]) -> list[int]:
-        """Use the pages of the longest prefix that is held."""
-        pages = []
-        for digest in digests:
-            if (page := self._page_of.get(digest)) is None:
-                break
+        """Use the pages with these names, which the pool must hold."""
+        pages = [self._page_of[digest] for digest in digests]
+        for page in pages:
             self._users[page] += 1
             self._idle.pop(page, None)
-            pages.append(page)
         return pages
 
     def publish(self, page: int, digest: bytes) -> None:
@@ -85,14 +78,22 @@ class PagePool:
         if digest not in self._page_of:
             self._page_of[digest], self._digest_of[page] = page, digest
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], evict_first: bool = False) -> None:
         for page in reversed(pages):  # so that a prefix loses its end first
             self._users[page] -= 1
             if self._users[page]:
                 continue
             if page in self._digest_of:
                 self._idle[page] = None
+                self._idle.move_to_end(page, last=not evict_first)
             else:
+                self._free.append(page)
+
+    def forget(self, digest: bytes) -> None:
+        if (page := self._page_of.pop(digest, None)) is not None:
+            del self._digest_of[page]
+            if page in self._idle:
+                del self._idle[page]
                 self._free.append(page)
 
     def forget_prefixes(self) -> None:

@@ -64,6 +64,9 @@ class Request:
     long_rope: bool = field(default=False, init=False)  # all its tokens turn at the frequencies for long sequences
     digests: list[bytes] = field(default_factory=list, init=False)  # of each whole page of `tokens`, with all before it
     published: int = field(default=0, init=False)  # pages that the prefix cache has been told of
+    slot: int | None = field(default=None, init=False)  # of its recurrent state after `computed` tokens
+    checkpoints: list[int] = field(default_factory=list, init=False)  # where a later request may well part from it
+    latest_state: bytes = field(default=b"", init=False)  # the name of the one that it last saved elsewhere
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -76,3 +79,12 @@ class Request:
     @property
     def new_tokens(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    def cut_before(self, position: int) -> int:
+        """The last position up to this one at which a chunk may end, which is not within a span of the media."""
+        spans = self.media.spans if self.media else ()
+        return next((span.start for span in spans if span.start < position < span.stop), position)
+
+    def forget_progress(self) -> None:
+        self.computed = self.published = 0
+        self.pages, self.window_pages, self.slot = [], [], None

@@ -172,9 +172,7 @@ class Generation(Worker[Answer]):
         self._answers = {}
 
     def _trim(self) -> None:
-        if (pool := self.engine.scheduler.pool) and pool.size > pool.retain:
-            pool.shrink()
-            self.engine.runner.shrink(pool.size)
+        self.engine.trim()
 
     def _probe(self) -> None:
         self.engine.add(Request([0], min(2, self.max_length - 1)))

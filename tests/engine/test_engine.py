@@ -3,9 +3,9 @@ import torch
 
 from aoquant import Decoder, apply_quant, dequantize
 from aoquant.engine import graphs, paths
+from aoquant.engine.allocator import Allocator
 from aoquant.engine.causal import OwnCacheForward, StaticCacheForward
 from aoquant.engine.pages import PagePool
-from aoquant.engine.scheduler import Scheduler
 from aoquant.engine.torch_runner import TorchRunner
 from tests.engine.batches import assert_as_transformers, lively, padded
 
@@ -153,7 +153,7 @@ def test_a_runner_that_was_half_prepared_is_not_used_again(error, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(PagePool, "take"), (PagePool, "release"), (Scheduler, "_give_pages"), (Scheduler, "_publish"), (paths, "every")],
+    [(PagePool, "take"), (PagePool, "release"), (Allocator, "admit"), (Allocator, "publish"), (paths, "every")],
 )
 def test_ctrl_c_within_the_bookkeeping_does_not_break_the_next_call(owner, name, monkeypatch):
     model, original = lively("llama"), getattr(owner, name)
