@@ -9,7 +9,7 @@ import torch
 
 from aoquant.core.scheme import Scheme
 from aoquant.kernels import cuda
-from aoquant.kernels.cuda.attention import attention
+from aoquant.kernels.cuda.attention import attention, latent
 from aoquant.kernels.cuda.gemm import auxiliary, plan
 from aoquant.kernels.cuda.moe import route
 from aoquant.kernels.cuda.norm import silu_and_mul
@@ -52,6 +52,8 @@ def test_every_source_compiles(gpu):
     heads = attention.Heads(32, 4, 128, 0.1, window=4096, eps=1e-6)
     others = [make(GPUS[gpu], True, heads, 1) for make in (attention.decode_launch, attention.rope_launch)]
     others += [attention.prefill_launch(GPUS[gpu], True, heads, tokens, 1) for tokens in (16, 2048)]
+    glm = latent.LatentHeads(2048, 20, 512, 192, 64, 256, 0.1, 1e-5, interleaved=True)
+    others += [*latent.launches(GPUS[gpu], True, glm, 1, 0), latent.launches(GPUS[gpu], True, glm, 2048, 130)[1]]
     others += [sample.launch(GPUS[gpu], dtype, 1, 128256) for dtype in sample.DTYPES]
     norm = NormProblem(0, True, 1, 2048, 1e-6, 2, True)
     others += [norm.launch(GPUS[gpu]), route.launch(GPUS[gpu], norm, 60, 4, False, True, 4)]
