@@ -14,6 +14,7 @@ from aoquant.kernels.cuda.gemm import auxiliary, plan
 from aoquant.kernels.cuda.moe import route
 from aoquant.kernels.cuda.norm import silu_and_mul
 from aoquant.kernels.cuda.norm.rms_norm import NormProblem
+from aoquant.kernels.cuda.recurrent import delta
 from aoquant.kernels.cuda.runtime import compiler
 from aoquant.kernels.cuda.sampling import sample
 from tests.kernels.cuda.cases import ACT_ORDER, GPUS, KINDS, Kind, launches, own, problem
@@ -58,6 +59,9 @@ def test_every_source_compiles(gpu):
     norm = NormProblem(0, True, 1, 2048, 1e-6, 2, True)
     others += [norm.launch(GPUS[gpu]), route.launch(GPUS[gpu], norm, 60, 4, False, True, 4)]
     others.append(silu_and_mul.launch(GPUS[gpu], True, 1, 2048))
+    recurrent = delta.Heads(16, 32, 128, 128)
+    others += delta.prefill_launches(GPUS[gpu], True, recurrent, 2048, 8)
+    others.append(delta.decode_launch(GPUS[gpu], True, recurrent, delta.Decode(4, 4096, (1e-6, True), drafts=True)))
     assert compile_all(pairs, others) == {path.stem for path in Path(cuda.__file__).parent.rglob("*.cu")}
 
 

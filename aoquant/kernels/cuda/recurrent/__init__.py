@@ -1,0 +1,1 @@
+"""The gated delta rule: a recurrent mixer with a state of fixed size."""

@@ -1,0 +1,246 @@
+// The gated delta rule token by token. A block takes one value head of one run, and keeps its state in registers.
+//
+//   before pdl_wait   the state, the history, and all weights
+//   stage_inputs      a thread for each pair of channels: the convolution and SiLU ─▶ shared memory
+//   project_gates     b and a, as dot products with the residual stream
+//   ── barrier ──
+//   advance           for each token: S k, the update, its store to that token's slot, and S q
+//   ── barrier ──
+//   store_outputs     the gated norm
+//
+// The table and the slots are read before pdl_wait. So a launch without PDL, such as a step's embedding or the copy
+// of its inputs, must lie between this kernel and whatever wrote them.
+//
+// Config: MAX_TOKENS: of a run.  MIXED: a step with prompts, of which this kernel takes the runs of one token.
+// HIDDEN_SIZE: if not 0, inputs B and A are the gates' weights, which apply to the RMSNorm of args.residual that
+// args.input_norm, INPUT_EPS and PLUS_ONE describe.
+#include "delta.cuh"
+
+constexpr int NUM_WARPS = VALUE_DIM / 16, THREADS = NUM_WARPS * 32, MAX_TOKENS = Config::MAX_TOKENS;
+constexpr int PAIRS = KEY_DIM + VALUE_DIM, THREAD_PAIRS = (PAIRS + THREADS - 1) / THREADS;
+constexpr bool PROJECTS = Config::HIDDEN_SIZE > 0;
+constexpr int ROW_VECTORS = Config::HIDDEN_SIZE / 8;
+constexpr int THREAD_VECTORS = PROJECTS ? (ROW_VECTORS + THREADS - 1) / THREADS : 1;
+constexpr int BLOCKS_PER_SM = MAX_TOKENS == 1 || Config::HALF_SM ? 2 : 1;
+constexpr int ROWS_AT_ONCE = MAX_TOKENS == 1 ? 1 : THREAD_VECTORS * BLOCKS_PER_SM <= 3 ? 4 : 2;  // as registers allow
+static_assert(Config::HIDDEN_SIZE % 8 == 0 && MAX_TOKENS % ROWS_AT_ONCE == 0);
+
+struct Staged {
+  float2 pairs[PAIRS];             // q | k | v | silu(z)
+  float squares[2][KEY_DIM / 32];  // parts of those of q and of k
+  float4 gates[NUM_WARPS];         // parts of b, a and the residual's squares; or b and a, if they are given
+  float2 outputs[VALUE_DIM / 2];
+  float output_squares[NUM_WARPS];
+  HeadState* write;
+};
+
+struct Work { int head, first, count; };
+
+// What a thread needs of its pairs of channels before their inputs exist.
+struct Convolutions {
+  uint4 taps[THREAD_PAIRS], history[THREAD_PAIRS];
+
+  static INLINE int pair(int i) { return min(i * THREADS + (int)threadIdx.x, PAIRS - 1); }
+  INLINE Convolutions(const Args& args, int head, const HeadState* read) {
+    UNROLL for (int i = 0; i < THREAD_PAIRS; i++) {
+      const int own = min(pair(i), CONV_CHANNELS / 2 - 1);
+      taps[i] = Channel(args, head, 2 * own).taps(args);
+      history[i] = load_history(pair(i) == own ? read : nullptr, own);
+    }
+  }
+};
+
+struct Inputs {
+  u32 pairs[THREAD_PAIRS][MAX_TOKENS];
+
+  INLINE Inputs(const Args& args, const Work& work) {
+    UNROLL for (int i = 0; i < THREAD_PAIRS; i++) {
+      const Channel channel(args, work.head, 2 * Convolutions::pair(i));
+      UNROLL for (int token = 0; token < MAX_TOKENS; token++) {
+        pairs[i][token] = token < work.count ? channel.load<u32>(work.first + token) : 0;
+      }
+    }
+  }
+};
+
+INLINE void stage_inputs(const Work& work, const Convolutions& convolutions, const Inputs& inputs, Staged* staged) {
+  UNROLL for (int i = 0; i < THREAD_PAIRS; i++) {
+    const int pair = i * THREADS + threadIdx.x;
+    uint4 history = convolutions.history[i];
+    UNROLL for (int token = 0; token < MAX_TOKENS; token++) {
+      if (token >= work.count) break;
+      const u32 x = inputs.pairs[i][token];
+      float2 value;
+      if (pair < CONV_CHANNELS / 2) {
+        value = convolve(convolutions.taps[i], history.x, history.y, history.z, x);
+        history = {history.y, history.z, x, 0};
+        if (HeadState* const write = staged[token].write) write->history[pair] = history;
+      } else {
+        value = {silu(low(x)), silu(high(x))};
+      }
+      if (pair < PAIRS) staged[token].pairs[pair] = value;
+      const float squares = warp_sum<16>(value.x * value.x + value.y * value.y);
+      if (pair < KEY_DIM && pair % 16 == 0) (&staged[token].squares[0][0])[pair / 16] = squares;
+    }
+  }
+}
+
+// The products of the norm's weight with those of b and a. Each thread reads back only what it wrote.
+INLINE void fold_gate_weights(const Args& args, int head, float4* folded) {
+  UNROLL for (int i = 0; i < THREAD_VECTORS; i++) {
+    const int vector = i * THREADS + threadIdx.x;
+    if (vector >= ROW_VECTORS) break;
+    auto row_of = [&](Part part) {
+      return (const uint4*)(args.inputs[part] + head / GROUP * args.head_strides[part]) + head % GROUP * ROW_VECTORS;
+    };
+    const uint4 norm = args.input_norm[vector], b = row_of(B)[vector], a = row_of(A)[vector];
+    UNROLL for (int w = 0; w < 4; w++) {
+      const float even = low(word_of(norm, w)) + Config::PLUS_ONE, odd = high(word_of(norm, w)) + Config::PLUS_ONE;
+      const u32 of_b = word_of(b, w), of_a = word_of(a, w);
+      folded[w * ROW_VECTORS + vector] = {even * low(of_b), odd * high(of_b), even * low(of_a), odd * high(of_a)};
+    }
+  }
+}
+
+INLINE void project_gates(const Args& args, const Work& work, const float4* folded, Staged* staged) {
+  for (int first = 0; first < work.count; first += ROWS_AT_ONCE) {
+    uint4 x[ROWS_AT_ONCE][THREAD_VECTORS];
+    UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
+      const uint4* const row = args.residual + (i64)(work.first + min(first + r, work.count - 1)) * ROW_VECTORS;
+      UNROLL for (int i = 0; i < THREAD_VECTORS; i++) {
+        const int vector = i * THREADS + threadIdx.x;
+        x[r][i] = vector < ROW_VECTORS ? __ldcg(row + vector) : uint4{};
+      }
+    }
+    float4 sums[ROWS_AT_ONCE] = {};
+    UNROLL for (int i = 0; i < THREAD_VECTORS; i++) {
+      const int vector = i * THREADS + threadIdx.x;
+      UNROLL for (int w = 0; w < 4; w++) {
+        const float4 weights = vector < ROW_VECTORS ? folded[w * ROW_VECTORS + vector] : float4{};
+        UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
+          const u32 pair = word_of(x[r][i], w);
+          sums[r].x += low(pair) * weights.x + high(pair) * weights.y;
+          sums[r].y += low(pair) * weights.z + high(pair) * weights.w;
+          sums[r].z += dot(pair, pair);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
+      const float4 total = {warp_sum(sums[r].x), warp_sum(sums[r].y), warp_sum(sums[r].z), 0};
+      if (threadIdx.x % 32 == 0) staged[first + r].gates[threadIdx.x / 32] = total;
+    }
+  }
+}
+
+INLINE void copy_gates(const Args& args, const Work& work, Staged* staged) {
+  if (threadIdx.x >= work.count) return;
+  const int row = work.first + threadIdx.x;
+  staged[threadIdx.x].gates[0] = {load_gate(args, B, work.head, row), load_gate(args, A, work.head, row), 0, 0};
+}
+
+INLINE float2 gates_of(const Staged& token) {  // b and a
+  float4 total = token.gates[0];
+  UNROLL for (int warp = 1; warp < (PROJECTS ? NUM_WARPS : 1); warp++) {
+    const float4 part = token.gates[warp];
+    total = {total.x + part.x, total.y + part.y, total.z + part.z, 0};
+  }
+  const float scale = !PROJECTS ? 1 : rms_scale(total.z, Config::HIDDEN_SIZE, Config::INPUT_EPS);
+  return {total.x * scale, total.y * scale};
+}
+
+INLINE float l2_scale(const Staged& token, Part part) {
+  float squares = L2_EPS;
+  UNROLL for (int i = 0; i < KEY_DIM / 32; i++) squares += token.squares[part][i];
+  return rsqrtf(squares);
+}
+
+// The products of the lane's two rows of the state with q or k, as they are before their norm.
+INLINE float2 multiply(const StateRows& state, const Staged& token, Part part) {
+  float sums[4] = {};
+  UNROLL for (int n = 0; n < STATE_TILES; n++) {
+    const float2 x = token.pairs[part * KEY_DIM / 2 + 4 * n + threadIdx.x % 4];
+    UNROLL for (int i = 0; i < 4; i++) sums[i] += state.tiles[n][i] * (i % 2 ? x.y : x.x);
+  }
+  return {warp_sum<4>(sums[0] + sums[1]), warp_sum<4>(sums[2] + sums[3])};
+}
+
+INLINE void advance(StateRows& state, const Decay& decay_of, Staged& token) {
+  const int warp = threadIdx.x / 32, row = warp * 16 + threadIdx.x % 32 / 4;
+  const float2 gates = gates_of(token), recalled = multiply(state, token, K);
+  const float decay = fast_exp2(decay_of.log2_of(gates.y)), k_scale = l2_scale(token, K);
+  const float* const v = (const float*)(token.pairs + KEY_DIM);
+  const float step = sigmoid(gates.x) * k_scale;
+  const float deltas[2] = {(v[row] - decay * k_scale * recalled.x) * step,
+                           (v[row + 8] - decay * k_scale * recalled.y) * step};
+  HeadState* const write = token.write;
+  UNROLL for (int n = 0; n < STATE_TILES; n++) {
+    const float2 k = token.pairs[KEY_DIM / 2 + 4 * n + threadIdx.x % 4];
+    UNROLL for (int i = 0; i < 4; i++) {
+      state.tiles[n][i] = decay * state.tiles[n][i] + deltas[i / 2] * (i % 2 ? k.y : k.x);
+    }
+    if (MAX_TOKENS == 1 || write) state.store(write, warp, n);
+  }
+  const float q_scale = l2_scale(token, Q) * rsqrtf(KEY_DIM);
+  const float2 read = multiply(state, token, Q), output = {read.x * q_scale, read.y * q_scale};
+  const float squares = warp_sum<32, 4>(output.x * output.x + output.y * output.y);
+  if (threadIdx.x % 4 < 2) ((float*)token.outputs)[row + threadIdx.x % 2 * 8] = threadIdx.x % 2 ? output.y : output.x;
+  if (threadIdx.x % 32 == 0) token.output_squares[warp] = squares;
+}
+
+INLINE u32* output_pairs(const Args& args, int head, i64 row) {
+  return (u32*)(args.y + row * Y_WIDTH + head * VALUE_DIM);
+}
+
+INLINE void store_outputs(const Args& args, const Work& work, float2 weights, const Staged* staged) {
+  const int pair = threadIdx.x % (VALUE_DIM / 2);
+  for (int token = threadIdx.x / (VALUE_DIM / 2); token < work.count; token += THREADS / (VALUE_DIM / 2)) {
+    float squares = 0;
+    UNROLL for (int warp = 0; warp < NUM_WARPS; warp++) squares += staged[token].output_squares[warp];
+    const float scale = rms_scale(squares, VALUE_DIM);
+    const float2 output = staged[token].outputs[pair], gate = staged[token].pairs[CONV_CHANNELS / 2 + pair];
+    output_pairs(args, work.head, work.first + token)[pair] =
+        pair_of(output.x * scale * weights.x * gate.x, output.y * scale * weights.y * gate.y);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+aoquant_delta_decode(const __grid_constant__ Args args) {
+  extern __shared__ float4 folded[];
+  __shared__ Staged staged[MAX_TOKENS];
+  pdl_launch_dependents();
+  const int index = blockIdx.x / NUM_HEADS, head = blockIdx.x % NUM_HEADS;
+  if (index >= args.num_runs) return hold_half_sm();
+  const Run run = args.runs[index];
+  if (Config::MIXED ? run.count != 1 : run.count < 0) {
+    if (blockIdx.x == 0) pdl_wait();  // or the next kernel, by waiting for this one, would wait for nothing
+    return hold_half_sm();
+  }
+  if (run.count == 0) {
+    pdl_wait();
+    if (threadIdx.x < VALUE_DIM / 2) output_pairs(args, head, index)[threadIdx.x] = 0;
+    return;
+  }
+  const Work work = {head, (int)run.first, MAX_TOKENS == 1 ? 1 : (int)run.count};
+  const HeadState* const read = head_state(args, run.read, head);
+  const Convolutions convolutions(args, head, read);
+  const int pair = threadIdx.x % (VALUE_DIM / 2);
+  const float2 norm_weights = {weight_at<Config::FLOAT_NORM>(args.norm, 2 * pair),
+                               weight_at<Config::FLOAT_NORM>(args.norm, 2 * pair + 1)};
+  StateRows state;
+  state.load(read, threadIdx.x / 32);
+  const Decay decay(args, head);
+  const int token = threadIdx.x;
+  if (token < work.count) staged[token].write = head_state(args, args.runs[index + token].write, head);
+  if (PROJECTS) fold_gate_weights(args, head, folded);
+  __syncthreads();
+
+  pdl_wait();
+  const Inputs inputs(args, work);
+  if (PROJECTS) project_gates(args, work, folded, staged);
+  else copy_gates(args, work, staged);
+  stage_inputs(work, convolutions, inputs, staged);
+  __syncthreads();
+  for (int i = 0; i < work.count; i++) advance(state, decay, staged[i]);
+  __syncthreads();
+  store_outputs(args, work, norm_weights, staged);
+}
