@@ -6,14 +6,15 @@ show that. Through many, one tipped router could change everything.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from aoquant.engine import families
-from aoquant.engine.batch import Batch, Chunk
+from aoquant.engine.batch import Batch, Chunk, Needs
 from aoquant.engine.request import Request
 from aoquant.engine.spec import ModelSpec
 
@@ -24,16 +25,23 @@ _TOLERANCE = 0.15  # of the logits' spread, for the median token; rounding costs
 
 
 def run(model: Any, forward_of: Callable[[ModelSpec], Forward]) -> tuple[Tensor, Tensor]:
-    """The logits of a short prompt and of a few decode steps through the first layers: the runner's and the model's."""
+    """The runner's logits and the model's, for a short prompt and a few decode steps through a layer of each kind."""
     model = families.shallow(model)
     spec = families.read(model)
     ids = torch.randint(len(spec.embed.weight), (1, _TOKENS), generator=torch.Generator().manual_seed(0), device="cpu")
-    expected = model(input_ids=ids.to(spec.device), use_cache=False, return_dict=True).logits[0, _PROMPT - 1 :]
-    request, forward = Request(ids[0].tolist(), 1), forward_of(spec)
-    request.pages = [0]
-    chunks = [Chunk(request, 0, _PROMPT, True), *(Chunk(request, at, 1, True) for at in range(_PROMPT, _TOKENS))]
-    found = [forward(Batch([chunk], chunk.start > 0, 1), None).clone() for chunk in chunks]
-    return torch.cat(found).float(), expected.float()
+    inputs = {"input_ids": ids.to(spec.device), "position_ids": torch.arange(_TOKENS, device=spec.device)[None]}
+    expected = model(**inputs, use_cache=False, return_dict=True).logits[0, _PROMPT - 1 :]
+    forward = forward_of(spec)
+    return torch.cat([forward(batch, None).clone() for batch in _batches(ids[0].tolist(), spec.needs)]).float(), expected.float()
+
+
+def _batches(ids: list[int], needs: Needs) -> Iterator[Batch]:
+    """The steps of one request, which has the first page of each kind and the first slot."""
+    request, slots, window_pages = Request(ids, 1), (0,) if needs.slot_cost else (), [0] if needs.window else []
+    request.pages, request.window_pages, request.long_rope = [0], window_pages, 0 < needs.long_from < len(ids)
+    for start, end in pairwise([0, *range(_PROMPT, len(ids) + 1)]):
+        chunk = Chunk(request, start, end - start, True, read_slot=0 if slots and start else None, write_slots=slots)
+        yield Batch([chunk], start > 0, num_pages=1, num_slots=len(slots), num_window_pages=len(window_pages))
 
 
 def check(found: Tensor, expected: Tensor) -> None:

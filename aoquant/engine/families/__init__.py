@@ -58,13 +58,15 @@ def shallow(model: Any) -> Any:
             kept.add(index)
     order = sorted(kept if len(kept) > 1 else range(min(2, len(layers))))
 
-    inner = _with_child(decoder, "layers", nn.ModuleList(decoder.layers[index] for index in order))
+    # A rotary module may keep notes of its last call, which would make the model seem changed.
+    rotary = copy.deepcopy(decoder.rotary_emb)
+    inner = _with_children(decoder, layers=nn.ModuleList(decoder.layers[index] for index in order), rotary_emb=rotary)
     if layer_types := getattr(decoder.config, "layer_types", None):
         inner.config = copy.copy(decoder.config)
         vars(inner.config)["layer_types"] = [layer_types[index] for index in order]
     if decoder is not model.model:
-        inner = _with_child(model.model, "language_model", inner)
-    return _with_child(model, "model", inner)
+        inner = _with_children(model.model, language_model=inner)
+    return _with_children(model, model=inner)
 
 
 def _kind(layer: LayerSpec) -> tuple[object, ...]:
@@ -73,9 +75,9 @@ def _kind(layer: LayerSpec) -> tuple[object, ...]:
     return type(mixer), type(layer.mlp), *sight
 
 
-def _with_child(module: nn.Module, name: str, child: nn.Module) -> Any:
+def _with_children(module: nn.Module, **children: nn.Module) -> Any:
     twin = copy.copy(module)
-    vars(twin)[MODULES] = own_modules(module) | {name: child}
+    vars(twin)[MODULES] = own_modules(module) | children
     return twin
 
 
