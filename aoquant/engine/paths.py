@@ -35,11 +35,6 @@ def pages_hold_own_cache(model: Any) -> bool:
     return len(plain) == len(mixers) and kinds == {(plain[0].window, False)}
 
 
-def _why_not_yet(model: Any) -> str | None:
-    known = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-    return None if model.config.model_type in known else f"it has no layers for {model.config.model_type}"
-
-
 def why_not_fused(model: Any) -> str | None:
     if not graphs.can_capture(model.device):
         return f"the model is on {model.device}, and the fused step needs a CUDA GPU"
@@ -72,6 +67,6 @@ def every(model: Any, limits: Limits, compile: bool | None) -> tuple[list[Runner
         return [*fused, *general], why if fused else f"the fused step cannot run ({why}); {reason}"
     if model.device.type != "cpu":
         return general, reason
-    if unknown := families.why_not(model) or _why_not_yet(model):
+    if unknown := families.why_not(model):
         return general, f"the paged step cannot run ({unknown}); {reason}"
     return [TorchRunner(families.read(model)), *general], f"the model is a {model.config.model_type} on cpu"

@@ -32,7 +32,9 @@ def run(model: Any, forward_of: Callable[[ModelSpec], Forward]) -> tuple[Tensor,
     inputs = {"input_ids": ids.to(spec.device), "position_ids": torch.arange(_TOKENS, device=spec.device)[None]}
     expected = model(**inputs, use_cache=False, return_dict=True).logits[0, _PROMPT - 1 :]
     forward = forward_of(spec)
-    return torch.cat([forward(batch, None).clone() for batch in _batches(ids[0].tolist(), spec.needs)]).float(), expected.float()
+    return torch.cat(
+        [forward(batch, None).clone() for batch in _batches(ids[0].tolist(), spec.needs)]
+    ).float(), expected.float()
 
 
 def _batches(ids: list[int], needs: Needs) -> Iterator[Batch]:

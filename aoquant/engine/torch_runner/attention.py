@@ -25,7 +25,9 @@ class AttentionMixer:
         self._heads = Heads(spec.rope, spec.head_dim, spec.num_heads, kv_heads, kv_heads)
         self._sizes = [spec.num_heads, 2 * kv_heads]
         norms = enumerate((spec.q_norm, spec.k_norm, spec.v_norm))
-        self._norms = [(at, norm, spec.head_dim if norm.weight is None else len(norm.weight)) for at, norm in norms if norm]
+        self._norms = [
+            (at, norm, spec.head_dim if norm.weight is None else len(norm.weight)) for at, norm in norms if norm
+        ]
         self._plain = spec.sinks is None and not spec.soft_cap
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:

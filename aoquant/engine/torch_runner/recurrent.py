@@ -58,7 +58,9 @@ class RecurrentMixer:
         b, a = widened(gates).T[:, :, None].chunk(2)
         log_decay = -widened(spec.a_log).exp().view(-1, 1, 1) * functional.softplus(a + spec.dt_bias.view(-1, 1, 1))
         beta = b.sigmoid()
-        outs = [out for chunk, rows in step.parts for out in self._run(chunk, qkv[rows], beta[:, rows], log_decay[:, rows])]
+        outs = [
+            out for chunk, rows in step.parts for out in self._run(chunk, qkv[rows], beta[:, rows], log_decay[:, rows])
+        ]
         mixed = torch.cat(outs, 1).transpose(0, 1).reshape(-1, spec.value_dim).to(x.dtype)
         return (rms_norm(mixed, spec.norm).view(z.shape) * functional.silu(widened(z))).to(x.dtype)
 
