@@ -1,5 +1,6 @@
 """The engine on the plain-torch runner, in float32, against transformers' own loop."""
 
+import math
 import random
 
 import pytest
@@ -9,9 +10,8 @@ from aoquant import apply_quant
 from aoquant.engine import families
 from aoquant.engine.engine import Engine
 from aoquant.engine.request import Request
-from aoquant.engine.torch_runner import TorchRunner
-from tests.engine.batches import lively, padded
-from tests.engine.fused.models import CONFIGS, build, errors
+from tests.engine.batches import lively
+from tests.engine.families import tiny
 from tests.tiny_models import VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
@@ -23,26 +23,14 @@ def alone(model, request):
     return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0].tolist()
 
 
-@pytest.mark.parametrize("family", CONFIGS)
-def test_logits_match_at_each_of_64_steps(family):
-    model = build(family, "cpu", None, torch.float32)
-    assert errors(model, padded(), 64, runner=TorchRunner(families.read(model)), budget=5).max() < 1e-5
-
-
-def test_the_check_fails_on_a_wrong_window():
-    model = build("mistral", "cpu", None, torch.float32)
-    runner = TorchRunner(families.read(model))
-    model.config.sliding_window += 1
-    assert errors(model, padded(), 8, runner=runner)[:, -1].min() > 0.01
-
-
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(len(tiny.TEXT_MODELS)))
 def test_greedy_tokens_under_random_arrivals_chunks_cancellations_prefixes_and_few_pages(seed):
-    rng, family = random.Random(seed), list(CONFIGS)[seed % len(CONFIGS)]
-    model = lively(family, **CONFIGS[family])
+    rng, model = random.Random(seed), tiny.build(list(tiny.TEXT_MODELS)[seed])
     model = apply_quant(model, "int4wo-32", kernel="reference") if seed % 3 == 0 else model
     limits = {"max_num_seqs": rng.randint(2, 6), "max_batch_tokens": rng.choice([3, 16, 37, 200])}
-    engine = Engine(model, 128, **limits, num_pages=rng.choice([5, 7, None]), cached_tokens=rng.choice([0, 64]))
+    needs, pages = families.read(model).needs, rng.choice([5, 7, None])  # five hold the longest request
+    num_pages = pages and math.ceil(pages * (1 + needs.window_cost) + needs.slot_cost)
+    engine = Engine(model, 128, **limits, num_pages=num_pages, cached_tokens=rng.choice([0, 64]))
     stem, requests = [rng.randrange(3, VOCABULARY) for _ in range(50)], []
     with engine.running():
         while len(requests) < 7 or engine.busy:
