@@ -22,7 +22,7 @@ from aoquant.utils.compat.transformers import KEEP_IN_FP32, is_from_transformers
 
 # By the model type of the text decoder
 _FAMILIES = llama.FAMILIES | qwen3_5.FAMILIES | gemma.FAMILIES | gpt_oss.FAMILIES | deepseek.FAMILIES
-_VISION_LANGUAGE = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "mistral3")
+_VISION_LANGUAGE = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", "mistral3")
 _TORCH_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Conv1d, nn.Dropout)
 _READ_IN_FP32 = ("A_log", "dt_bias")
 

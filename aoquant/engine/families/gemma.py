@@ -34,9 +34,9 @@ def _gemma3_layer(reader: Reader, module: Any) -> LayerSpec:
 
 
 def _gemma4_layer(reader: Reader, module: Any) -> LayerSpec:
-    mlp = _moe(reader, module) if module.enable_moe_block else reader.mlp(module.mlp)
+    mlp = _moe(reader, module) if hasattr(module, "experts") else reader.mlp(module.mlp)
     layer = _layer(reader, module, _gemma4_attention(reader, module), mlp)._replace(scalar=module.layer_scalar)
-    if not module.hidden_size_per_layer_input:
+    if not hasattr(module, "per_layer_input_gate"):
         return layer
     norm, activation = reader.norm(module.post_per_layer_input_norm), reader.activation(module.act_fn)
     own_input = PerLayerInput(module.per_layer_input_gate, module.per_layer_projection, norm, activation)
@@ -71,7 +71,7 @@ def _ends(reader: Reader) -> dict[str, Any]:
 def _gemma4_ends(reader: Reader) -> dict[str, Any]:
     decoder, config = reader.decoder, reader.config
     vocabulary, table = decoder.embed_tokens.weight.shape[0], None
-    if decoder.hidden_size_per_layer_input:
+    if hasattr(decoder, "embed_tokens_per_layer"):
         table = PerLayerTable(
             decoder.embed_tokens_per_layer,
             decoder.per_layer_model_projection,
@@ -89,4 +89,5 @@ FAMILIES = {
     "gemma2": Family(_gemma2_layer, _ends, plus_one=True),
     "gemma3_text": Family(_gemma3_layer, _ends, plus_one=True),
     "gemma4_text": Family(_gemma4_layer, _gemma4_ends),
+    "gemma4_unified_text": Family(_gemma4_layer, _gemma4_ends),
 }

@@ -38,7 +38,7 @@ def test_chunks_longer_than_the_mixers_own_blocks(name):
     [
         ("qwen3_5_moe_vl", "int4wo-32", {}),
         ("gemma4_moe", "int4wo-64", {}),
-        ("gemma4_edge", "int8wo", {"include": ["*embed_tokens*", "*proj*"]}),
+        ("gemma4_edge", "int8wo", {"include": ["embed_tokens_per_layer", "per_layer_model_projection"]}),
         ("gpt_oss", "int4wo-64", {}),
         ("glm4_moe_lite", "int4wo-32", {}),
         ("phi3", "int8wo", {}),

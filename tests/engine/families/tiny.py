@@ -74,6 +74,7 @@ TEXT_MODELS = {
     "gemma4": ("gemma4_text", _GEMMA4 | _K_EQ_V),
     "gemma4_moe": ("gemma4_text", _GEMMA4 | _K_EQ_V | _GEMMA4_MOE),
     "gemma4_edge": ("gemma4_text", _GEMMA4 | _GEMMA4_EDGE),
+    "gemma4_unified": ("gemma4_unified_text", _GEMMA4 | _K_EQ_V),
     "gpt_oss": ("gpt_oss", _WINDOWS | _LOCAL_EXPERTS | {"head_dim": 64, "rope_parameters": _YARN}),
     "glm4_moe": ("glm4_moe", _SIGMOID_EXPERTS | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True}),
     "glm4_moe_lite": ("glm4_moe_lite", _LATENT | {"v_head_dim": 128}),
@@ -110,6 +111,7 @@ _GEMMA4_VL = {"image_token_id": IMAGE, "boi_token_id": IMAGE_START, "eoi_token_i
 _GEMMA4_VL |= {"video_token_id": VIDEO, "audio_token_id": AUDIO}
 _GEMMA4_VL["vision_config"] = _TOWER | {"num_key_value_heads": 2, "head_dim": 32, "pooling_kernel_size": 2}
 _GEMMA4_VL["vision_config"] |= {"position_embedding_size": 16}
+_PATCHES = {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 16}
 _MISTRAL_VL = {"image_token_index": IMAGE, "vision_config": _TOWER | {"head_dim": 32, "image_size": 16}}
 
 # name: its model type, the text model inside it, and the rest of its config
@@ -119,6 +121,7 @@ VISION_MODELS = {
     "gemma3_vl": ("gemma3", "gemma3", _GEMMA3_VL),
     "gemma4_vl": ("gemma4", "gemma4", _GEMMA4_VL | {"text_config": {"use_bidirectional_attention": "vision"}}),
     "gemma4_edge_vl": ("gemma4", "gemma4_edge", _GEMMA4_VL),
+    "gemma4_unified_vl": ("gemma4_unified", "gemma4_unified", _GEMMA4_VL | {"vision_config": _PATCHES}),
     "ministral3_vl": ("mistral3", "ministral3", _MISTRAL_VL),
 }
 NAMES = [*TEXT_MODELS, *VISION_MODELS]
@@ -162,7 +165,7 @@ def _randomize(decoder, plus_one):
             weight.uniform_(0.7, 1.3)
             if name == "norm.weight":  # or a tied head would repeat the token that it has read
                 weight *= torch.randn_like(weight).sign()
-            if "q_norm" in name and decoder.config.model_type == "gemma4_text":  # whose scores are not scaled
+            if "q_norm" in name and "gemma4" in decoder.config.model_type:  # whose scores are not scaled
                 weight *= 0.25
             weight -= float(plus_one and "linear_attn" not in name)
         elif name.endswith("A_log"):  # slow enough for the state to remember many tokens
