@@ -10,21 +10,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin, PreTrainedModel, StaticLayer
-from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers import GenerationMixin, PreTrainedModel
 
+from aoquant.engine.module import static_cache
+from aoquant.engine.module.static_cache import LayerLayout, States
 from aoquant.engine.settings import UnsupportedError
 from aoquant.models.hooks import has_other_hook, is_shard_hook
 from aoquant.nn import moe
 from aoquant.utils.compat import transformers as hf
+from aoquant.utils.compat.torch import own_buffers, version_of
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version of transformers
-# Families whose own `prepare_inputs_for_generation` does nothing for text under a fixed rotary embedding.
-_USUAL_INPUTS = ("phi3", "phimoe", "gemma3")
+# Families whose own preparation of inputs and positions does nothing for text under a fixed rotary embedding.
+_USUAL_INPUTS = (
+    *("phi3", "phimoe", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"),
+    *("mamba", "mamba2", "falcon_mamba", "bamba", "falcon_h1", "nemotron_h", "zamba", "zamba2"),
+)
+_STATE_IN_MODULES = ("recurrent_gemma",)
 _MASKING_ATTENTION = ("sdpa", "eager")
 _FLASH_ATTENTION = ("flash_attention_2", "flash_attention_3", "flash_attention_4")
 _CHANGING_ROPE = "the model's rotary frequencies change with the length"
-KV_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}  # the kinds of cache layer that hold only keys and values
 PREFILL_CHUNK = 2048  # tokens; a padded batch's attention mask is [batch, chunk, length], not [batch, length, length]
 
 
@@ -45,7 +50,7 @@ def vocabulary(model: Any) -> int:
 
 def why_not_replaced(model: Any) -> str | None:
     """Why nothing can stand in for the model's forward pass, however well it knows the family. None if it can."""
-    text, name = model.config.get_text_config(decoder=True), type(model).__name__
+    text, name = _text_config(model), type(model).__name__
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) > 1:
         return f"the model is spread over {', '.join(sorted(map(str, devices)))}"
@@ -67,9 +72,38 @@ def why_not_static(model: Any) -> str | None:
     """Why `StaticCacheForward`, or a recording of it, might not do what the model does. None if it will."""
     if reason := why_not_replaced(model):
         return reason
-    if (attention := getattr(model.config.get_text_config(decoder=True), hf.ATTENTION)) not in _MASKING_ATTENTION:
+    if (attention := getattr(_text_config(model), hf.ATTENTION)) not in _MASKING_ATTENTION:
         return f"{attention} attention cannot mask a static cache; sdpa can"
-    return _why_not_chunked(model)
+    return _why_not_fixed_shapes(model)
+
+
+def why_not_compiled(model: Any) -> str | None:
+    """Why `StaticCacheForward` can be captured in a graph, but not compiled."""
+    return None if hf.can_compile_fullgraph(model) else f"transformers cannot compile {type(model).__name__} whole"
+
+
+def _why_not_fixed_shapes(model: Any) -> str | None:
+    text, name = _text_config(model), type(model).__name__
+    if _has_rope(model, "dynamic", "longrope"):
+        return _CHANGING_ROPE
+    if not hf.uses_default_cache(model)() or text.model_type in _STATE_IN_MODULES:
+        return f"{name} keeps its state outside transformers' common cache"
+    if unknown := static_cache.unknown_layers(text):
+        return f"{name} keeps other state than keys, values and states of a fixed size ({', '.join(unknown)})"
+    own_inputs = _overrides(model, "prepare_inputs_for_generation") or _overrides(model, hf.PREPARE_POSITION_IDS)
+    if own_inputs and not (model.config.model_type in _USUAL_INPUTS and hf.is_from_transformers(type(model))):
+        return f"{name} prepares each token's inputs in its own way"
+    if static_cache.has_fixed_state(text) and hf.is_from_transformers(type(model)):
+        return None  # all that changes from step to step is in the cache's tensors
+    takes_positions = "position_ids" in _parameters(model)
+    if not hf.can_compile_fullgraph(model) or not takes_positions or getattr(text, "alibi", False):
+        return f"transformers does not support a static cache for {name}"
+    return None
+
+
+def _can_chunk(model: Any) -> bool:
+    """Whether a prompt that is read in chunks, over a KV cache, is known to give the logits of one pass."""
+    return not (static_cache.has_fixed_state(_text_config(model)) or _why_not_fixed_shapes(model))
 
 
 def _has_rope(model: Any, *kinds: str) -> bool:
@@ -77,20 +111,8 @@ def _has_rope(model: Any, *kinds: str) -> bool:
     return any(kind in each for kind in kinds for each in found)
 
 
-def _why_not_chunked(model: Any) -> str | None:
-    """Why a prompt that is read in chunks, over a KV cache, might give other logits than in one pass."""
-    text, name = model.config.get_text_config(decoder=True), type(model).__name__
-    if _has_rope(model, "dynamic", "longrope"):
-        return _CHANGING_ROPE
-    if not {type(layer) for layer in DynamicCache(config=text).layers} <= KV_LAYERS:
-        return f"{name} keeps other state than keys and values"
-    own_inputs = _overrides(model, "prepare_inputs_for_generation") and model.config.model_type not in _USUAL_INPUTS
-    if own_inputs or _overrides(model, hf.PREPARE_POSITION_IDS):
-        return f"{name} prepares each token's inputs in its own way"
-    takes_positions = "position_ids" in _parameters(model)
-    if not hf.can_compile_fullgraph(model) or not takes_positions or getattr(text, "alibi", False):
-        return f"transformers does not support a static cache for {name}"
-    return None
+def _text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
 
 
 def _overrides(model: Any, method: str) -> bool:
@@ -99,6 +121,16 @@ def _overrides(model: Any, method: str) -> bool:
 
 def _parameters(model: Any) -> set[str]:
     return set(inspect.signature(model.forward).parameters)
+
+
+def _held_tensors(model: Any) -> dict[str, tuple[Tensor, int]]:
+    """The modules' buffers and tensor attributes, each with its count of writes."""
+    return {
+        f"{path}.{name}": (value, 0 if value.is_inference() else version_of(value))
+        for path, module in model.named_modules()
+        for name, value in (vars(module) | own_buffers(module)).items()
+        if isinstance(value, Tensor)
+    }
 
 
 class _Forward:
@@ -114,7 +146,7 @@ class _Forward:
 
     def _chunks(self, length: int, starts: Tensor) -> list[tuple[int, int]]:
         """The ranges of columns in which to read prompts. With no padding there is no mask to keep small."""
-        if length <= PREFILL_CHUNK or not starts.any() or _why_not_chunked(self.model):
+        if length <= PREFILL_CHUNK or not starts.any() or not _can_chunk(self.model):
             return [(0, length)]
         return list(pairwise([*range(0, length, PREFILL_CHUNK), length]))
 
@@ -149,25 +181,42 @@ class StaticCacheForward(_Forward):
         super().__init__(model)
         # Quantized experts have a forward of their own, and so are not among these.
         self.float_experts = [module for module in model.modules() if moe.follows_convention(type(module))]
+        self._layout: list[LayerLayout] = []  # which the first prompt shows
 
-    def prefill(self, ids: Tensor, starts: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The next logits, and each layer's keys and values in turn."""
-        cache: Any = DynamicCache()
+    def prefill(self, ids: Tensor, starts: Tensor) -> tuple[Tensor, States]:
+        """The next logits, and what the cache then holds."""
+        cache = static_cache.for_prompts(_text_config(self.model))
         for begin, end in self._chunks(ids.shape[1], starts):
             placement = self._placement(ids[:, :end], starts)
-            placement["position_ids"] = placement["position_ids"][:, begin:]
+            if begin:
+                placement["position_ids"] = placement["position_ids"][:, begin:]
             logits = self._run(ids[:, begin:end], cache, **placement)
-        return logits, [state for layer in cache.layers for state in (layer.keys, layer.values)]
+        states, layout = static_cache.take_apart(cache)
+        self._layout = self._layout or layout
+        return logits, states
 
-    def __call__(self, tokens: Tensor, column: Tensor, starts: Tensor, span: Tensor, states: list[Tensor]) -> Tensor:
+    def __call__(self, tokens: Tensor, column: Tensor, starts: Tensor, span: Tensor, states: States) -> Tensor:
         """Write `[B, 1]` tokens at `column` of the `states`, and attend to the columns of `span`, which is a range.
 
-        Nothing else changes, so calling it twice does no harm.
+        The fixed states move on by a token. Nothing else changes.
         """
-        pairs = zip(states[::2], states[1::2], strict=True)
-        layers: list[Any] = [_Layer(keys, values, column, span.shape[0]) for keys, values in pairs]
-        placement = {"attention_mask": span >= starts[:, None], "position_ids": column - starts[:, None]}
-        return self._run(tokens, Cache(layers=layers), **placement)
+        placement = {"attention_mask": span >= starts[:, None]} if states.kv else {}
+        if "position_ids" in self._takes:
+            placement["position_ids"] = column - starts[:, None]
+        return self._run(tokens, static_cache.view(states, self._layout, column, span.shape[0]), **placement)
+
+    @contextmanager
+    def states_kept(self, states: States) -> Iterator[None]:
+        """Undo what the steps within do to the fixed states, and raise if they keep any state elsewhere."""
+        if not static_cache.has_fixed_state(_text_config(self.model)):
+            return (yield)
+        saved, held = [state.clone() for state in states.fixed], _held_tensors(self.model)
+        yield
+        for name, (tensor, version) in _held_tensors(self.model).items():
+            if name not in held or held[name][0] is not tensor or held[name][1] != version:
+                raise RuntimeError(f"{name} changes from step to step, and is not in the cache")
+        for state, before in zip(states.fixed, saved, strict=True):
+            state.copy_(before)
 
     @contextmanager
     def experts_without_waits(self) -> Iterator[None]:
@@ -184,22 +233,3 @@ class StaticCacheForward(_Forward):
     def _run(self, ids: Tensor, cache: Any, **placement: Tensor) -> Tensor:
         out = self.model(input_ids=ids, **{self._cache_name: cache}, **placement, **self._fixed, return_dict=True)
         return out.logits[:, -1]
-
-
-class _Layer(StaticLayer):
-    """One call's view of a layer's keys and values."""
-
-    def __init__(self, keys: Tensor, values: Tensor, column: Tensor, span: int) -> None:
-        self.keys, self.values, self.is_initialized = keys, values, True
-        self.max_cache_len, self._column, self._written = span, column, False
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        keys, values = self.keys, self.values
-        assert keys is not None and values is not None
-        keys.index_copy_(2, self._column, key_states)
-        values.index_copy_(2, self._column, value_states)
-        self._written = True
-        return keys[:, :, : self.max_cache_len], values[:, :, : self.max_cache_len]
-
-    def get_seq_length(self) -> Any:
-        return self._column[0] + 1 if self._written else self._column[0]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import torch
 
 from aoquant.engine import causal, families, graphs
 from aoquant.engine.batch import Runner
@@ -45,28 +48,49 @@ def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:
     """The fused runner or none. Neither keeps the model alive."""
     if reason := why_not_fused(model):
         return [], reason
-    runner = FusedRunner(families.read(model), limits.max_num_seqs, limits.max_batch_tokens)
-    return [runner], f"the model is a {model.config.model_type} on {model.device}"
+    return [_runner("fused", model, limits)], f"the model is a {model.config.model_type} on {model.device}"
 
 
 def every(model: Any, limits: Limits, compile: bool | None) -> tuple[list[Runner], str]:
-    capture, plain = graphs.can_capture(model.device), PlainRunner(model, limits.max_length)
-    compiles = capture if compile is None else compile
+    names, reason = _choose(model, model.device, compile, why_not_fused)
+    return [_runner(name, model, limits) for name in names], reason
+
+
+def _runner(path: str, model: Any, limits: Limits) -> Runner:
+    if path == "fused":
+        return FusedRunner(families.read(model), limits.max_num_seqs, limits.max_batch_tokens)
+    if path == "paged":
+        return TorchRunner(families.read(model))
+    if path == "plain":
+        return PlainRunner(model, limits.max_length)
+    compile, capture = "compiled" in path, "captured" in path
+    return StaticRunner(model, limits.max_length, limits.max_num_seqs, compile=compile, capture=capture)
+
+
+def _choose(
+    model: Any, device: torch.device, compile: bool | None, why_not_on_gpu: Callable[[Any], str | None]
+) -> tuple[list[str], str]:
+    """The paths for the model on `device`, the best first, and the reason for the first."""
     if reason := _why_not_replaced(model):
-        return [plain], reason
-    not_static = causal.why_not_static(model)
-    ways = [way for way in dict.fromkeys([(compiles, capture), (False, capture)]) if any(way) and not not_static]
-    static = [StaticRunner(model, limits.max_length, limits.max_num_seqs, compile=a, capture=b) for a, b in ways]
-    general: list[Runner] = [*static, plain]
-    compiling = "asked for" if compile else "the default there" if compiles else "not asked for"
-    reason = not_static or f"the model is on {model.device}, and compiling is {compiling}"
-    if compile:
+        return ["plain"], reason
+    general, reason = _through_forward_pass(model, device, compile)
+    on_gpu = graphs.can_capture(device)
+    if compile or not (on_gpu or device.type == "cpu"):
         return general, reason
-    if capture:
-        fused, why = fused_only(model, limits)
-        return [*fused, *general], why if fused else f"the fused step cannot run ({why}); {reason}"
-    if model.device.type != "cpu":
-        return general, reason
-    if unknown := families.why_not(model):
-        return general, f"the paged step cannot run ({unknown}); {reason}"
-    return [TorchRunner(families.read(model)), *general], f"the model is a {model.config.model_type} on cpu"
+    best, why_not = ("fused", why_not_on_gpu(model)) if on_gpu else ("paged", families.why_not(model))
+    if why_not:
+        return general, f"the {best} step cannot run ({why_not}); {reason}"
+    return [best, *general], f"the model is a {model.config.model_type} on {device}"
+
+
+def _through_forward_pass(model: Any, device: torch.device, compile: bool | None) -> tuple[list[str], str]:
+    if reason := causal.why_not_static(model):
+        return ["plain"], reason
+    capture = graphs.can_capture(device)
+    uncompiled = [*["captured"] * capture, "plain"]
+    if not (capture if compile is None else compile):
+        return uncompiled, f"the model is on {device}, and compiling is not asked for"
+    if reason := causal.why_not_compiled(model):
+        return uncompiled, reason
+    reason = f"the model is on {device}, and compiling is {'asked for' if compile else 'the default there'}"
+    return ["compiled+captured" if capture else "compiled", *uncompiled], reason

@@ -26,8 +26,6 @@ class Recording(TorchDispatchMode):
 
     def replay(self):
         self.replays += 1
-        if self.replays == 1:  # unlike a capture, recording has done the work once
-            return
         for op, args, kwargs, out in self.calls:
             for old, new in zip(tree_leaves(out), tree_leaves(op(*args, **kwargs)), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():

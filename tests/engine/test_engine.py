@@ -103,7 +103,7 @@ def test_a_hook_is_run_for_every_token(recordings):
 @pytest.mark.parametrize(
     ("family", "config", "reason"),
     [
-        ("mamba", {}, "other state"),
+        ("mamba", {}, "cannot compile"),
         ("jetmoe", {}, "static cache"),
         ("falcon", {"alibi": True}, "static cache"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),

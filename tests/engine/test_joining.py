@@ -67,7 +67,7 @@ def reads(monkeypatch):
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2))])
 @pytest.mark.parametrize(
     ("kind", "path"),
-    [*((kind, "plain") for kind in MODELS), ("keys and values", "captured"), ("sliding window", "captured")],
+    [(kind, path) for kind in MODELS for path in ("plain", "captured")],
 )
 def test_each_request_gets_its_own_tokens_and_nothing_is_read_twice(kind, path, seed, reads, request):
     if path == "captured":

@@ -30,7 +30,9 @@ def test_the_plain_step(family, monkeypatch):
     model = windowed(family)
     decoder = Decoder(model)
     assert_as_transformers(decoder, model, count=5)
-    assert decoder.path == "plain" and ("cpu" if family in STATIC else type(model).__name__) in decoder.reason
+    assert (
+        decoder.path == "plain" and (type(model).__name__ if family in ("jetmoe", "dbrx") else "cpu") in decoder.reason
+    )
 
 
 @pytest.mark.parametrize("family", STATIC)

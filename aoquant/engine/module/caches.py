@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from aoquant.engine import causal
+from aoquant.engine.module.static_cache import KV_LAYERS
 
 
 def keep_rows(cache: Any, rows: list[int]) -> bool:
@@ -21,9 +21,7 @@ def keep_rows(cache: Any, rows: list[int]) -> bool:
 def can_join(cache: Any, columns: int) -> bool:
     """Whether the cache holds nothing but the keys and values of these columns."""
     layers: list[Any] = cache.layers if type(cache) is DynamicCache else []
-    return bool(layers) and all(
-        type(layer) in causal.KV_LAYERS and layer.get_seq_length() == columns for layer in layers
-    )
+    return bool(layers) and all(type(layer) in KV_LAYERS and layer.get_seq_length() == columns for layer in layers)
 
 
 def join(caches: list[Any], columns: int) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 from aoquant.engine import causal, graphs
 from aoquant.engine.batch import Batch, Chunk
 from aoquant.engine.module import rows
+from aoquant.engine.module.static_cache import States
 from aoquant.engine.request import Request
 from aoquant.utils.compat.torch import maybe_mark_dynamic
 
@@ -22,7 +23,7 @@ _serial = itertools.count()
 
 
 class StaticRunner:
-    """A newcomer is read apart, and its keys and values are copied into a spare row of the cache.
+    """A newcomer is read apart, and its keys, values and recurrent states are copied into a spare row of the cache.
 
     Attention reads only a span of the cache: the least power of two that holds the columns so far. There is a graph for
     each number of rows and span, made on first use, while one compilation serves every span. A row whose request has
@@ -48,7 +49,7 @@ class StaticRunner:
         self._changing = False  # whether the rows may be regrouped when half of them have left
 
         # What the graphs read and write, with as many rows as the largest batch so far.
-        self._cache: list[Tensor] = []  # each layer's keys and values, [rows, heads, columns, head_dim]
+        self._cache = States([], [])
         self._tokens = self._first_columns = self._column = self._logits = torch.empty(0)
 
     def prepare(self, model: Any) -> None:
@@ -102,13 +103,15 @@ class StaticRunner:
         self._columns += 1
         key = size, span = len(self._requests), self._span(self._columns)
         if key not in self._graphs:
-            tokens, starts, *cache = (t[:size].detach() for t in (self._tokens, self._first_columns, *self._cache))
+            tokens, starts = self._tokens[:size].detach(), self._first_columns[:size].detach()
+            cache = self._cache.first_rows(size)
             forward = partial(self._forward, tokens, self._column, starts, self._range(span), cache)
             with self._model.experts_without_waits():
                 if not self.runs_ahead:
                     return forward()
                 sibling = next(iter(self._graphs.values()), None)
-                self._graphs[key] = graphs.capture(forward, self._logits[:size].copy_, self._device, sibling)
+                with self._model.states_kept(cache):  # a capture runs the step first
+                    self._graphs[key] = graphs.capture(forward, self._logits[:size].copy_, self._device, sibling)
         self._graphs[key].replay()
         return self._logits[:size]
 
@@ -117,9 +120,9 @@ class StaticRunner:
         logits, states = self._model.prefill(ids, rows.upload(starts, self._device))
         live, length = sum(map(bool, self._requests)), ids.shape[1]
         count, columns = live + len(newcomers), max(self._longest(), length)
-        if not self._cache or len(self._cache[0]) < count:
+        if len(self._tokens) < count:
             self._grow(max(count, min(_padded(count), self._max_num_seqs)) if live else count, states, logits)
-        size = min(_padded(count), len(self._cache[0]))
+        size = min(_padded(count), len(self._tokens))
         if live and length <= self._columns and self._span(columns + 1) == self._span(self._columns + 1):
             columns = self._columns  # moving the other rows would gain nothing
         self._regroup(size, columns)
@@ -127,22 +130,25 @@ class StaticRunner:
 
         spare = [row for row, request in enumerate(self._requests) if not request][: len(newcomers)]
         index = rows.upload(spare, self._device)
-        for whole, state in zip(self._cache, states, strict=True):
+        for whole, state in zip(self._cache.kv, states.kv, strict=True):
             if live:
                 whole.index_fill_(0, index, 0)  # a mask does not hide a NaN
             whole[:, :, columns - length : columns].index_copy_(0, index, state)
+        for whole, state in zip(self._cache.fixed, states.fixed, strict=True):
+            whole.index_copy_(0, index, state)
         for row, request, start in zip(spare, newcomers, starts, strict=True):
             self._requests[row], self._starts[row] = request, start + columns - length
         self._first_columns[:size].copy_(rows.upload(self._starts, self._device))
         return logits
 
-    def _grow(self, size: int, states: list[Tensor], logits: Tensor) -> None:
+    def _grow(self, size: int, states: States, logits: Tensor) -> None:
         self._graphs, held = {}, len(self._requests)
         if not held:
-            self._cache = []  # frees the old one first
+            self._cache, self._tokens = States([], []), torch.empty(0)  # frees the old one first
         # With spare columns no span is the whole cache, which would be contiguous and compile separately.
-        cache = [state.new_zeros(size, state.shape[1], self._longest_span + 16, state.shape[3]) for state in states]
-        for new, old in zip(cache, self._cache, strict=False):
+        kv = [state.new_zeros(size, state.shape[1], self._longest_span + 16, state.shape[3]) for state in states.kv]
+        cache = States(kv, [state.new_zeros(size, *state.shape[1:]) for state in states.fixed])
+        for new, old in zip(cache.tensors, self._cache.tensors, strict=False):
             new[:held] = old[:held]
         zeros = partial(torch.zeros, dtype=torch.long, device=self._device)
         buffers = cache, zeros(size, 1), zeros(size), zeros(1), logits.new_empty(size, logits.shape[1])
@@ -153,11 +159,13 @@ class StaticRunner:
         live, shift = [row for row, request in enumerate(self._requests) if request], columns - self._columns
         places = live
         if not live:
-            for whole in self._cache:
+            for whole in self._cache.tensors:
                 whole[:size] = 0
         elif shift or live[-1] >= size:
             index, kept, places = rows.upload(live, self._device), self._longest(), list(range(len(live)))
-            for whole in self._cache:
+            for whole in self._cache.fixed:
+                whole[: len(live)] = whole.index_select(0, index)
+            for whole in self._cache.kv:
                 moved = whole[:, :, self._columns - kept : self._columns].index_select(0, index)
                 whole[:size] = 0
                 whole[: len(live), :, columns - kept : columns] = moved
@@ -173,6 +181,8 @@ class StaticRunner:
         return self._columns - min(starts, default=self._columns)
 
     def _span(self, columns: int) -> int:
+        if not self._cache.kv:
+            return SHORTEST_SPAN  # nothing reads it, so one graph serves every length
         return min(max(1 << (columns - 1).bit_length(), SHORTEST_SPAN), self._longest_span)
 
     def _range(self, span: int) -> Tensor:

@@ -14,6 +14,7 @@ ignored_on_save, dtype_plan = attrgetter("_keys_to_ignore_on_save"), attrgetter(
 ignored_if_missing = attrgetter("_keys_to_ignore_on_load_missing")
 ignored_if_unexpected = attrgetter("_keys_to_ignore_on_load_unexpected")
 can_compile_fullgraph = attrgetter("_can_compile_fullgraph")
+uses_default_cache = attrgetter("_supports_default_dynamic_cache")
 KEEP_IN_FP32 = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 WEIGHT_CONVERSIONS, HAS_ADAPTERS = "_weight_conversions", "_hf_peft_config_loaded"
 FINALIZE_LOADING, PREPARE_POSITION_IDS = "_finalize_model_loading", "_prepare_position_ids_for_generation"

@@ -46,7 +46,8 @@ OWNERS = {
         _prepare_position_ids_for_generation _hf_peft_config_loaded lm_head._is_hf_initialized
         config._attn_implementation config._attn_implementation_internal config._experts_implementation
         config._experts_implementation_internal config._dict_from_json_file _compiled_call_impl _sample _prefill
-        _update_model_kwargs_for_generation _prepare_special_tokens _get_logits_processor _get_stopping_criteria""",
+        _update_model_kwargs_for_generation _prepare_special_tokens _get_logits_processor _get_stopping_criteria
+        _supports_default_dynamic_cache""",
     ),
     "experts": (lambda: tiny("mixtral").model.layers[0].mlp.experts, "_apply_gate"),
     "moe": (lambda: pytest.importorskip("transformers.integrations.moe"), "_default_apply_gate"),
