@@ -23,12 +23,17 @@ enum Part { Q, K, V, Z, B, A };  // the order of args.inputs
 
 // ---- the state ----
 
-// S is [VALUE_DIM, KEY_DIM], in the order of the tensor cores' accumulators. A warp holds 16 rows: in tile n, lane
-// 4g + t has columns 8n + 2t and the next, of row g and then of row g + 8.
+// S is [VALUE_DIM, KEY_DIM], in the order of the tensor cores' accumulators. A warp holds a band of 16 rows: in tile n,
+// lane 4g + t has columns 8n + 2t and the next, of row g and then of row g + 8.
+//
+// The last token's update may be pending: S = decay * tiles + deltas key^T. The next step applies it and stores the
+// tiles while it waits for its inputs, and so has little left to write when they come.
 constexpr int STATE_TILES = KEY_DIM / 8;
 struct HeadState {
   float4 tiles[VALUE_DIM / 16][STATE_TILES][32];
-  uint4 history[CONV_CHANNELS / 2];  // a pair of channels' last three inputs, oldest first, and a spare word
+  uint4 history[CONV_CHANNELS / 2];   // a pair of channels' last three inputs, oldest first, and a spare word
+  float4 updates[VALUE_DIM / 16][8];  // the deltas of rows g and g + 8, the decay, and 1 if they are pending
+  float2 key[KEY_DIM / 2];            // may be anything if they are not
 };
 
 INLINE HeadState* head_state(const Args& args, u8* slot, int head) {
@@ -36,20 +41,41 @@ INLINE HeadState* head_state(const Args& args, u8* slot, int head) {
 }
 INLINE uint4 load_history(const HeadState* from, int pair) { return from ? __ldcg(from->history + pair) : uint4{}; }
 
-struct StateRows {
-  float tiles[STATE_TILES][4];
+INLINE float4 no_update() { return {0, 0, 1, 0}; }
+INLINE float4 load_update(const HeadState* from, int band) {
+  return from ? __ldcg(&from->updates[band][threadIdx.x % 32 / 4]) : no_update();
+}
+INLINE void store_update(HeadState* to, int band, float4 update) {
+  if (threadIdx.x % 4 == 0) __stcg(&to->updates[band][threadIdx.x % 32 / 4], update);
+}
 
-  INLINE void load(const HeadState* from, int band) {
+struct StateRows {
+  float tiles[STATE_TILES][4] = {};
+
+  INLINE StateRows(const HeadState* from, int band) {
+    if (!from) return;
+    const float4* const first = from->tiles[band][0] + threadIdx.x % 32;
     UNROLL for (int n = 0; n < STATE_TILES; n++) {
-      const float4 own = from ? __ldcg(&from->tiles[band][n][threadIdx.x % 32]) : float4{};
+      const float4 own = __ldcg(first + n * 32);
       tiles[n][0] = own.x;
       tiles[n][1] = own.y;
       tiles[n][2] = own.z;
       tiles[n][3] = own.w;
     }
   }
-  INLINE void store(HeadState* to, int band, int n) const {
-    to->tiles[band][n][threadIdx.x % 32] = {tiles[n][0], tiles[n][1], tiles[n][2], tiles[n][3]};
+  INLINE void apply(float4 update, const float2* key) {
+    UNROLL for (int n = 0; n < STATE_TILES; n++) {
+      const float2 k = key[4 * n + threadIdx.x % 4];
+      UNROLL for (int i = 0; i < 4; i++) {
+        tiles[n][i] = update.z * tiles[n][i] + (i / 2 ? update.y : update.x) * (i % 2 ? k.y : k.x);
+      }
+    }
+  }
+  INLINE void store(HeadState* to, int band) const {
+    float4* const first = to->tiles[band][0] + threadIdx.x % 32;
+    UNROLL for (int n = 0; n < STATE_TILES; n++) {
+      __stcg(first + n * 32, float4{tiles[n][0], tiles[n][1], tiles[n][2], tiles[n][3]});
+    }
   }
 };
 

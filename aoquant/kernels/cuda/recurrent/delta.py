@@ -71,9 +71,14 @@ class Heads(NamedTuple):
         return self.num_value_heads // self.num_key_heads
 
     @property
+    def head_bytes(self) -> list[int]:
+        """Of each member of `HeadState` in delta.cuh."""
+        key_dim, value_dim = self.key_dim, self.value_dim
+        return [4 * key_dim * value_dim, 8 * (2 * key_dim + value_dim), 8 * value_dim, 4 * key_dim]
+
+    @property
     def state_bytes(self) -> int:
-        """See `HeadState` in delta.cuh."""
-        return self.num_value_heads * (4 * self.key_dim * self.value_dim + 8 * (2 * self.key_dim + self.value_dim))
+        return -(-self.num_value_heads * sum(self.head_bytes) // 256) * 256
 
 
 class Layer(NamedTuple):
@@ -132,8 +137,8 @@ class DeltaRule:
     """For one device and dtype.
 
     `inputs` are q, k, v, z, b and a, each as `[tokens, key heads, values]` with any strides but the last. A call
-    advances the states, so a run that writes the slot which it reads must not be repeated. The table and the slots must
-    have been written before the last launch without PDL: see delta_decode.cu.
+    advances the states, so a run that writes the slot which it reads must not be repeated. A launch without PDL must
+    lie between a call and any earlier use of the same part of a slot, or write of the table: see delta_decode.cu.
     """
 
     def __init__(self, like: Tensor) -> None:
@@ -169,10 +174,13 @@ class DeltaRule:
 
 def read_state(heads: Heads, part: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """From a layer's bytes of a slot, the `[value heads, key_dim, value_dim]` state and the `[channels, 3]` history."""
-    key_dim, value_dim, of_heads = heads.key_dim, heads.value_dim, part.view(heads.num_value_heads, -1)
-    tiles, pairs = of_heads.tensor_split([4 * key_dim * value_dim], 1)
-    tiles = tiles.view(torch.float32).unflatten(1, (value_dim // 16, key_dim // 8, 8, 4, 2, 2))
-    state = tiles.permute(0, 2, 4, 6, 1, 5, 3).reshape(-1, key_dim, value_dim)
+    key_dim, value_dim, head_bytes = heads.key_dim, heads.value_dim, sum(heads.head_bytes)
+    of_heads = part[: heads.num_value_heads * head_bytes].view(-1, head_bytes)
+    tiles, pairs, updates, key = of_heads.view(torch.float32).split_with_sizes([n // 4 for n in heads.head_bytes], 1)
+    tiles = tiles.unflatten(1, (value_dim // 16, key_dim // 8, 8, 4, 2, 2)).permute(0, 2, 4, 6, 1, 5, 3)
+    state, deltas = tiles.reshape(-1, key_dim, value_dim), updates.unflatten(1, (-1, 8, 4))[..., :2].mT.flatten(1)
+    decay, pending = updates[:, 2, None, None], updates[:, 3, None, None]
+    state = torch.where(pending != 0, decay * state + key[:, :, None] * deltas[:, None], state)
     channels = pairs.view(dtype).unflatten(1, (-1, 4, 2)).mT.flatten(1, 2)[..., : CONV_WIDTH - 1]
     q, k, v = channels.split_with_sizes([key_dim, key_dim, value_dim], 1)
     return state, torch.cat([each.flatten(0, 1) for each in (q[:: heads.group], k[:: heads.group], v)])

@@ -1,15 +1,16 @@
 // The gated delta rule token by token. A block takes one value head of one run, and keeps its state in registers.
 //
-//   before pdl_wait   the state, the history, and all weights
-//   stage_inputs      a thread for each pair of channels: the convolution and SiLU ─▶ shared memory
+//   load the state, apply its pending update, and store it to the first token's slot
+//   ── pdl_wait ──
 //   project_gates     b and a, as dot products with the residual stream
+//   stage_inputs      a thread for each pair of channels: the convolution and SiLU ─▶ shared memory
 //   ── barrier ──
-//   advance           for each token: S k, the update, its store to that token's slot, and S q
+//   advance           for each token: S k and S q give its update, which its slot keeps pending, and its output
 //   ── barrier ──
 //   store_outputs     the gated norm
 //
-// The table and the slots are read before pdl_wait. So a launch without PDL, such as a step's embedding or the copy
-// of its inputs, must lie between this kernel and whatever wrote them.
+// The table is read, and the slots are read and written, before pdl_wait. So a launch without PDL, such as a step's
+// embedding or the copy of its inputs, must lie between this kernel and whatever else uses them.
 //
 // Config: MAX_TOKENS: of a run.  MIXED: a step with prompts, of which this kernel takes the runs of one token.
 // HIDDEN_SIZE: if not 0, inputs B and A are the gates' weights, which apply to the RMSNorm of args.residual that
@@ -23,12 +24,11 @@ constexpr int ROW_VECTORS = Config::HIDDEN_SIZE / 8;
 constexpr int THREAD_VECTORS = PROJECTS ? (ROW_VECTORS + THREADS - 1) / THREADS : 1;
 constexpr int BLOCKS_PER_SM = MAX_TOKENS == 1 || Config::HALF_SM ? 2 : 1;
 constexpr int ROWS_AT_ONCE = MAX_TOKENS == 1 ? 1 : THREAD_VECTORS * BLOCKS_PER_SM <= 3 ? 4 : 2;  // as registers allow
-static_assert(Config::HIDDEN_SIZE % 8 == 0 && MAX_TOKENS % ROWS_AT_ONCE == 0);
+static_assert(Config::HIDDEN_SIZE % 8 == 0 && MAX_TOKENS % ROWS_AT_ONCE == 0 && KEY_DIM / 4 <= THREADS);
 
 struct Staged {
-  float2 pairs[PAIRS];             // q | k | v | silu(z)
-  float squares[2][KEY_DIM / 32];  // parts of those of q and of k
-  float4 gates[NUM_WARPS];         // parts of b, a and the residual's squares; or b and a, if they are given
+  float2 pairs[PAIRS];      // q | k | v | silu(z)
+  float4 gates[NUM_WARPS];  // parts of b, a and the residual's squares; or b and a, if they are given
   float2 outputs[VALUE_DIM / 2];
   float output_squares[NUM_WARPS];
   HeadState* write;
@@ -39,13 +39,18 @@ struct Work { int head, first, count; };
 // What a thread needs of its pairs of channels before their inputs exist.
 struct Convolutions {
   uint4 taps[THREAD_PAIRS], history[THREAD_PAIRS];
+  const u32* inputs[THREAD_PAIRS];  // of the first token
+  int strides[THREAD_PAIRS];
 
-  static INLINE int pair(int i) { return min(i * THREADS + (int)threadIdx.x, PAIRS - 1); }
-  INLINE Convolutions(const Args& args, int head, const HeadState* read) {
+  INLINE Convolutions(const Args& args, const Work& work, const HeadState* read) {
     UNROLL for (int i = 0; i < THREAD_PAIRS; i++) {
-      const int own = min(pair(i), CONV_CHANNELS / 2 - 1);
-      taps[i] = Channel(args, head, 2 * own).taps(args);
-      history[i] = load_history(pair(i) == own ? read : nullptr, own);
+      const int pair = min(i * THREADS + (int)threadIdx.x, PAIRS - 1);
+      const bool is_z = pair >= CONV_CHANNELS / 2;
+      const Channel channel(args, work.head, 2 * pair);
+      taps[i] = is_z ? uint4{} : channel.taps(args);
+      history[i] = load_history(is_z ? nullptr : read, pair);
+      inputs[i] = pinned((const u32*)(channel.input + (i64)work.first * channel.stride));
+      strides[i] = channel.stride / 2;
     }
   }
 };
@@ -53,11 +58,10 @@ struct Convolutions {
 struct Inputs {
   u32 pairs[THREAD_PAIRS][MAX_TOKENS];
 
-  INLINE Inputs(const Args& args, const Work& work) {
+  INLINE Inputs(const Convolutions& own, int count) {
     UNROLL for (int i = 0; i < THREAD_PAIRS; i++) {
-      const Channel channel(args, work.head, 2 * Convolutions::pair(i));
       UNROLL for (int token = 0; token < MAX_TOKENS; token++) {
-        pairs[i][token] = token < work.count ? channel.load<u32>(work.first + token) : 0;
+        pairs[i][token] = token < count ? __ldcg(own.inputs[i] + token * own.strides[i]) : 0;
       }
     }
   }
@@ -70,30 +74,45 @@ INLINE void stage_inputs(const Work& work, const Convolutions& convolutions, con
     UNROLL for (int token = 0; token < MAX_TOKENS; token++) {
       if (token >= work.count) break;
       const u32 x = inputs.pairs[i][token];
-      float2 value;
       if (pair < CONV_CHANNELS / 2) {
-        value = convolve(convolutions.taps[i], history.x, history.y, history.z, x);
+        const float2 value = convolve(convolutions.taps[i], history.x, history.y, history.z, x);
+        staged[token].pairs[pair] = value;
         history = {history.y, history.z, x, 0};
-        if (HeadState* const write = staged[token].write) write->history[pair] = history;
-      } else {
-        value = {silu(low(x)), silu(high(x))};
+        HeadState* const write = staged[token].write;
+        if (write) __stcg(write->history + pair, history);
+        if (write && pair / (KEY_DIM / 2) == K) __stcg(write->key + pair % (KEY_DIM / 2), value);
+      } else if (pair < PAIRS) {
+        staged[token].pairs[pair] = {silu(low(x)), silu(high(x))};
       }
-      if (pair < PAIRS) staged[token].pairs[pair] = value;
-      const float squares = warp_sum<16>(value.x * value.x + value.y * value.y);
-      if (pair < KEY_DIM && pair % 16 == 0) (&staged[token].squares[0][0])[pair / 16] = squares;
     }
   }
 }
 
-// The products of the norm's weight with those of b and a. Each thread reads back only what it wrote.
-INLINE void fold_gate_weights(const Args& args, int head, float4* folded) {
+// With cp.async, which needs no registers, so that all loads before pdl_wait are in flight at once.
+INLINE void copy_gate_weights(const Args& args, int head, float4* folded) {
+  auto row_of = [&](Part part) {
+    return (const uint4*)(args.inputs[part] + head / GROUP * args.head_strides[part]) + head % GROUP * ROW_VECTORS;
+  };
+  const uint4* const rows[3] = {args.input_norm, row_of(B), row_of(A)};
   UNROLL for (int i = 0; i < THREAD_VECTORS; i++) {
     const int vector = i * THREADS + threadIdx.x;
     if (vector >= ROW_VECTORS) break;
-    auto row_of = [&](Part part) {
-      return (const uint4*)(args.inputs[part] + head / GROUP * args.head_strides[part]) + head % GROUP * ROW_VECTORS;
+    UNROLL for (int row = 0; row < 3; row++) {
+      cp_async(smem_address(folded + row * ROW_VECTORS + vector), rows[row] + vector);
+    }
+  }
+}
+
+// Replaces those by the products of the norm's weight with b's and a's. A thread touches only its own vectors.
+INLINE void fold_gate_weights(float4* folded) {
+  UNROLL for (int i = 0; i < THREAD_VECTORS; i++) {
+    const int vector = i * THREADS + threadIdx.x;
+    if (vector >= ROW_VECTORS) break;
+    auto copied = [&](int row) {
+      const float4 v = folded[row * ROW_VECTORS + vector];
+      return uint4{__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z), __float_as_uint(v.w)};
     };
-    const uint4 norm = args.input_norm[vector], b = row_of(B)[vector], a = row_of(A)[vector];
+    const uint4 norm = copied(0), b = copied(1), a = copied(2);
     UNROLL for (int w = 0; w < 4; w++) {
       const float even = low(word_of(norm, w)) + Config::PLUS_ONE, odd = high(word_of(norm, w)) + Config::PLUS_ONE;
       const u32 of_b = word_of(b, w), of_a = word_of(a, w);
@@ -102,11 +121,11 @@ INLINE void fold_gate_weights(const Args& args, int head, float4* folded) {
   }
 }
 
-INLINE void project_gates(const Args& args, const Work& work, const float4* folded, Staged* staged) {
-  for (int first = 0; first < work.count; first += ROWS_AT_ONCE) {
+INLINE void project_gates(const uint4* residual, int count, const float4* folded, Staged* staged) {
+  for (int first = 0; first < count; first += ROWS_AT_ONCE) {
     uint4 x[ROWS_AT_ONCE][THREAD_VECTORS];
     UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
-      const uint4* const row = args.residual + (i64)(work.first + min(first + r, work.count - 1)) * ROW_VECTORS;
+      const uint4* const row = residual + min(first + r, count - 1) * ROW_VECTORS;
       UNROLL for (int i = 0; i < THREAD_VECTORS; i++) {
         const int vector = i * THREADS + threadIdx.x;
         x[r][i] = vector < ROW_VECTORS ? __ldcg(row + vector) : uint4{};
@@ -148,11 +167,23 @@ INLINE float2 gates_of(const Staged& token) {  // b and a
   return {total.x * scale, total.y * scale};
 }
 
-INLINE float l2_scale(const Staged& token, Part part) {
-  float squares = L2_EPS;
-  UNROLL for (int i = 0; i < KEY_DIM / 32; i++) squares += token.squares[part][i];
-  return rsqrtf(squares);
-}
+// What q and k are multiplied by to norm them, and their dot product before that.
+struct Geometry {
+  float q_scale, k_scale, overlap;
+
+  INLINE Geometry(const Staged& token) {
+    float qq = 0, kk = 0, qk = 0;
+    UNROLL for (int i = 0; i < KEY_DIM; i += 32) {
+      const float* const q = (const float*)token.pairs + i + threadIdx.x % 32;
+      qq += q[0] * q[0];
+      kk += q[KEY_DIM] * q[KEY_DIM];
+      qk += q[0] * q[KEY_DIM];
+    }
+    q_scale = rsqrtf((warp_sum(qq) + L2_EPS) * KEY_DIM);
+    k_scale = rsqrtf(warp_sum(kk) + L2_EPS);
+    overlap = warp_sum(qk);
+  }
+};
 
 // The products of the lane's two rows of the state with q or k, as they are before their norm.
 INLINE float2 multiply(const StateRows& state, const Staged& token, Part part) {
@@ -164,27 +195,22 @@ INLINE float2 multiply(const StateRows& state, const Staged& token, Part part) {
   return {warp_sum<4>(sums[0] + sums[1]), warp_sum<4>(sums[2] + sums[3])};
 }
 
-INLINE void advance(StateRows& state, const Decay& decay_of, Staged& token) {
+// Gives the token's update, which it does not apply.
+INLINE float4 advance(const StateRows& state, const Decay& decay_of, Staged& token) {
   const int warp = threadIdx.x / 32, row = warp * 16 + threadIdx.x % 32 / 4;
-  const float2 gates = gates_of(token), recalled = multiply(state, token, K);
-  const float decay = fast_exp2(decay_of.log2_of(gates.y)), k_scale = l2_scale(token, K);
+  const Geometry geometry(token);
+  const float2 gates = gates_of(token), recalled = multiply(state, token, K), read = multiply(state, token, Q);
+  const float decay = fast_exp2(decay_of.log2_of(gates.y)), step = sigmoid(gates.x) * geometry.k_scale;
   const float* const v = (const float*)(token.pairs + KEY_DIM);
-  const float step = sigmoid(gates.x) * k_scale;
-  const float deltas[2] = {(v[row] - decay * k_scale * recalled.x) * step,
-                           (v[row + 8] - decay * k_scale * recalled.y) * step};
-  HeadState* const write = token.write;
-  UNROLL for (int n = 0; n < STATE_TILES; n++) {
-    const float2 k = token.pairs[KEY_DIM / 2 + 4 * n + threadIdx.x % 4];
-    UNROLL for (int i = 0; i < 4; i++) {
-      state.tiles[n][i] = decay * state.tiles[n][i] + deltas[i / 2] * (i % 2 ? k.y : k.x);
-    }
-    if (MAX_TOKENS == 1 || write) state.store(write, warp, n);
-  }
-  const float q_scale = l2_scale(token, Q) * rsqrtf(KEY_DIM);
-  const float2 read = multiply(state, token, Q), output = {read.x * q_scale, read.y * q_scale};
+  const float4 update = {(v[row] - decay * geometry.k_scale * recalled.x) * step,
+                         (v[row + 8] - decay * geometry.k_scale * recalled.y) * step, decay, 1};
+  const float2 output = {(decay * read.x + update.x * geometry.overlap) * geometry.q_scale,
+                         (decay * read.y + update.y * geometry.overlap) * geometry.q_scale};
+  if (token.write) store_update(token.write, warp, update);
   const float squares = warp_sum<32, 4>(output.x * output.x + output.y * output.y);
   if (threadIdx.x % 4 < 2) ((float*)token.outputs)[row + threadIdx.x % 2 * 8] = threadIdx.x % 2 ? output.y : output.x;
   if (threadIdx.x % 32 == 0) token.output_squares[warp] = squares;
+  return update;
 }
 
 INLINE u32* output_pairs(const Args& args, int head, i64 row) {
@@ -207,6 +233,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 aoquant_delta_decode(const __grid_constant__ Args args) {
   extern __shared__ float4 folded[];
   __shared__ Staged staged[MAX_TOKENS];
+  __shared__ float4 pending_key[KEY_DIM / 4];
   pdl_launch_dependents();
   const int index = blockIdx.x / NUM_HEADS, head = blockIdx.x % NUM_HEADS;
   if (index >= args.num_runs) return hold_half_sm();
@@ -222,25 +249,38 @@ aoquant_delta_decode(const __grid_constant__ Args args) {
   }
   const Work work = {head, (int)run.first, MAX_TOKENS == 1 ? 1 : (int)run.count};
   const HeadState* const read = head_state(args, run.read, head);
-  const Convolutions convolutions(args, head, read);
-  const int pair = threadIdx.x % (VALUE_DIM / 2);
+  const int thread = threadIdx.x, warp = thread / 32, pair = thread % (VALUE_DIM / 2);
+  if (PROJECTS) copy_gate_weights(args, head, folded);
+  if (read && thread < KEY_DIM / 4) cp_async(smem_address(pending_key + thread), read->key + 2 * thread);
+  cp_async_commit();
+  u8* const slot = thread < work.count ? args.runs[index + thread].write : nullptr;
+  const Decay decay(args, head);
+  const Convolutions convolutions(args, work, read);
   const float2 norm_weights = {weight_at<Config::FLOAT_NORM>(args.norm, 2 * pair),
                                weight_at<Config::FLOAT_NORM>(args.norm, 2 * pair + 1)};
-  StateRows state;
-  state.load(read, threadIdx.x / 32);
-  const Decay decay(args, head);
-  const int token = threadIdx.x;
-  if (token < work.count) staged[token].write = head_state(args, args.runs[index + token].write, head);
-  if (PROJECTS) fold_gate_weights(args, head, folded);
+  float4 update = load_update(read, warp);
+  StateRows state(read, warp);
+  cp_async_wait<0>();
+  if (PROJECTS) fold_gate_weights(folded);
+  if (thread < work.count) staged[thread].write = head_state(args, slot, head);
+  if (thread < KEY_DIM / 4 && !update.w) pending_key[thread] = {};
   __syncthreads();
+  state.apply(update, (const float2*)pending_key);
+  if (staged[0].write) state.store(staged[0].write, warp);
+  const uint4* const residual = pinned(args.residual + (i64)work.first * ROW_VECTORS);
 
   pdl_wait();
-  const Inputs inputs(args, work);
-  if (PROJECTS) project_gates(args, work, folded, staged);
+  const Inputs inputs(convolutions, work.count);
+  if (PROJECTS) project_gates(residual, work.count, folded, staged);
   else copy_gates(args, work, staged);
   stage_inputs(work, convolutions, inputs, staged);
   __syncthreads();
-  for (int i = 0; i < work.count; i++) advance(state, decay, staged[i]);
+  for (int token = 0;;) {
+    update = advance(state, decay, staged[token]);
+    if (++token == work.count) break;
+    state.apply(update, staged[token - 1].pairs + KEY_DIM / 2);
+    if (staged[token].write) state.store(staged[token].write, warp);
+  }
   __syncthreads();
   store_outputs(args, work, norm_weights, staged);
 }

@@ -180,8 +180,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) aoquant_delta_scan(const _
   for (int stage = 0; stage < NUM_STAGES - 1; stage++) load_chunk(args, work, stage * CHUNK, stages[stage]);
   const HeadState* const read = head_state(args, work.run.read, work.head);
   HeadState* const write = head_state(args, work.run.write, work.head);
-  StateRows state;
-  state.load(read, band);
+  StateRows state(read, band);
+  if (const float4 pending = load_update(read, band); pending.w) state.apply(pending, read->key);
   if (work.first_row == 0) store_history(args, work, read, write);
   for (int start = 0, stage = 0, spare = NUM_STAGES - 1; start < count; start += CHUNK) {
     cp_async_wait<NUM_STAGES - 2>();
@@ -191,5 +191,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) aoquant_delta_scan(const _
     spare = stage;
     stage = stage + 1 == NUM_STAGES ? 0 : stage + 1;
   }
-  UNROLL for (int n = 0; n < STATE_TILES; n++) state.store(write, band, n);
+  state.store(write, band);
+  store_update(write, band, no_update());
 }
