@@ -1,28 +1,37 @@
-"""A layer's MLP or experts as kernels, from the residual stream and its norm to the new residual stream."""
+"""All of a layer after its mixer, as kernels. At one token a dense layer takes three launches, and so does an MoE:
+
+o + residual  ─▶  norm + (routing) + gate, up + activation  ─▶  down + residual
+
+An output that a norm follows cannot be added by its own matmul. It stays pending, and the next kernel adds it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from aoquant.core.spec import Spec
-from aoquant.engine.fused.projection import Projection, on_marlin
+from aoquant.engine.fused.moe import DenseMlp, SparseMlp
+from aoquant.engine.fused.projection import Projection
 from aoquant.engine.spec import LayerSpec, Mlp, Moe
-from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N, Layout
-from aoquant.kernels.cuda.moe.experts import SwigluExperts, pack_shared_expert
-from aoquant.kernels.cuda.moe.route import MAX_ROUTED_TOKENS, MoeRoute, Router
-from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
-from aoquant.models.hooks import is_split
+from aoquant.kernels.cuda.moe.route import MoeRoute
+from aoquant.kernels.cuda.norm.act_and_mul import act_and_mul
+from aoquant.kernels.cuda.norm.rms_norm import Residual, add_rms_norm
 
 
 def why_not(layer: LayerSpec) -> str | None:
     """Why `Rest` cannot run this layer, whose weights may be on the meta device. None if it can."""
-    if (hidden_size := layer.mixer.output.weight.shape[0]) % 8:
+    output, mlp = layer.mixer.output.weight, layer.mlp
+    if (hidden_size := output.shape[0]) % 8:
         return f"it needs a hidden_size that 8 divides, not {hidden_size}"
+    norms = [layer.mixer_norm, layer.mlp_norm, layer.post_mixer_norm, layer.post_mlp_norm]
+    norms += [layer.per_layer_input.norm] if layer.per_layer_input else []
+    norms += [mlp.router.norm, *(mlp.norms or ())] if isinstance(mlp, Moe) else []
+    if any(norm and norm.weight is not None and norm.weight.dtype != output.dtype for norm in norms):
+        return "it needs norms of the same dtype as the layers"
+    if layer.scalar is not None and layer.scalar.dtype not in (output.dtype, torch.float32):
+        return f"it cannot read a layer scalar of {layer.scalar.dtype}"
+    if isinstance(mlp, Moe) and mlp.shared_gate and (mlp.norms or mlp.router.norm):
+        return "it cannot gate a shared expert in a block with norms of its own"
     return None
 
 
@@ -37,91 +46,24 @@ class Rest:
     """All of a layer from its mixer's output projection on."""
 
     def __init__(self, layer: LayerSpec, kernels: Kernels) -> None:
-        self._layer, self._output = layer, Projection([layer.mixer.output])
-        self._mlp = fused_mlp(layer.mlp, kernels.route)
-        experts = layer.mlp.experts if isinstance(layer.mlp, Moe) else None
-        # Other kernels' experts read the routing on the host.
-        self.may_wait = experts is not None and not all(map(on_marlin, (experts.gate_up_proj, experts.down_proj)))
+        self._layer, hidden_size = layer, layer.mixer.output.weight.shape[0]
+        self._output = Projection([layer.mixer.output], hidden_size)
+        mlp = layer.mlp
+        self._mlp = DenseMlp(mlp) if isinstance(mlp, Mlp) else SparseMlp(mlp, kernels.route)
+        self.may_wait = isinstance(self._mlp, SparseMlp) and self._mlp.may_wait
+        if extra := layer.per_layer_input:
+            self._input_gate = Projection([extra.gate], hidden_size)
+            self._input_projection = Projection([extra.projection], hidden_size)
 
     def __call__(self, residual: Residual, mixed: Tensor, per_layer_input: Tensor | None = None) -> Residual:
-        return self._mlp(self._output.onto(residual, mixed), self._layer.mlp_norm)
-
-
-def fused_mlp(spec: Mlp | Moe, route: MoeRoute) -> Callable[[Residual, Norm], Residual]:
-    if isinstance(spec, Mlp):
-        return _Mlp(spec)
-    return _Moe(spec, route) if _Moe.takes(spec) else partial(_own_forward, spec.module)
-
-
-def _own_forward(module: nn.Module, residual: Residual, norm: Norm) -> Residual:
-    residual, x = add_rms_norm(residual, norm)
-    return residual.plus(module(x[None])[0].contiguous())
-
-
-class _Mlp:
-    def __init__(self, spec: Mlp) -> None:
-        self.gate_up, self.down = Projection(spec.gate_up), Projection([spec.down])
-
-    def __call__(self, residual: Residual, norm: Norm) -> Residual:
-        return self.down.onto(*self.gate_up.gated_after_norm(residual, norm))
-
-
-class _Moe:
-    @staticmethod
-    def takes(moe: Moe) -> bool:
-        gate_up, routers = moe.experts.gate_up_proj, (each for each in (moe.router, moe.shared_gate) if each)
-        return (
-            all(map(on_marlin, (gate_up, moe.experts.down_proj)))
-            and gate_up.out_features % (2 * TILE_N) == 0
-            and moe.router.top_k <= 32
-            and all(type(module.weight) is nn.Parameter for module in routers)
-            and not is_split(moe.module)
-        )
-
-    def __init__(self, spec: Moe, route: MoeRoute) -> None:
-        self._spec, self._route = spec, route
-        self._shared = _Mlp(spec.shared) if spec.shared else None
-        gate = spec.shared_gate.weight if spec.shared_gate else None
-        self._router = Router(spec.router.weight, spec.router.top_k, spec.router.normalize, gate)
-        gate_up, down = spec.experts.gate_up_proj, spec.experts.down_proj
-        self._stacks, self._packed = (gate_up.key, down.key, down.experts), (gate_up.packed, down.packed)
-        self._marlin = gate_up.plan.kernel
-        layers: list[Any] = [*spec.shared.gate_up, spec.shared.down] if spec.shared else []
-        self._shared_slots = _shared_slots(layers, gate_up.spec, down.spec) if layers and spec.shared_gate else 0
-        if self._shared_slots:
-            self._shared_packed = pack_shared_expert(*(layer.weight.packed for layer in layers))
-
-    def __call__(self, residual: Residual, norm: Norm) -> Residual:
-        spec, shared, slots = self._spec, self._shared, self._shared_slots
-        if slots and (experts := self._experts(residual.base, slots)):
-            residual, x, (ids, weights, _) = self._route(residual, norm, self._router._replace(shared_slots=slots))
-            return Residual(experts(x, ids, None, weights, *self._packed, residual.base, self._shared_packed))
-        if len(residual.base) <= MAX_ROUTED_TOKENS:
-            residual, x, (ids, weights, shared_weights) = self._route(residual, norm, self._router)
-        else:
-            residual, x = add_rms_norm(residual, norm)
-            _, weights, ids = spec.module.gate(x)
-            ids, weights = ids.contiguous(), weights.float().contiguous()
-            shared_weights = spec.shared_gate(x).float().sigmoid().flatten() if spec.shared_gate else None
-        if shared:
-            residual = shared.down.onto(residual, shared.gate_up.gated(x), shared_weights)
-        experts = self._experts(x, 0)
-        assert experts is not None
-        base = residual.base if experts.down.problem.residual else None
-        y = experts(x, ids, experts.gate_up.sort(ids), weights, *self._packed, base)
-        return residual.plus(y) if base is None else residual._replace(base=y)
-
-    def _experts(self, x: Tensor, shared_slots: int) -> SwigluExperts | None:
-        ids = torch.Size([len(x), self._router.top_k + shared_slots])
-        return self._marlin.swiglu(*self._stacks, ids, True, x.dtype, x.get_device(), True, shared_slots)
-
-
-def _shared_slots(layers: Sequence[nn.Linear], gate_up: Spec, down: Spec) -> int:
-    """Into how many routed experts a shared one can be cut where it lies, so that their kernels run it too."""
-    weights: list[Any] = [layer.weight for layer in layers]
-    if not all(map(on_marlin, weights)) or any(layer.bias is not None or is_split(layer) for layer in layers):
-        return 0
-    slots, rest = divmod(weights[2].in_features, down.in_features)
-    pairs = zip((Layout.of(weight.spec) for weight in weights), map(Layout.of, (gate_up, gate_up, down)), strict=True)
-    alike = all(a.config == b.config and not (a.row_major or a.spec.reordered or b.spec.reordered) for a, b in pairs)
-    return slots if alike and not rest and down.in_features % TILE_K == 0 else 0
+        layer, extra = self._layer, self._layer.per_layer_input
+        _, base = add_rms_norm(residual, None)
+        residual = self._output.onto(Residual(base, (), layer.post_mixer_norm, layer.residual_scale), mixed)
+        ending = Residual(base, (), layer.post_mlp_norm, layer.residual_scale, None if extra else layer.scalar)
+        residual = self._mlp(residual, layer.mlp_norm, ending)
+        if not extra:
+            return residual
+        assert per_layer_input is not None
+        residual, (gate,) = self._input_gate.after_norm(residual, None)
+        gated = act_and_mul(extra.activation, gate, per_layer_input)
+        return self._input_projection.onto(Residual(residual.base, (), extra.norm, 1.0, layer.scalar), gated)

@@ -13,13 +13,12 @@ from aoquant.core.scheme import Scheme
 from aoquant.core.spec import Spec
 from aoquant.engine.fused.inputs import Inputs
 from aoquant.engine.fused.kv_cache import KvCache
-from aoquant.engine.fused.mlp import fused_mlp
+from aoquant.engine.fused.mlp import Kernels, Rest
 from aoquant.engine.fused.projection import Projection, on_marlin
 from aoquant.engine.spec import LayerSpec, ModelSpec, Moe
 from aoquant.kernels.cuda.attention import attention
 from aoquant.kernels.cuda.attention.attention import MAX_GROUP, MAX_HEAD_DIM, Heads, PagedAttention
 from aoquant.kernels.cuda.gemm.packing import TILE_N
-from aoquant.kernels.cuda.moe.route import MoeRoute
 from aoquant.kernels.cuda.norm.rms_norm import Residual, add_rms_norm
 from aoquant.nn.tensor import QuantTensor
 
@@ -57,7 +56,7 @@ class FusedModel:
     """Reads the model's own weights where they lie, and so is valid until one of them is changed or moved."""
 
     def __init__(self, spec: ModelSpec, cache: KvCache) -> None:
-        self._spec, self._attention, route = spec, PagedAttention(spec.norm.weight), MoeRoute(spec.device)
+        self._spec, self._attention, route = spec, PagedAttention(spec.norm.weight), Kernels(spec.like)
         self._layers = [_Layer(layer, index * cache.layer_stride, route) for index, layer in enumerate(spec.layers)]
         self._plain_table = type(spec.embed.weight) is nn.Parameter and spec.embed.max_norm is None
         stacks = [
@@ -79,16 +78,16 @@ class FusedModel:
                 attended = self._attention.decode(layer.attention, qkv, inputs.tokens)
             else:
                 attended = self._attention.prefill(layer.attention, qkv, inputs.tokens, inputs.tiles)
-            residual = layer.mlp(layer.output.onto(residual, attended), layer.spec.mlp_norm)
+            residual = layer.rest(residual, attended)
         _, hidden = add_rms_norm(residual, self._spec.norm)
         return hidden if inputs.logit_rows is None else hidden.index_select(0, inputs.logit_rows)
 
 
 class _Layer:
-    def __init__(self, spec: LayerSpec, cache_offset: int, route: MoeRoute) -> None:
+    def __init__(self, spec: LayerSpec, cache_offset: int, route: Kernels) -> None:
         own = spec.mixer
         norms = [norm for norm in (own.q_norm, own.k_norm) if norm]
         eps = norms[0].eps if norms else None
         heads = Heads(own.num_heads, own.num_kv_heads, own.head_dim, own.scale, own.window, eps)
         self.spec, self.attention = spec, attention.Layer(heads, [norm.weight for norm in norms], cache_offset)
-        self.qkv, self.output, self.mlp = Projection(own.qkv), Projection([own.output]), fused_mlp(spec.mlp, route)
+        self.qkv, self.rest = Projection(own.qkv), Rest(spec, route)

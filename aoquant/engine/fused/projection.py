@@ -9,95 +9,98 @@ from typing import Any
 from torch import Tensor, nn
 
 from aoquant.core.spec import Spec
-from aoquant.kernels.cuda.gemm.matmul import FusedInputs, pack_matrices
+from aoquant.kernels.cuda.gemm.matmul import FusedInputs, Matmul, pack_matrices
 from aoquant.kernels.cuda.gemm.packing import TILE_N
+from aoquant.kernels.cuda.gemm.problem import MAX_MATRICES
 from aoquant.kernels.cuda.marlin import Marlin
-from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
-from aoquant.kernels.cuda.norm.silu_and_mul import silu_and_mul
+from aoquant.kernels.cuda.norm.act_and_mul import act_and_mul
+from aoquant.kernels.cuda.norm.activation import Activation
+from aoquant.kernels.cuda.norm.rms_norm import Norm, NormForm, Residual, add_rms_norm
 from aoquant.models.hooks import is_split
 from aoquant.nn.tensor import QuantTensor
 
 
 class Projection:
-    """One to three layers that read the same input. Their weights stay where they are, and one launch reads them all.
+    """One to four layers that read the same input. Their weights stay where they are, and one launch reads them all.
 
     Where that cannot be (float weights, mixed schemes, a sum across ranks), the layers are called as they are.
+    `hidden_size` is the model's, which is needed only where it is not the shorter side of the stacked weights.
     """
 
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
-        self._layers = layers
+    def __init__(self, layers: Sequence[nn.Linear], hidden_size: int = 0) -> None:
+        self._layers, self._hidden_size = layers, hidden_size
         weights: list[Any] = [layer.weight for layer in layers]
         self._widths = [weight.shape[0] for weight in weights]
         self._biases = [layer.bias for layer in layers]
-        self._unbiased = all(bias is None for bias in self._biases)
-        spec = None if any(map(is_split, layers)) else _stacked(weights)
+        self._biased = any(bias is not None for bias in self._biases)
+        spec = None if any(map(is_split, layers)) or len(layers) > MAX_MATRICES else _stacked(weights)
         self._key = spec.key if spec else None
+        self.codes: list[Tensor] = [weight.packed.codes for weight in weights] if spec else []
+        self.prefetch = b""  # weights of later kernels that its launch asks L2 for, from `pack_prefetch`
         if self._key:
             self._marlin, self._packed = weights[0].plan.kernel, weights[0].packed
             later = zip(weights[1:], self._biases[1:], accumulate(self._widths), strict=False)
             self._later = pack_matrices([(weight.packed, bias, first) for weight, bias, first in later])
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        y = self._fused(x)
-        return [layer(x) for layer in self._layers] if y is None else self._apart(y)
+        matmul = self._matmul(x)
+        return self._apart(self._run(matmul, x)) if matmul else [layer(x) for layer in self._layers]
 
-    def after_norm(self, residual: Residual, norm: Norm) -> tuple[Residual, Sequence[Tensor]]:
-        if not residual.pending and (y := self._fused(residual.base, norm)) is not None:
-            return residual, self._apart(y)
+    def after_norm(self, residual: Residual, norm: Norm | None) -> tuple[Residual, Sequence[Tensor]]:
+        """The residual with its pending terms added, and the outputs for its norm or, without one, for its values."""
+        if (norm or residual.pending) and (matmul := self._matmul(residual.base, norm=NormForm.of(residual, norm))):
+            total, pending = residual.pack(norm)
+            return total, self._apart(self._run(matmul, residual.base, pending=pending))
         residual, x = add_rms_norm(residual, norm)
         return residual, self(x)
 
-    def gated(self, x: Tensor) -> Tensor:
-        """`silu(first(x)) * second(x)`"""
-        y = self._fused(x, gated=True)
-        return silu_and_mul(*self(x)) if y is None else y
+    def gated(self, x: Tensor, activation: Activation = Activation.SILU) -> Tensor:
+        """`activation(first(x), second(x))`, or that of the two halves of one layer's output."""
+        if matmul := self._gated_matmul(x, activation):
+            return self._run(matmul, x)
+        outputs = self(x)
+        return act_and_mul(activation, *(outputs[0].chunk(2, 1) if len(outputs) == 1 else outputs))
 
-    def gated_after_norm(self, residual: Residual, norm: Norm) -> tuple[Residual, Tensor]:
-        if not residual.pending and (y := self._fused(residual.base, norm, gated=True)) is not None:
-            return residual, y
+    def gated_after_norm(
+        self, residual: Residual, norm: Norm, activation: Activation = Activation.SILU
+    ) -> tuple[Residual, Tensor]:
+        if matmul := self._gated_matmul(residual.base, activation, norm=NormForm.of(residual, norm)):
+            total, pending = residual.pack(norm)
+            return total, self._run(matmul, residual.base, pending=pending)
         residual, x = add_rms_norm(residual, norm)
-        return residual, self.gated(x)
+        return residual, self.gated(x, activation)
 
     def onto(self, residual: Residual, x: Tensor, row_weights: Tensor | None = None) -> Residual:
-        """The residual plus the one layer's output, each row of which is multiplied by its float32 weight."""
-        y = self._fused(x, base=residual.base, row_weights=row_weights)
-        return residual.plus(self(x)[0], row_weights) if y is None else residual._replace(base=y)
+        """The residual with the one layer's output as a term, each row of which is multiplied by its float32 weight."""
+        weighted = row_weights is not None
+        if residual.takes_sums and not (weighted and self._biased):
+            fused = {"residual": True, "scale": residual.scale, "weighted": weighted, "fp32_topk_weights": weighted}
+            if matmul := self._matmul(x, **fused):
+                return residual._replace(base=self._run(matmul, x, residual=residual.base, topk_weights=row_weights))
+        return residual.plus(self(x)[0].contiguous(), row_weights)
 
     def _apart(self, y: Tensor) -> Sequence[Tensor]:
         return y.split_with_sizes(self._widths, 1) if len(self._widths) > 1 else [y]
 
-    def _fused(
-        self,
-        x: Tensor,
-        norm: Norm | None = None,
-        gated: bool = False,
-        base: Tensor | None = None,
-        row_weights: Tensor | None = None,
-    ) -> Tensor | None:
-        """The result of one matmul that does all this, or None if there is none."""
-        weighted = row_weights is not None
-        if not self._key or ((gated or weighted) and not self._unbiased):
+    def _gated_matmul(self, x: Tensor, activation: Activation, **fused: Any) -> Matmul | None:
+        if sum(self._widths) % (2 * TILE_N):  # a tile would hold rows of both halves
             return None
-        matmul = self._marlin.fused(
-            self._key,
-            x.dtype,
-            x.get_device(),
-            len(x),
-            merged=len(self._layers) > 1,
-            norm_eps=norm and norm.eps,
-            gated=gated,
-            residual=base is not None,
-            weighted=weighted,
-            fp32_topk_weights=weighted,
-        )
-        if matmul is None:
+        return self._matmul(x, gated=True, activation=activation, biased=self._biased, **fused)
+
+    def _matmul(self, x: Tensor, **fused: Any) -> Matmul | None:
+        """The one matmul with these fields of `Problem`, or None if there is none."""
+        if not self._key:
             return None
-        fused = FusedInputs(None, None, row_weights, norm.weight if norm else None, base, self._later)
-        return matmul(x, self._packed, self._biases[0], fused)
+        own = {"merged": len(self._layers) > 1, "model_hidden_size": self._hidden_size}
+        return self._marlin.fused(self._key, x.dtype, x.get_device(), len(x), **own, **fused)
+
+    def _run(self, matmul: Matmul, x: Tensor, **fused: Any) -> Tensor:
+        inputs = FusedInputs(more_matrices=self._later, prefetch=self.prefetch, **fused)
+        return matmul(x, self._packed, self._biases[0], inputs)
 
 
-def on_marlin(weight: Any) -> bool:
-    return type(weight) is QuantTensor and isinstance(weight.plan.kernel, Marlin) and not weight.transposed
+def on_marlin(weight: Any, transposed: bool = False) -> bool:
+    return type(weight) is QuantTensor and isinstance(weight.plan.kernel, Marlin) and weight.transposed == transposed
 
 
 def _stacked(weights: list[Any]) -> Spec | None:

@@ -19,8 +19,10 @@ from aoquant.kernels.cuda.gemm.gemv import Gemv
 from aoquant.kernels.cuda.gemm.matmul import FusedInputs, Matmul
 from aoquant.kernels.cuda.gemm.packing import Layout
 from aoquant.kernels.cuda.gemm.problem import Problem
-from aoquant.kernels.cuda.moe.experts import GroupedMatmul, SwigluExperts
+from aoquant.kernels.cuda.moe.experts import ExpertsForm, GroupedMatmul, SwigluExperts
 from aoquant.kernels.cuda.runtime import Gpu, bind
+
+_SWIGLU = ExpertsForm()
 
 
 class Marlin(Kernel):
@@ -127,21 +129,26 @@ class Marlin(Kernel):
         fp32_topk_weights: bool,
         dtype: torch.dtype,
         device: int,
-        residual: bool = False,
-        shared_slots: int = 0,
+        form: ExpertsForm = _SWIGLU,
     ) -> SwigluExperts | None:
-        """An MoE block's matmuls. Where they are GEMMs, `residual` is ignored and `shared_slots` gives None."""
-        slots, top_k = ids.numel(), ids[1]
-        common = {"num_experts": experts, "shared_slots": shared_slots, "fp32_topk_weights": fp32_topk_weights}
-        first = self._problem(gate_up, dtype, device, slots, top_k=top_k, gated=True, **common)
+        """An MoE block's matmuls, or None if the kernels for this many slots cannot take the form."""
+        slots, (tokens, top_k) = ids.numel(), ids
+        common: dict[str, Any] = {"num_experts": experts, "fp32_topk_weights": fp32_topk_weights}
+        common |= {"shared_slots": form.shared_slots, "biased": form.biased}
+        own = {"activation": form.activation, "interleaved": form.interleaved, "norm": form.norm, "router": form.router}
+        first = self._problem(gate_up, dtype, device, slots, top_k=top_k, gated=True, **common, **own)
         second = self._problem(down, dtype, device, slots, sum_top_k=top_k, **common)
-        tilings = plan.choose_pair(first, second, self._choose)
-        if isinstance(tilings[0], Gemv):
-            second = replace(second, residual=residual)
-        elif shared_slots:
+        tilings, shape = plan.choose_pair(first, second, self._choose), [tokens, second.n]
+        if form.router and not plan.fuses(first, tilings[0]):
             return None
+        if isinstance(tilings[0], Gemv):
+            second = replace(second, residual=form.residual, scale=form.scale)
+        elif form.shared_slots:
+            return None
+        elif form.keeps_slots:
+            second, shape = replace(second, sum_top_k=0, weighted=True), [tokens, top_k, second.n]
         grouped = GroupedMatmul(first, tilings[0], device, (slots, first.n))
-        return SwigluExperts(grouped, Matmul(second, tilings[1], device, (ids[0], second.n)))
+        return SwigluExperts(grouped, Matmul(second, tilings[1], device, tuple(shape)))
 
 
 @cache

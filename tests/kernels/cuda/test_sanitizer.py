@@ -21,7 +21,7 @@ def test_the_sanitizer_finds_nothing(tool):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     sanitizer = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kns=aoquant_", "--error-exitcode", "1"]
     sanitizer += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for functions that it may not have
-    small = "small_products or test_attention or test_rms_norm or test_silu_and_mul or test_route"
+    small = "small_products or test_attention or test_rms_norm or test_act_and_mul or test_route"
     # Under the sanitizer a launch's tensors were seen to stay referenced, so the test of freeing one is left out.
     small += " or (test_sampler and cuda-kernel and not mask_goes) or test_projection or shared_expert"
     folders = Path(__file__).parent, Path(__file__).parents[2] / "engine" / "fused"

@@ -3,6 +3,7 @@
 // Config has the fields of `Gemm` in gemm.py, and:  USE_TMA: for x.  USE_WGMMA: not mma.sync.  MOE: rows are slots,
 // gathered by expert.  GATED: a warp's two tiles are a gate's and an up projection's.  EVICT_FIRST: each weight is read
 // only once.  WEIGHTED, RESIDUAL: the epilogue applies args.topk_weights, and args.residual.
+// BIASED: a gated or weighted result has a bias.  INTERLEAVED: a lane's two rows are a gate's and an up projection's.
 #pragma once
 #include "record.cuh"
 #include "routes.cuh"
@@ -85,8 +86,8 @@ struct WorkTile {
   INLINE bool has(int tile) const { return (Config::GATED ? tile / 2 : tile) < tiles; }
   INLINE int out_tile(int tile) const { return first_tile + (Config::GATED ? tile / 2 : tile); }
   INLINE int stored_tile(const Args& args, int tile) const {
-    const int all = out_tiles(args);
-    return expert * args.n_tiles + min(out_tile(tile), all - 1) + (Config::GATED ? tile % 2 * all : 0);
+    const int at = min(out_tile(tile), out_tiles(args) - 1);
+    return expert * args.n_tiles + (Config::GATED ? gated_tile(args, at, tile % 2) : at);
   }
   INLINE int slot(const Args& args, int row) const {
     return Config::MOE ? sorted_slots(args)[first_row + row] : first_row + row;

@@ -1,42 +1,46 @@
 // The epilogue of gemm.cu: the split-K reduction, scales, bias, gate and residual. The tensor cores wait for it, so its
 // usual form has no branch: with one for each row, a warp would go through its rows one at a time.
 #pragma once
+#include "activation.cuh"
 #include "gemm_mainloop.cuh"
 
 constexpr int RESULTS = Config::GATED ? 1 : WARP_TILES;  // tiles of y for each warp
 constexpr int CLUSTER_SIZE = CLUSTERED ? SPLIT_K : 1, PARTIALS = SPLIT_K / CLUSTER_SIZE;  // the latter go to memory
 constexpr int SHARERS = CLUSTER_SIZE * K_SLICES;  // warps whose accumulators are added through shared memory
+constexpr bool BIASED = Config::BIASED || !(Config::GATED || Config::WEIGHTED);
+constexpr bool WEIGHS_BIAS = Config::BIASED && Config::WEIGHTED;
 static_assert(SHARERS == 1 || !Config::MOE);
+static_assert(!WEIGHS_BIAS || Config::MOE);
 
 // A lane has two neighbouring columns of each tile. It loads its operands before the mainloop, which hides the latency.
 template <int M> struct Epilogue {
-  float2 scale[WARP_TILES], bias[RESULTS];
+  float2 scale[WARP_TILES], bias[WARP_TILES];
   int column;         // in the first tile
   int rows[RESULTS];  // that each tile stores, from the lane's first on
   int slots[(M + 31) / 32];  // lane l has these for rows l, l + 32, ...
-  float row_factors[(M + 31) / 32];
+  float row_factors[(M + 31) / 32], bias_factors[(M + 31) / 32];
 
   INLINE Epilogue(const Args& args, const WorkTile& work, int warp, int lane) {
     const bool real = !Config::MOE || work.expert < args.num_experts;
-    const bool biased = !Config::GATED && !Config::WEIGHTED && real && blockIdx.x % PARTIALS == 0;
+    const bool biased = BIASED && real && blockIdx.x % PARTIALS == 0;
     UNROLL for (int tile = 0; tile < WARP_TILES; tile++) {
       const int stored = work.stored_tile(args, warp * WARP_TILES + tile);
       scale[tile] = ROW_SCALES && real ? ((const float2*)tile_at(args, stored).row_scales)[lane / 4] : float2{1, 1};
+      const int row = (stored - work.expert * args.n_tiles) * 16 + lane / 4 * 2;
+      bias[tile].x = biased && (Config::GATED || row < args.n) ? bias_at(args, work.expert, row) : 0;
+      bias[tile].y = biased && (Config::GATED || row + 1 < args.n) ? bias_at(args, work.expert, row + 1) : 0;
     }
-    column = work.out_tile(warp * WARP_TILES) * 16 + lane / 4 * 2;
+    column = work.out_tile(warp * WARP_TILES) * 16 + lane / 4 * (Config::INTERLEAVED ? 1 : 2);
     UNROLL for (int i = 0; i < RESULTS; i++) {
       const int own = column + 16 * i;
       const bool inside = work.has(warp * WARP_TILES + i) && own < args.n;
       rows[i] = inside ? work.rows - lane % 4 * 2 : 0;
-      const Matrix matrix = matrix_of(args, own / 16);
-      const u16* from = matrix.bias + (i64)work.expert * args.n + own - matrix.first_tile * 16;
-      bias[i].x = biased && matrix.bias && inside ? low(from[0]) : 0;
-      bias[i].y = biased && matrix.bias && inside && has_second(args, i) ? low(from[1]) : 0;
     }
     UNROLL for (int i = 0; i * 32 < M; i++) {
       slots[i] = work.slot(args, min(i * 32 + lane, work.rows - 1));
       row_factors[i] = Config::QUANTIZED ? args.x_scales[Config::MOE ? slots[i] / args.top_k : slots[i]] : 1;
-      if (Config::WEIGHTED) row_factors[i] *= topk_weight(args, slots[i]);
+      bias_factors[i] = Config::WEIGHTED ? topk_weight(args, slots[i]) : 1;
+      row_factors[i] *= bias_factors[i];
     }
   }
 
@@ -74,29 +78,33 @@ template <int M> struct Epilogue {
       UNROLL for (int odd = 0; odd < 2; odd++) {
         const int row = j * 8 + lane % 4 * 2 + odd;
         const int slot = Config::MOE ? __shfl_sync(~0u, slots[turn / 4], row % 32) : work.first_row + row;
-        store(args, sums, j, odd, slot, Config::QUANTIZED || Config::WEIGHTED ? __shfl_sync(~0u, held, row % 32) : 1);
+        const float factor = Config::QUANTIZED || Config::WEIGHTED ? __shfl_sync(~0u, held, row % 32) : 1;
+        store(args, sums, j, odd, slot, factor, WEIGHS_BIAS ? __shfl_sync(~0u, bias_factors[turn / 4], row % 32) : 1);
       }
     }
   }
 
   // `sums` is each tile's m16n8 result number j: {first column, second column} by {even row, odd row}.
-  INLINE void store(const Args& args, const float4 (&sums)[WARP_TILES], int j, int odd, u32 slot, float factor) const {
+  INLINE void store(const Args& args, const float4 (&sums)[WARP_TILES], int j, int odd, u32 slot, float factor,
+                    float bias_factor) const {
     float2 values[WARP_TILES];
     UNROLL for (int t = 0; t < WARP_TILES; t++) {
       const float2 sum = {(odd ? sums[t].y : sums[t].x) * factor, (odd ? sums[t].w : sums[t].z) * factor};
       // Left to itself, the compiler fuses this sum for some rows only, and an expert's rows come in any order.
-      values[t] = Config::GATED ? float2{sum.x * scale[t].x, sum.y * scale[t].y}
-                                : float2{fmaf(sum.x, scale[t].x, bias[t].x), fmaf(sum.y, scale[t].y, bias[t].y)};
+      const float2 added = {bias[t].x * bias_factor, bias[t].y * bias_factor};
+      values[t] = Config::GATED && !BIASED ? float2{sum.x * scale[t].x, sum.y * scale[t].y}
+                                           : float2{fmaf(sum.x, scale[t].x, added.x), fmaf(sum.y, scale[t].y, added.y)};
     }
-    const float2 up = values[WARP_TILES - 1];
-    if (Config::GATED) values[0] = {silu(values[0].x) * up.x, silu(values[0].y) * up.y};
+    const float2 one = values[0], other = values[WARP_TILES - 1];
+    if (Config::INTERLEAVED) values[0] = {activate(one.x, one.y), activate(other.x, other.y)};
+    else if (Config::GATED) values[0] = {activate(one.x, other.x), activate(one.y, other.y)};
     const u64 row_bytes = (u64)slot * (2u * args.n);
     UNROLL for (int i = 0; i < RESULTS; i++) {
       const bool first = j * 8 + odd < rows[i], second = first && has_second(args, i);
       float2 value = values[i];
       const u16* const residual = (const u16*)((const u8*)(args.residual + column) + row_bytes) + 16 * i;
-      if (Config::RESIDUAL && first) value.x = __fadd_rn(value.x, low(__ldcg(residual)));
-      if (Config::RESIDUAL && second) value.y = __fadd_rn(value.y, low(__ldcg(residual + 1)));
+      if (Config::RESIDUAL && first) value.x = fmaf(value.x, Config::RESULT_SCALE, low(__ldcg(residual)));
+      if (Config::RESIDUAL && second) value.y = fmaf(value.y, Config::RESULT_SCALE, low(__ldcg(residual + 1)));
       if (PARTIALS > 1) {
         float* const to = (float*)args.y + ((i64)slot * PARTIALS + blockIdx.x % PARTIALS) * args.n + column + 16 * i;
         if (first) to[0] = value.x;
@@ -104,9 +112,10 @@ template <int M> struct Epilogue {
       } else {
         u16* const to = (u16*)(pinned(args.y + 2 * column) + row_bytes) + 16 * i;
         const u32 pair = pair_of(value.x, value.y);
-        if (!Config::ODD_N) store_if((u32*)to, pair, first);
-        if (Config::ODD_N && first) to[0] = pair;
-        if (Config::ODD_N && second) to[1] = pair >> 16;
+        constexpr bool APART = Config::ODD_N || Config::INTERLEAVED;
+        if (!APART) store_if((u32*)to, pair, first);
+        if (APART && first) to[0] = pair;
+        if (APART && second) to[Config::INTERLEAVED ? 8 : 1] = pair >> 16;
       }
     }
   }

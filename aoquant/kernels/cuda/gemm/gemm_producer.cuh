@@ -1,6 +1,7 @@
 // The producers of gemm.cu: four warps that keep the pipeline full, running ahead into the next work tile.
 #pragma once
 #include "gemm.cuh"
+#include "prefetch.cuh"
 
 // The two loaders of x. Rows and columns past the last become zeros. This one is a template because only the kernels
 // that use it have `args.x_map`.
@@ -99,6 +100,7 @@ INLINE void produce(const Args& args, Pipeline pipeline, int warp, int lane) {
         weights.load(args, work, at, prefetched, warp, policy);
         prefetched += K_SLICES;
       }
+      if (Config::SPREAD && warp == 3) prefetch_later_weights(args, lane);
       pdl_wait();
       pdl_launch_dependents();
       waited = true;

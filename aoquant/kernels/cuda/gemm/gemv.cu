@@ -10,18 +10,22 @@
 // x is staged once in shared memory. Accumulators are float32, scaled group by group, and added in a fixed order.
 //
 // Config: MAX_M: room for 1 or 8 rows.  ACT_ORDER: the weight's columns are permuted.  INTEGER_X: see gemv_input.cuh.
-// MOE: a batch of GEMVs, one for each slot, whose id picks the expert.  GATED: y is silu(gate) * up, of two segments.
+// MOE: a batch of GEMVs, one for each slot, whose id picks the expert.  GATED: y is activate(gate, up), of two segments.
 // SUM_TOP_K: if not 0, a GEMV takes a token, and an output tile is the weighted sum of that many experts' segments.
 // SHARED_SLOTS: a shared expert, in args.more_matrices, is sliced into this many experts that follow the others.
-// RMS_NORM: x is normalized first.  WEIGHTED, RESIDUAL: the epilogue applies args.topk_weights, and args.residual.
-#include "gemv_stage.cuh"
+// WEIGHTED, RESIDUAL: the epilogue applies args.topk_weights, and args.residual.  BIASED: each segment has a bias.
+// x may first go through add_rms_norm.cuh, in SCRATCH_BYTES of shared memory.  ROUTES: see gemv_route.cuh.
+#include "activation.cuh"
+#include "gemv_route.cuh"
+#include "prefetch.cuh"
 
 constexpr int TEAM_WARPS = Config::TEAM_WARPS, TEAMS = Config::NUM_WARPS / TEAM_WARPS, NUM_STAGES = Config::NUM_STAGES;
 constexpr int PARTS = Config::GATED ? 2 : INPUTS;  // segments for each output tile
 // Whether the weights' addresses are known before pdl_wait. With SUM_TOP_K, the gated kernel before has seen to that.
 constexpr bool PREFETCHES = !Config::MOE || Config::SUM_TOP_K, WEIGHTED = Config::WEIGHTED || Config::SUM_TOP_K;
 static_assert(Config::NUM_WARPS % TEAM_WARPS == 0 && NUM_STAGES >= 2);
-static_assert(!Config::MOE || (MAX_M == 1 && !Config::RMS_NORM && !Config::MERGED), "each slot is a GEMV of one row");
+static_assert(!Config::MOE || (MAX_M == 1 && !Config::MERGED), "each slot is a GEMV of one row");
+static_assert(!Config::ROUTES || (Config::MOE && Config::GATED && !Config::ACT_ORDER));
 static_assert(Config::MOE || !(Config::SUM_TOP_K || Config::SHARED_SLOTS));
 static_assert(!Config::GATED || !Config::SUM_TOP_K);
 
@@ -55,7 +59,9 @@ struct Weights {
   int own_id;
 
   INLINE void load_ids() {
-    auto id_of = [&](int slot) { return (int)min((u64)args.topk_ids[slot], (u64)args.num_experts + SHARED_SLOTS); };
+    auto id_of = [&](int slot) {
+      return (int)min((u64)__ldcg(args.topk_ids + slot), (u64)args.num_experts + SHARED_SLOTS);
+    };
     own_id = PREFETCHES ? 0 : id_of(work.batch);
     if (Config::SUM_TOP_K) {
       for (int i = threadIdx.x; i < INPUTS; i += THREADS) ids[i] = id_of(work.batch * INPUTS + i);
@@ -67,7 +73,7 @@ struct Weights {
   INLINE Tile segment(int tile, int part) const {
     const int slice = id(part) - args.num_experts, at = work.first_tile + tile;
     if (!SHARED_SLOTS || slice < 0 || slice == SHARED_SLOTS) {
-      return tile_at(args, expert(part) * args.n_tiles + at + (Config::GATED ? part * work.out_tiles : 0));
+      return tile_at(args, expert(part) * args.n_tiles + (Config::GATED ? gated_tile(args, at, part) : at));
     }
     // The shared expert's gate and up projections are sliced by rows, and its down projection by columns.
     const Matrix& matrix = args.more_matrices[Config::GATED && part];
@@ -136,19 +142,24 @@ INLINE void mainloop(const Weights& weights, Pipeline& pipeline, Cursor at, Stag
 
 // What turns the partial sums of one of the block's outputs into its value.
 struct Epilogue {
-  float scale[PARTS], bias, residual;
+  static constexpr bool BIASED = PARTS == 1 || Config::BIASED;
+  float scale[PARTS], bias[PARTS], residual;
+
+  // Which of its tile's segments holds a part of a column, and in which row.
+  static INLINE int segment_of(int column, int part) { return Config::INTERLEAVED ? column % 16 / 8 : part; }
+  static INLINE int row_of(int column, int part) { return Config::INTERLEAVED ? column % 8 * 2 + part : column % 16; }
 
   static INLINE Epilogue load(const Args& args, const Work& work, const Weights& weights, int output) {
     Epilogue own = {};
     const int block_n = work.tiles * 16, row = MAX_M == 1 ? 0 : output / block_n, column = output - row * block_n;
     if (output >= work.rows * block_n || work.first_tile * 16 + column >= args.n) return own;
     UNROLL for (int part = 0; part < PARTS; part++) {
-      own.scale[part] = !ROW_SCALES ? 1 : weights.segment(column / 16, part).row_scales[column % 16];
-      if (WEIGHTED) own.scale[part] *= topk_weight(args, (work.batch + row) * INPUTS + part);
+      const int segment = segment_of(column, part), in_tile = row_of(column, part), tile = work.first_tile + column / 16;
+      const int stored_row = (Config::GATED ? gated_tile(args, tile, segment) : tile) * 16 + in_tile;
+      const float weight = WEIGHTED ? topk_weight(args, (work.batch + row) * INPUTS + part) : 1;
+      own.scale[part] = weight * (!ROW_SCALES ? 1 : weights.segment(column / 16, segment).row_scales[in_tile]);
+      if (BIASED) own.bias[part] = weight * bias_at(args, weights.expert(part), stored_row);
     }
-    const Matrix matrix = matrix_of(args, work.first_tile + column / 16);
-    const i64 in_matrix = (work.first_tile - matrix.first_tile) * 16 + column;
-    if (matrix.bias) own.bias = low(matrix.bias[(i64)weights.expert(0) * args.n + in_matrix]);
     const u16* const residual = args.residual + (work.batch + row) * args.n + work.first_tile * 16 + column;
     if (Config::RESIDUAL) own.residual = low(__ldcg(residual));
     return own;
@@ -158,19 +169,20 @@ struct Epilogue {
     const int block_n = work.tiles * 16, row = MAX_M == 1 ? 0 : output / block_n, column = output - row * block_n;
     float parts[PARTS], value = 0;
     UNROLL for (int part = 0; part < PARTS; part++) {
-      const int segment = column / 16 * PARTS + part;
+      const int segment = column / 16 * PARTS + segment_of(column, part);
       float sum = 0;
       UNROLL for (int warp = 0; warp < Config::NUM_WARPS; warp++) {
         const int first = warp / TEAM_WARPS * work.team_records, end = first + work.team_records;
         if (TEAMS == 1 || (first < (segment + 1) * args.k_tiles && end > segment * args.k_tiles)) {
-          sum += partials[((segment * TEAM_WARPS + warp) * work.rows + row) * 16 + column % 16];
+          sum += partials[((segment * TEAM_WARPS + warp) * work.rows + row) * 16 + row_of(column, part)];
         }
       }
-      parts[part] = Config::MOE && weights.id(part) == args.num_experts + SHARED_SLOTS ? 0 : sum * scale[part] + bias;
+      const bool unused = Config::MOE && weights.id(part) == args.num_experts + SHARED_SLOTS;
+      parts[part] = unused ? 0 : sum * scale[part] + (BIASED ? bias[part] : 0);
       value += parts[part];
     }
-    if (Config::GATED) value = silu(parts[0]) * parts[PARTS - 1];
-    if (Config::RESIDUAL) value += residual;
+    if (Config::GATED) value = activate(parts[0], parts[PARTS - 1]);
+    if (Config::RESIDUAL) value = value * Config::RESULT_SCALE + residual;
     if (work.first_tile * 16 + column < args.n) {
       ((u16*)args.y)[(i64)(work.batch + row) * args.n + work.first_tile * 16 + column] = pair_of(value, 0);
     }
@@ -179,32 +191,48 @@ struct Epilogue {
 
 extern "C" __global__ void __launch_bounds__(THREADS, Config::BLOCKS_PER_SM)
 aoquant_gemv(const __grid_constant__ Args args) {
-  extern __shared__ uint4 smem[];  // the pipelines, x, the norm's squares, partials as [segment + team][warp][row][16]
+  extern __shared__ uint4 smem[];  // the pipelines, x, scratch, partials as [segment + team][warp][row][16]
   __shared__ int ids[INPUTS];
   if (!Config::GATED) pdl_launch_dependents();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   Work work(args);
-  if (!work.tiles) return hold_half_sm();
+  if (!work.tiles && !Config::ROUTES) return hold_half_sm();
   work.split_k(args, warp);
   u8* const stages = (u8*)smem + warp * NUM_STAGES * RECORD;
   // The padding of x puts neighbouring rows in different banks.
   const StagedX x = {(u8*)smem + Config::NUM_WARPS * NUM_STAGES * RECORD, args.k_tiles * Input::BYTES + 64};
-  float* const squares = (float*)(x.data + work.rows * INPUTS * x.row_bytes);
-  float* const partials = squares + Config::RMS_NORM * THREADS / 4;
+  u8* const scratch = x.data + work.rows * INPUTS * x.row_bytes;
+  float* const partials = (float*)(scratch + Config::SCRATCH_BYTES);
   const int partial_vectors = (work.tiles * PARTS + TEAMS) * TEAM_WARPS * work.rows * 4;
   for (int i = threadIdx.x; i < partial_vectors; i += THREADS) ((uint4*)partials)[i] = {};
 
-  if (!PREFETCHES) wait_for_x();
   Weights weights = {args, work, ids};
-  weights.load_ids();
   auto expert = [&](int part) { return weights.expert(part); };
-  if (!PREFETCHES) stage_x(args, x, 1, expert);  // loaded after the weights, x would queue behind them
   const Cursor first = {work.first_record / args.k_tiles, work.first_record % args.k_tiles};
   Pipeline pipeline = {stages, first};
-  pipeline.seek(weights);
-  UNROLL for (int stage = 0; stage < NUM_STAGES; stage++) pipeline.load(weights, stage, stage < work.count, lane);
-  if (Config::RMS_NORM) stage_normed_x(args, x, work.rows, squares);
-  else if (PREFETCHES) stage_x(args, x, work.rows * INPUTS, expert);
+  auto fill_pipeline = [&] {
+    pipeline.seek(weights);
+    UNROLL for (int stage = 0; stage < NUM_STAGES; stage++) pipeline.load(weights, stage, stage < work.count, lane);
+  };
+  if (Config::ROUTES) {
+    if (warp == Config::NUM_WARPS - 2) prefetch_later_weights(args, lane);
+    stage_routed_x(args, x, *(Scratch*)scratch, (float*)smem, work.batch, [&](int id) {
+      weights.own_id = id;
+      fill_pipeline();
+    });
+  } else if (!PREFETCHES) {
+    wait_for_x();
+    weights.load_ids();
+    stage_x(args, x, 1, expert);  // loaded after the weights, x would queue behind them
+    fill_pipeline();
+  } else {
+    weights.load_ids();
+    fill_pipeline();
+    if (warp == Config::NUM_WARPS - 1) prefetch_later_weights(args, lane);
+    if (HAS_PENDING) stage_summed_x(args, x, *(NormSquares*)scratch);
+    else if (Config::NORM != NO_NORM) stage_normed_x(args, x, work.rows, (float*)scratch);
+    else stage_x(args, x, work.rows * INPUTS, expert);
+  }
   const int outputs = work.rows * (work.tiles * 16);
   __syncthreads();
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from aoquant.kernels.cuda.gemm.packing import TILE_K, Element
 from aoquant.kernels.cuda.gemm.problem import ARGS, Problem
+from aoquant.kernels.cuda.moe.router import RouterForm
+from aoquant.kernels.cuda.norm.rms_norm import NormForm
 from aoquant.kernels.cuda.runtime import Launch, Source, on_half_sm
 
 GEMV = Source(__file__, "gemv", ARGS)
@@ -32,14 +34,30 @@ def _has_integer_x(problem: Problem) -> bool:
     return one_row and problem.layout.element is Element.INT4 and problem.layout.group_size == TILE_K
 
 
+def block_logits(problem: Problem, tiling: Gemv) -> int:
+    """How many of the router's rows each block takes."""
+    return -(-problem.router.num_logits // tiling.num_blocks) if problem.router else 1
+
+
+def held_steps(problem: Problem, tiling: Gemv) -> int:
+    """How many k-steps of x, of 16 values each, a thread holds in registers for an RMSNorm."""
+    return max(1, -(-problem.m * problem.layout.k_tiles // (4 * tiling.num_warps))) if problem.norm else 1
+
+
+def _scratch_bytes(problem: Problem, tiling: Gemv) -> int:
+    """For a `Scratch`, or for a norm's squares."""
+    dots = (4 + block_logits(problem, tiling)) * 4 * tiling.num_warps + 16
+    return max(dots, 16 * tiling.num_warps * held_steps(problem, tiling)) if problem.norm else 0
+
+
 def smem_bytes(problem: Problem, tiling: Gemv) -> int:
-    """The warps' pipelines, x, the norm's squares and the partial sums, as gemv.cu lays them out."""
+    """The warps' pipelines, x, the prologue's scratch and the partial sums, as gemv.cu lays them out."""
     layout, inputs, rows = problem.layout, problem.sum_top_k or 1, 1 if problem.num_experts else problem.m
     segments = -(-problem.out_tiles // (tiling.num_blocks // batch_size(problem))) * (2 if problem.gated else inputs)
     pipelines = tiling.num_warps * tiling.num_stages * layout.record_bytes
     x = rows * inputs * ((400 if _has_integer_x(problem) else 256) * layout.k_tiles + 64)
-    squares = 0 if problem.norm_eps is None else 32 * tiling.num_warps
-    return pipelines + x + squares + (segments * tiling.team_warps + tiling.num_warps) * rows * 64
+    partials = (segments * tiling.team_warps + tiling.num_warps) * rows * 64
+    return pipelines + x + _scratch_bytes(problem, tiling) + partials
 
 
 def launch(problem: Problem, tiling: Gemv) -> Launch:
@@ -56,11 +74,14 @@ def launch(problem: Problem, tiling: Gemv) -> Launch:
         MAX_M=1 if rows == 1 else 8,
         ACT_ORDER=layout.spec.reordered,
         SUM_TOP_K=problem.sum_top_k,
-        RMS_NORM=problem.norm_eps is not None,
-        EPS=float(problem.norm_eps or 0),
+        **(problem.norm or NormForm()).config,
+        **(problem.router or RouterForm(shared_slots=problem.shared_slots)).config,
+        ROUTES=problem.router is not None,
+        BLOCK_LOGITS=block_logits(problem, tiling),
+        HELD_STEPS=1 if problem.router else held_steps(problem, tiling),
+        SCRATCH_BYTES=_scratch_bytes(problem, tiling),
         WEIGHTED=problem.weighted,
         RESIDUAL=problem.residual,
-        SHARED_SLOTS=problem.shared_slots,
     )
     sizes = problem.sizes | {"m": rows * batch_size(problem)}
     whole = Launch(program, (tiling.num_blocks, 1), 32 * tiling.num_warps, sizes, smem_bytes(problem, tiling))

@@ -1,9 +1,9 @@
 // The prologue of gemv.cu, which stages x in shared memory. A thread takes one k-step, of 16 columns, at a time.
 #pragma once
+#include "add_rms_norm.cuh"
 #include "gemv_input.cuh"
-#include "rms.cuh"
 
-constexpr int THREADS = Config::NUM_WARPS * 32, SHARED_SLOTS = Config::SHARED_SLOTS;
+constexpr int SHARED_SLOTS = Config::SHARED_SLOTS;
 constexpr int INPUTS = Config::SUM_TOP_K ? Config::SUM_TOP_K : 1;  // experts that a block reads, each with its row of x
 
 struct StagedX { u8* data; int row_bytes; };
@@ -85,10 +85,10 @@ template <typename Expert> INLINE void stage_x(const Args& args, const StagedX& 
 
 // The same through an RMSNorm, where no thread has more than HELD k-steps of x. `squares` has a float a k-tile.
 INLINE void stage_normed_x(const Args& args, const StagedX& x, int rows, float* squares) {
-  constexpr int HELD = Config::ACT_ORDER ? 1 : 2;
+  constexpr int HELD = Config::HELD_STEPS;
   const int steps = args.k_tiles * 8, lane = threadIdx.x % 32;
   int row[HELD], step[HELD];
-  uint4 values[HELD][2], weights[HELD][2];
+  uint4 values[HELD][2], weights[HELD][2] = {};
   Step own[HELD];
   auto load = [&](uint4* to, const void* from, int i) {
     UNROLL for (int h = 0; h < 2; h++) {
@@ -99,7 +99,7 @@ INLINE void stage_normed_x(const Args& args, const StagedX& x, int rows, float* 
     const int at = i * THREADS + threadIdx.x;
     row[i] = MAX_M == 1 ? at >= steps : at / steps;
     step[i] = at - row[i] * steps;
-    load(weights[i], args.norm_weight, i);
+    if (Config::NORM != WEIGHTLESS) load(weights[i], args.pending[0].norm_weights[3], i);
     if (row[i] < rows) own[i].look_up(args, 0, step[i]);
   }
   auto warp_has = [&](int i) { return i * THREADS + (int)threadIdx.x - lane < rows * steps; };
@@ -116,8 +116,34 @@ INLINE void stage_normed_x(const Args& args, const StagedX& x, int rows, float* 
     float sum = 0;
     for (int at = lane % 8; at < args.k_tiles && row[i] < rows; at += 8) sum += squares[row[i] * args.k_tiles + at];
     const float scale = rms_scale(warp_sum<8>(sum), args.k);
-    own[i].store(x.data + row[i] * x.row_bytes, step[i], normed(values[i][0], scale, weights[i][0]),
-                 normed(values[i][1], scale, weights[i][1]), row[i] < rows);
+    auto half = [&](int h) { return normed(values[i][h], scale, weights[i][h], Config::NORM != TIMES_WEIGHT); };
+    own[i].store(x.data + row[i] * x.row_bytes, step[i], half(0), half(1), row[i] < rows);
   }
   if (Config::ACT_ORDER && Config::INTEGER_X) convert_in_place(args, x, rows);
+}
+
+// Stages the one row that add_rms_norm.cuh has left in registers. The first half of each warp takes its k-steps.
+INLINE void stage_row(const Args& args, const StagedX& x, const Row& row) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int i = 0; i < THREAD_VECTORS; i++) {
+    const int first = (i * THREADS + threadIdx.x - lane) / 2, step = first + lane % 16;
+    if (first >= args.k_tiles * 8) break;
+    auto half = [&](int h) {
+      auto word = [&](int w) { return __shfl_sync(~0u, word_of(row[i], w), lane % 16 * 2 + h); };
+      return uint4{word(0), word(1), word(2), word(3)};
+    };
+    const uint4 near = half(0), far = half(1);
+    Input::stage(x.data + step / 8 * Input::BYTES, step % 8, near, far, lane < 16 && step < args.k_tiles * 8);
+  }
+}
+
+// The same for a residual with pending terms, which the last block stores: it always has tiles.
+INLINE void stage_summed_x(const Args& args, const StagedX& x, NormSquares& squares) {
+  static_assert(!HAS_PENDING || (MAX_M == 1 && !Config::ACT_ORDER));
+  const AddRmsNorm norm(args.pending[0], squares);
+  wait_for_x();
+  Row row;
+  norm.add(row, args.x, 0, blockIdx.x == gridDim.x - 1);
+  norm.normalize(row);
+  stage_row(args, x, row);
 }

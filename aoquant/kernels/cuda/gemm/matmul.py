@@ -15,7 +15,7 @@ from aoquant.kernels.cuda.gemm.gemm import Gemm
 from aoquant.kernels.cuda.gemm.gemv import Gemv
 from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N
 from aoquant.kernels.cuda.gemm.plan import Cublas, Tiling, best_gemm
-from aoquant.kernels.cuda.gemm.problem import MATRIX, Problem
+from aoquant.kernels.cuda.gemm.problem import MATRIX, MAX_MATRICES, MAX_RANGES, RANGE, Problem
 from aoquant.kernels.cuda.runtime import Launch, bind
 from aoquant.utils.compat import torch as compat
 
@@ -26,19 +26,29 @@ class FusedInputs(NamedTuple):
     topk_ids: Tensor | None = None
     routes: Tensor | None = None
     topk_weights: Tensor | None = None
-    norm_weight: Tensor | None = None
     residual: Tensor | None = None
     more_matrices: bytes = b""  # from `pack_matrices`
+    pending: bytes = b""
+    routing: bytes = b""
+    board: Tensor | None = None
+    prefetch: bytes = b""  # from `pack_prefetch`
 
 
-_PLAIN = FusedInputs()
+PLAIN = FusedInputs()
 _Activations = tuple[Tensor, int, Tensor | None]  # x, its stride in bytes, and its scales if it is quantized
 
 
 def pack_matrices(matrices: Sequence[tuple[Packed, Tensor | None, int]]) -> bytes:
-    """Up to two matrices, each with its bias and its first row in the stack. The caller keeps the tensors alive."""
+    """Up to three matrices, each with its bias and its first row in the stack. The caller keeps the tensors alive."""
     given = [MATRIX.pack(codes=w.codes, row_scales=w.scales, bias=b, first_tile=n // TILE_N) for w, b, n in matrices]
-    return b"".join(given) + MATRIX.pack(first_tile=2**31) * (2 - len(given))
+    return b"".join(given) + MATRIX.pack(first_tile=2**31) * (MAX_MATRICES - 1 - len(given))
+
+
+def pack_prefetch(weights: Sequence[Tensor], most_bytes: float, pace: int = 0) -> bytes:
+    """Contiguous tensors that later kernels read, which share `most_bytes` of L2. The caller keeps them alive."""
+    weights = [each for each in weights if each.data_ptr() % 16 == 0 and 16 <= each.nbytes < 2**32][:MAX_RANGES]
+    fraction = min(1.0, most_bytes / max(1, sum(each.nbytes for each in weights)))
+    return b"".join(RANGE.pack(data=each, vectors=each.nbytes // 16, fraction=fraction, pace=pace) for each in weights)
 
 
 def launches(problem: Problem, tiling: Tiling) -> dict[str, Launch]:
@@ -71,7 +81,7 @@ class Matmul:
         self._fallback: Matmul | None = None  # our own GEMM, once cuBLAS has refused
         self._k = problem.layout.spec.in_features
 
-    def __call__(self, x: Tensor, packed: Packed, bias: Tensor | None, fused: FusedInputs = _PLAIN) -> Tensor:
+    def __call__(self, x: Tensor, packed: Packed, bias: Tensor | None, fused: FusedInputs = PLAIN) -> Tensor:
         stride = 2 * self._k
         if (x.data_ptr() | stride) & 15 or not x.is_contiguous():
             x = self._aligned(x)
@@ -98,9 +108,12 @@ class Matmul:
             topk_ids=fused.topk_ids,
             routes=fused.routes,
             topk_weights=fused.topk_weights,
-            norm_weight=fused.norm_weight,
             residual=fused.residual,
             more_matrices=fused.more_matrices,
+            pending=fused.pending,
+            routing=fused.routing,
+            board=fused.board,
+            prefetch=fused.prefetch,
         )
         if self._sum:
             self._sum(x=out, y=y)

@@ -66,14 +66,25 @@ def choose(problem: Problem) -> Tiling:
 
 
 def fuses(problem: Problem, tiling: Tiling) -> bool:
-    """Whether this tiling has the prologue and the epilogue that a dense problem asks for."""
-    normed, layout = problem.norm_eps is not None, problem.layout
+    """Whether this tiling has the prologue and the epilogue that a dense problem, or one that routes, asks for."""
     if isinstance(tiling, Gemv):
-        # An RMSNorm needs all of x in registers: 32 values a thread or, with act-order, 16 and their places.
-        return not normed or problem.m * layout.k_tiles <= (4 if layout.spec.reordered else 8) * tiling.num_warps
-    if not isinstance(tiling, Gemm) or normed or (problem.gated and tiling.warp_tiles != 2):
+        return _gemv_normalizes(problem, tiling)
+    if not isinstance(tiling, Gemm) or problem.norm or (problem.gated and tiling.warp_tiles != 2):
         return False
     return tiling.spread or not (problem.gated or problem.weighted or problem.residual)
+
+
+def _gemv_normalizes(problem: Problem, tiling: Gemv) -> bool:
+    """An RMSNorm needs all of x in registers: 32 values a thread or, with act-order, 16 and their places."""
+    norm, reordered = problem.norm, problem.layout.spec.reordered
+    if norm is None:
+        return True
+    if not norm.parts and not problem.router:
+        return gemv.held_steps(problem, tiling) <= (1 if reordered else 2)
+    vectors = -(-norm.hidden_size // (256 * tiling.num_warps))  # of a row, for each thread
+    rows = 2 + len(norm.parts) + (gemv.block_logits(problem, tiling) if problem.router else 0)
+    fits = vectors * rows <= (8 if tiling.blocks_per_sm == 2 else 16)
+    return fits and problem.m == problem.top_k and not reordered and all(parts == 1 for parts in norm.parts)
 
 
 def best_gemm(problem: Problem, quantized: bool) -> Gemm:

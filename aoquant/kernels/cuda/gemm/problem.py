@@ -5,10 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from aoquant.kernels.cuda.gemm.packing import Layout
+from aoquant.kernels.cuda.moe.router import ROUTING, RouterForm
+from aoquant.kernels.cuda.norm.activation import Activation
+from aoquant.kernels.cuda.norm.rms_norm import PENDING, NormForm
 from aoquant.kernels.cuda.runtime import Constant, Gpu, Struct
 
-# One of up to three matrices that are multiplied as if they were stacked, wherever each lies.
+MAX_MATRICES, MAX_RANGES = 4, 4
+# One of the matrices that are multiplied as if they were stacked, wherever each lies.
 MATRIX = Struct("Matrix", codes="const u8*", row_scales="const float*", bias="const u16*", first_tile="i64")
+# Weights of a later kernel, in vectors of 16 bytes, of which this fraction is to be fetched into L2.
+RANGE = Struct("Range", data="const u8*", vectors="u32", fraction="float", pace="int")
 ARGS = Struct(
     x="const u8*",
     x_stride="i64",  # in bytes
@@ -21,9 +27,12 @@ ARGS = Struct(
     topk_ids="const i64*",  # [m]: the expert of each slot
     routes="int*",  # the slots sorted by expert: see routes.cuh
     topk_weights="const void*",  # [m]
-    norm_weight="const u16*",
+    pending=(PENDING, 1),  # x is the base of this residual
+    routing=(ROUTING, 1),
+    board="u64*",  # see gemv_route.cuh
+    prefetch=(RANGE, MAX_RANGES),
     residual="const u16*",
-    more_matrices=(MATRIX, 2),
+    more_matrices=(MATRIX, MAX_MATRICES - 1),
     **dict.fromkeys(["m", "n", "k", "n_tiles", "k_tiles", "num_experts", "top_k"], "int"),  # k is a multiple of 8
     max_m_blocks="int",  # that `routes` has room for
 )
@@ -39,15 +48,21 @@ class Problem:
     m: int
     num_experts: int = 0  # 0 for a dense weight
     top_k: int = 1  # slots that read one row of x
-    gated: bool = False  # give silu(gate) * up
+    gated: bool = False  # give activation(gate, up)
+    activation: Activation = Activation.SILU
+    interleaved: bool = False  # the gate's rows and the up projection's take turns, and are not two halves
+    biased: bool = False  # a gated or weighted result has a bias; any other may have one without this
     sum_top_k: int = 0  # give the weighted sum of each token's slots, of which there are this many
     fp32_topk_weights: bool = False
     merged: bool = False  # the tiles belong to several dense matrices
     # `plan.fuses` says which tilings do these:
-    norm_eps: float | None = None  # apply an RMSNorm to x first
+    norm: NormForm | None = None  # add x's pending terms and apply an RMSNorm first
+    router: RouterForm | None = None  # and then choose the one token's experts
     weighted: bool = False  # multiply each row of a dense result by its entry of `topk_weights`
     residual: bool = False  # add a residual in the epilogue
+    scale: float = 1.0  # of the result, as it is added to that residual
     shared_slots: int = 0  # each token's last slots are this many equal slices of a shared expert
+    model_hidden_size: int = 0  # where it is not the matrix's shorter side
 
     @property
     def n(self) -> int:
@@ -59,13 +74,13 @@ class Problem:
 
     @property
     def hidden_size(self) -> int:
-        """The matrix's shorter side, which is the hidden size of the model that it comes from."""
-        return min(self.layout.spec.out_features, self.layout.spec.in_features)
+        """Of the model that the matrix comes from."""
+        return self.model_hidden_size or min(self.layout.spec.out_features, self.layout.spec.in_features)
 
     @property
     def widens(self) -> bool:
         """Whether it is the first matmul of an attention or an MLP. Two of those seldom follow each other."""
-        return self.gated or (not self.num_experts and self.n > self.hidden_size)
+        return self.gated or (not self.num_experts and self.layout.spec.in_features == self.hidden_size != self.n)
 
     @property
     def prefers_half_sm(self) -> bool:
@@ -75,7 +90,8 @@ class Problem:
     def config(self) -> dict[str, Constant]:
         """The members of `Config` that every kernel on packed weights has."""
         flags = {"MOE": self.num_experts > 0, "GATED": self.gated, "MERGED": self.merged}
-        return {**self.layout.config, **flags, "FP32_TOPK_WEIGHTS": self.fp32_topk_weights}
+        flags |= {"INTERLEAVED": self.interleaved, "BIASED": self.biased, "FP32_TOPK_WEIGHTS": self.fp32_topk_weights}
+        return {**self.layout.config, **flags, "ACTIVATION": self.activation, "RESULT_SCALE": float(self.scale)}
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -10,9 +10,13 @@ from torch import Tensor
 
 from aoquant.kernels.base import Packed
 from aoquant.kernels.cuda.gemm.gemm import Gemm, max_m_blocks
-from aoquant.kernels.cuda.gemm.matmul import FusedInputs, Matmul, pack_matrices
+from aoquant.kernels.cuda.gemm.gemv import Gemv, block_logits
+from aoquant.kernels.cuda.gemm.matmul import PLAIN, FusedInputs, Matmul, pack_matrices
 from aoquant.kernels.cuda.gemm.plan import Tiling
 from aoquant.kernels.cuda.gemm.problem import Problem
+from aoquant.kernels.cuda.moe.router import RouterForm
+from aoquant.kernels.cuda.norm.activation import Activation
+from aoquant.kernels.cuda.norm.rms_norm import NormForm
 from aoquant.kernels.cuda.runtime import Launch, Source, Struct, bind
 
 _ARGS = Struct(topk_ids="const i64*", routes="int*", m="int", num_experts="int", max_m_blocks="int")
@@ -49,11 +53,33 @@ def pack_shared_expert(gate: Packed, up: Packed, down: Packed) -> tuple[bytes, b
     return pack_matrices([(gate, None, 0), (up, None, 0)]), pack_matrices([(down, None, 0)])
 
 
+class ExpertsForm(NamedTuple):
+    """What an MoE block's two matmuls do beyond plain SwiGLU. `Problem` describes the fields."""
+
+    activation: Activation = Activation.SILU
+    interleaved: bool = False
+    biased: bool = False
+    keeps_slots: bool = False  # GEMMs give `[tokens, top_k, n]`, and leave the sum to the kernel that reads it
+    residual: bool = False  # GEMMs ignore this
+    scale: float = 1.0
+    # Only GEMVs can do these:
+    shared_slots: int = 0
+    norm: NormForm | None = None
+    router: RouterForm | None = None
+
+
 class SwigluExperts(NamedTuple):
     """The two matmuls of an MoE block. `routes` is what `gate_up.sort(topk_ids)` gave."""
 
     gate_up: GroupedMatmul
     down: Matmul
+
+    @property
+    def board_shape(self) -> tuple[int, int]:
+        """Of a first matmul that routes: its blocks, and the router's rows for each."""
+        tiling = self.gate_up.tiling
+        assert isinstance(tiling, Gemv)
+        return tiling.num_blocks, block_logits(self.gate_up.problem, tiling)
 
     def __call__(
         self,
@@ -65,7 +91,10 @@ class SwigluExperts(NamedTuple):
         down: Packed,
         residual: Tensor | None = None,
         shared_expert: Sequence[bytes] = (b"", b""),
+        biases: Sequence[Tensor | None] = (None, None),
+        prologue: FusedInputs = PLAIN,  # of the first matmul
     ) -> Tensor:
-        hidden = self.gate_up(x, gate_up, None, FusedInputs(topk_ids, routes, more_matrices=shared_expert[0]))
+        first = prologue._replace(topk_ids=topk_ids, routes=routes, more_matrices=shared_expert[0])
+        hidden = self.gate_up(x, gate_up, biases[0], first)
         fused = FusedInputs(topk_ids, routes, topk_weights, residual=residual, more_matrices=shared_expert[1])
-        return self.down(hidden, down, None, fused)
+        return self.down(hidden, down, biases[1], fused)

@@ -1,75 +1,83 @@
-"""Top-k routing, fused with the residual add and the RMSNorm before it."""
+"""Top-k routing, with the residual add and the RMSNorm before it: one kernel for a few tokens, and three for more."""
 
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from aoquant.kernels.cuda.moe.router import ROUTING, Routed, Router, RouterForm, is_plain
 from aoquant.kernels.cuda.norm import rms_norm
-from aoquant.kernels.cuda.norm.rms_norm import Norm, NormProblem, Residual
+from aoquant.kernels.cuda.norm.rms_norm import Norm, NormProblem, Residual, add_rms_norm
 from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Source, Struct, bind
 
-MAX_ROUTED_TOKENS = 256  # each token reads the whole router, so more are better served by a matmul
-_ARGS = Struct(
+# In the one kernel each token reads the whole router. Past this many bytes in all, or tokens, a matmul is faster.
+_MAX_ROUTER_READS, MAX_FUSED_TOKENS = 20 << 20, 128
+_ROUTE_ARGS = Struct(
     **rms_norm.ARGS.fields,
-    router="const uint4*",
-    shared_gate="const uint4*",
-    logits="float*",  # a workspace: the experts' logits and the shared gate's, for each token
+    routing=(ROUTING, 1),
+    products="float*",  # a workspace: the experts' and the shared gate's, for each token
     counters="u32*",  # of each token's finished blocks; zero between launches
-    topk_ids="i64*",
-    topk_weights="float*",
-    shared_weights="float*",
 )
-MOE_ROUTE = Source(__file__, "moe_route", _ARGS)
-
-
-class Router(NamedTuple):
-    """The top-k of a softmax over the experts, with the sigmoid gate of a shared expert if there is one."""
-
-    weight: Tensor
-    top_k: int
-    renormalize: bool
-    shared_gate: Tensor | None
-    shared_slots: int = 0  # list the shared expert among the choices, as this many experts after the last
-
-
-class Routed(NamedTuple):
-    topk_ids: Tensor
-    topk_weights: Tensor
-    shared_weights: Tensor | None
+_TOPK_ARGS = Struct(
+    "Args", (rms_norm.PENDING,), routing=(ROUTING, 1), x="const uint4*", products="const float*", num_tokens="i64"
+)
+MOE_ROUTE, MOE_TOPK = Source(__file__, "moe_route", _ROUTE_ARGS), Source(__file__, "moe_topk", _TOPK_ARGS)
 
 
 class MoeRoute:
-    """The routing kernel with its counters. One instance must not run on two CUDA streams at once."""
+    """The routing kernels with their workspace. One instance must not run on two CUDA streams at once."""
 
     def __init__(self, device: torch.device) -> None:
-        self._counters = torch.zeros(MAX_ROUTED_TOKENS, dtype=torch.int32, device=device)
+        self._counters = torch.zeros(MAX_FUSED_TOKENS, dtype=torch.int32, device=device)
+        self._boards = torch.zeros(4, 2048, dtype=torch.int64, device=device)
+        self._board_shapes: list[tuple[int, int]] = []
+
+    def board(self, num_blocks: int, block_logits: int) -> Tensor | None:
+        """Where the blocks of a GEMV that routes for itself meet, one for each shape; None if there is no room."""
+        shapes, shape = self._board_shapes, (num_blocks, block_logits)
+        if shape not in shapes:
+            if len(shapes) == len(self._boards) or num_blocks * block_logits > self._boards.shape[1]:
+                return None
+            shapes.append(shape)
+        return self._boards[shapes.index(shape)]
 
     def __call__(self, residual: Residual, norm: Norm, router: Router) -> tuple[Residual, Tensor, Routed]:
-        """What `add_rms_norm` gives, and where each of up to `MAX_ROUTED_TOKENS` tokens goes."""
-        x, num_experts, has_gate = residual.base, len(router.weight), router.shared_gate is not None
-        logits = x.new_empty(len(x), num_experts + has_gate, dtype=torch.float32)
-        shape = len(x), router.top_k + router.shared_slots
-        shared_weights = logits.new_empty(len(x)) if has_gate else None
-        routed = Routed(x.new_empty(shape, dtype=torch.int64), logits.new_empty(shape), shared_weights)
-        settings = num_experts, router.top_k, router.renormalize, has_gate, router.shared_slots
-        launcher = _launcher(NormProblem.of(residual, norm), *settings)
-        more = {"router": router.weight, "shared_gate": router.shared_gate, "counters": self._counters}
-        return *rms_norm.run_norm(launcher, residual, norm, **more, logits=logits, **routed._asdict()), routed
+        """What `add_rms_norm` gives, and where each token goes. `shared_slots` needs `router.kernels_choose`."""
+        base = residual.base
+        if not router.kernels_choose(base.dtype) or not is_plain(router.weight, base.dtype):
+            return _apart(residual, norm, router)
+        if len(base) > MAX_FUSED_TOKENS or len(base) * router.weight.nbytes > _MAX_ROUTER_READS:
+            return _apart(residual, norm, router)
+        (total, pending), (routed, routing), x = residual.pack(norm), router.pack(base), torch.empty_like(base)
+        products = base.new_empty(len(base), router.form.num_logits, dtype=torch.float32)
+        launcher = _launcher(NormProblem.of(residual, norm), router.form, True)
+        inputs = {"residual": base, "residual_stride": base.stride(0), "pending": pending, "routing": routing}
+        launcher(**inputs, y=x, products=products, counters=self._counters)
+        return total, x, routed
 
 
-def launch(
-    gpu: Gpu, problem: NormProblem, num_experts: int, top_k: int, renormalize: bool, has_gate: bool, shared_slots: int
-) -> Launch:
-    block_logits = 8 if problem.hidden_size <= 4096 else 2
-    config = {"NUM_EXPERTS": num_experts, "TOP_K": top_k, "RENORMALIZE": renormalize, "BLOCK_LOGITS": block_logits}
-    blocks = -(-(num_experts + has_gate) // block_logits)
-    return problem.launch(gpu, MOE_ROUTE, blocks, **config, SHARED_GATE=has_gate, SHARED_SLOTS=shared_slots)
+def _apart(residual: Residual, norm: Norm, router: Router) -> tuple[Residual, Tensor, Routed]:
+    residual, x = add_rms_norm(residual, norm)
+    products = router.products(add_rms_norm(residual, router.norm)[1] if router.norm else x)
+    if not router.kernels_choose(x.dtype):
+        return residual, x, router.choose_in_torch(x, products)
+    routed, routing = router.pack(x)
+    _launcher(NormProblem.of(residual, None), router.form, False)(routing=routing, x=x, products=products)
+    return residual, x, routed
+
+
+def route_launch(gpu: Gpu, problem: NormProblem, form: RouterForm) -> Launch:
+    block_logits = 8 if problem.form.hidden_size <= 4096 else 2
+    return problem.launch(gpu, MOE_ROUTE, -(-form.num_logits // block_logits), **form.config, BLOCK_LOGITS=block_logits)
+
+
+def topk_launch(gpu: Gpu, problem: NormProblem, form: RouterForm) -> Launch:
+    program = MOE_TOPK.program(gpu, problem.bf16, **form.config, **problem.form.config, NUM_WARPS=4)
+    return Launch(program, (-(-problem.num_tokens // 4), 1), 128, {"num_tokens": problem.num_tokens})
 
 
 @lru_cache(1024)
-def _launcher(problem: NormProblem, *settings: Any) -> Launcher:
-    return bind(launch(Gpu.of(problem.device), problem, *settings), problem.device)
+def _launcher(problem: NormProblem, form: RouterForm, fused: bool) -> Launcher:
+    return bind((route_launch if fused else topk_launch)(Gpu.of(problem.device), problem, form), problem.device)

@@ -2,12 +2,14 @@
 #include "add_rms_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) aoquant_rms_norm(const __grid_constant__ Args args) {
-  __shared__ BlockDot squares;
+  __shared__ NormSquares squares;
   const int token = blockIdx.x;
   pdl_launch_dependents();
   if (token >= args.num_tokens) return hold_half_sm();
-  Row weight, x;
-  load_row(weight, args.weight, 0);
+  const AddRmsNorm norm(args.pending[0], squares);
   pdl_wait();
-  add_rms_norm(args, token, weight, x, squares, true);
+  Row x;
+  norm.add(x, args.residual + token * args.residual_stride, token, true);
+  norm.normalize(x);
+  store_row(args.y, token, x, Config::NORM != NO_NORM);
 }

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Source, Struct, bind, on_half_sm
+from aoquant.kernels.cuda.runtime import Constant, Gpu, Launch, Launcher, Source, Struct, bind, on_half_sm
 
-_RESIDUAL = Struct(residual="const uint4*", pending=("const uint4*", 2), pending_weights="const float*")
-ARGS = Struct(**_RESIDUAL.fields, weight="const uint4*", new_residual="uint4*", y="uint4*", num_tokens="i64")
+# What add_rms_norm.cuh reads beside the residual's base, in any kernel that begins with it.
+PENDING = Struct(
+    "Pending",
+    terms=("const uint4*", 2),
+    row_weights="const float*",
+    norm_weights=("const uint4*", 4),  # of the two terms, of their sum, and of the new residual
+    scalar="const void*",
+    new_residual="uint4*",
+)
+ARGS = Struct(residual="const u16*", residual_stride="i64", pending=(PENDING, 1), y="uint4*", num_tokens="i64")
 RMS_NORM = Source(__file__, "rms_norm", ARGS)
-
-
-class Residual(NamedTuple):
-    """The residual stream: `base` plus up to two terms that no kernel has added yet. All are contiguous matrices."""
-
-    base: Tensor
-    pending: tuple[Tensor, ...] = ()
-    pending_weights: Tensor | None = None  # float32, one a token, which multiply the first term
-
-    def plus(self, term: Tensor, weights: Tensor | None = None) -> Residual:
-        if weights is None:
-            return self._replace(pending=(*self.pending, term))
-        assert self.pending_weights is None
-        return Residual(self.base, (term, *self.pending), weights)
 
 
 class Norm(NamedTuple):
@@ -37,39 +32,129 @@ class Norm(NamedTuple):
     plus_one: bool = False  # it multiplies by 1 + weight, in float32
 
 
+class Term(NamedTuple):
+    """`norm(values)` or `values * row_weights`, to be added to the residual stream."""
+
+    values: Tensor  # [tokens, hidden_size], or [tokens, parts, hidden_size] for the sum of the parts
+    row_weights: Tensor | None = None  # float32, one a token; only the first term may have them
+    norm: Norm | None = None
+
+
+class Residual(NamedTuple):
+    """The residual stream: `(base + scale * norm(the sum of up to two pending terms)) * scalar`.
+
+    No kernel has added the terms yet. Without any, it is `base`. All tensors are contiguous, but the base of one
+    that is only to be normalized may be a range of columns.
+    """
+
+    base: Tensor
+    pending: tuple[Term, ...] = ()
+    norm: Norm | None = None
+    scale: float = 1.0
+    scalar: Tensor | None = None  # one value, in the stream's dtype or float32
+
+    @property
+    def takes_sums(self) -> bool:
+        """Whether a matmul may add a term to `base` itself, since only `scale` stands between them."""
+        return self.norm is None and self.scalar is None
+
+    def plus(self, values: Tensor, row_weights: Tensor | None = None, norm: Norm | None = None) -> Residual:
+        term = Term(values, row_weights, norm)
+        return self._replace(pending=(*self.pending, term) if row_weights is None else (term, *self.pending))
+
+    def pack(self, norm: Norm | None) -> tuple[Residual, bytes]:
+        """The residual as a kernel will leave it, and that kernel's `PENDING`."""
+        total = self.base.new_empty(self.base.shape) if self.pending else self.base
+        return Residual(total), PENDING.pack(
+            terms=[*(term.values for term in self.pending), None, None],
+            row_weights=self.pending[0].row_weights if self.pending else None,
+            norm_weights=[each and each.weight for each in _norms(self, norm)],
+            scalar=self.scalar,
+            new_residual=total,
+        )
+
+
+def _norms(residual: Residual, last: Norm | None) -> list[Norm | None]:
+    first, second, *_ = *(term.norm for term in residual.pending), None, None
+    return [first, second, residual.norm, last]
+
+
+class NormKind(Enum):
+    NO_NORM = 0
+    WEIGHTLESS = 1
+    TIMES_WEIGHT = 2
+    TIMES_ONE_PLUS_WEIGHT = 3
+
+    @staticmethod
+    def of(norm: Norm | None) -> tuple[NormKind, float]:
+        """With its eps."""
+        if norm is None:
+            return NormKind.NO_NORM, 0.0
+        weighted = NormKind.TIMES_ONE_PLUS_WEIGHT if norm.plus_one else NormKind.TIMES_WEIGHT
+        return NormKind.WEIGHTLESS if norm.weight is None else weighted, float(norm.eps)
+
+
+def value_bytes(values: Tensor | None) -> int:
+    """How `value_at` in add_rms_norm.cuh is to read a small tensor, which has the stream's dtype or float32."""
+    return 0 if values is None else values.itemsize
+
+
+class NormForm(NamedTuple):
+    """All that a kernel must know of a `Residual` and the norm after it, apart from their values."""
+
+    hidden_size: int = 8
+    norms: tuple[tuple[NormKind, float], ...] = (NormKind.of(None),) * 4  # in the order of `PENDING`'s weights
+    parts: tuple[int, ...] = ()  # of each pending term
+    weighted: bool = False
+    scale: float = 1.0
+    scalar_bytes: int = 0
+
+    @staticmethod
+    def of(residual: Residual, norm: Norm | None) -> NormForm:
+        base, pending = residual.base, residual.pending
+        assert len(pending) <= 2 and all(term.row_weights is None for term in pending[1:])
+        norms = tuple(map(NormKind.of, _norms(residual, norm)))
+        parts = tuple(term.values.shape[1] if term.values.ndim == 3 else 1 for term in pending)
+        weighted = any(term.row_weights is not None for term in pending)
+        return NormForm(base.shape[1], norms, parts, weighted, float(residual.scale), value_bytes(residual.scalar))
+
+    @property
+    def config(self) -> dict[str, Constant]:
+        config: dict[str, Constant] = {"HIDDEN_SIZE": self.hidden_size, "FIRST_WEIGHTED": self.weighted}
+        for prefix, (kind, eps) in zip(("FIRST_", "SECOND_", "SUM_", ""), self.norms, strict=True):
+            config |= {f"{prefix}NORM": kind, f"{prefix}EPS": eps}
+        config |= dict(zip(("FIRST_PARTS", "SECOND_PARTS"), (*self.parts, 0, 0), strict=False))
+        return config | {"SUM_SCALE": self.scale, "SCALAR_BYTES": self.scalar_bytes}
+
+
 class NormProblem(NamedTuple):
     device: int
     bf16: bool
     num_tokens: int
-    hidden_size: int
-    eps: float
-    num_pending: int
-    weighted: bool
+    form: NormForm
 
     @staticmethod
-    def of(residual: Residual, norm: Norm) -> NormProblem:
-        x, pending, weights = residual
-        bf16, (num_tokens, hidden_size) = x.dtype == torch.bfloat16, x.shape
-        return NormProblem(x.get_device(), bf16, num_tokens, hidden_size, norm.eps, len(pending), weights is not None)
+    def of(residual: Residual, norm: Norm | None) -> NormProblem:
+        x = residual.base
+        return NormProblem(x.get_device(), x.dtype == torch.bfloat16, len(x), NormForm.of(residual, norm))
 
-    def launch(self, gpu: Gpu, source: Source = RMS_NORM, blocks_per_token: int = 1, **config: int) -> Launch:
+    def launch(self, gpu: Gpu, source: Source = RMS_NORM, blocks_per_token: int = 1, **config: Constant) -> Launch:
         """The launch of a kernel that begins with add_rms_norm.cuh."""
-        config |= {"HIDDEN_SIZE": self.hidden_size, "NUM_PENDING": self.num_pending, "WEIGHTED": self.weighted}
-        program = source.program(gpu, self.bf16, **config, EPS=float(self.eps))
+        program = source.program(gpu, self.bf16, **config, **self.form.config, NUM_WARPS=8)
         launch = Launch(program, (self.num_tokens * blocks_per_token, 1), 256, {"num_tokens": self.num_tokens})
-        return on_half_sm(gpu, launch) if gpu.prefers_half_sm(self.hidden_size, self.num_tokens) else launch
+        return on_half_sm(gpu, launch) if gpu.prefers_half_sm(self.form.hidden_size, self.num_tokens) else launch
 
 
-def add_rms_norm(residual: Residual, norm: Norm) -> tuple[Residual, Tensor]:
-    """The residual with its pending terms added, and its RMSNorm."""
-    return run_norm(_launcher(NormProblem.of(residual, norm)), residual, norm)
-
-
-def run_norm(launcher: Launcher, residual: Residual, norm: Norm, **more: Tensor | None) -> tuple[Residual, Tensor]:
-    x, pending, weights = residual
-    total, y, terms = torch.empty_like(x) if pending else x, torch.empty_like(x), (*pending, None, None)
-    launcher(residual=x, pending=terms, pending_weights=weights, weight=norm.weight, new_residual=total, y=y, **more)
-    return Residual(total), y
+def add_rms_norm(residual: Residual, norm: Norm | None) -> tuple[Residual, Tensor]:
+    """The residual with its pending terms added, and its RMSNorm or, without one, its values."""
+    if norm is None and not residual.pending:
+        return residual, residual.base
+    base, (total, pending) = residual.base, residual.pack(norm)
+    if base.stride(0) % 8 or base.stride(1) != 1 or base.data_ptr() % 16:
+        base = base.clone(memory_format=torch.contiguous_format)
+    y = base.new_empty(base.shape) if norm else total.base
+    _launcher(NormProblem.of(residual, norm))(residual=base, residual_stride=base.stride(0), pending=pending, y=y)
+    return total, y
 
 
 @lru_cache(1024)

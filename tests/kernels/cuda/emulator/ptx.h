@@ -39,6 +39,8 @@ template <int COUNT> void sync_first_warps() {
   static Meeting meeting = {COUNT * 32};
   synchronize(meeting);
 }
+static void publish(u64* entry, u64 value) { *entry = value; }
+static u64 published(const u64* entry) { return *entry; }
 static void pdl_wait() {}
 static void pdl_launch_dependents() {}
 static u64 cache_policy(bool) { return 0; }

@@ -12,14 +12,20 @@ from aoquant.kernels import cuda
 from aoquant.kernels.cuda.attention import attention, latent
 from aoquant.kernels.cuda.gemm import auxiliary, plan
 from aoquant.kernels.cuda.moe import route
-from aoquant.kernels.cuda.norm import silu_and_mul
-from aoquant.kernels.cuda.norm.rms_norm import NormProblem
+from aoquant.kernels.cuda.moe.router import RouterForm
+from aoquant.kernels.cuda.norm import act_and_mul
+from aoquant.kernels.cuda.norm.activation import Activation
+from aoquant.kernels.cuda.norm.rms_norm import NormForm, NormKind, NormProblem
 from aoquant.kernels.cuda.recurrent import delta
 from aoquant.kernels.cuda.runtime import compiler
 from aoquant.kernels.cuda.sampling import sample
 from tests.kernels.cuda.cases import ACT_ORDER, GPUS, KINDS, Kind, launches, own, problem
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings, which the test extra installs on Linux")
+
+NORM = NormForm(4096, (NormKind.of(None),) * 3 + ((NormKind.TIMES_WEIGHT, 1e-5),))
+FOUR_NORMS = NormForm(4096, ((NormKind.TIMES_ONE_PLUS_WEIGHT, 1e-5),) * 4, (1, 1), scalar_bytes=2)
+GROUPED = RouterForm(256, 8, True, True, True, 8, 4, choice_bias_bytes=4, shared_gate=True)
 
 
 def compile_all(pairs, others=()):
@@ -40,10 +46,15 @@ def test_every_source_compiles(gpu):
     int4 = own("int4wo-128")
     dense = [problem(int4, gpu, rows) for rows in (1, 4, 16, 64, 2048)]
     dense += [problem(kind, gpu, 256) for kind in (ACT_ORDER, own("int8dq"), own("fp8dq"), own("fp8dq-per_tensor"))]
-    dense += [problem(int4, gpu, 16, merged=True), problem(int4, gpu, 1, merged=True, gated=True, norm_eps=1e-5)]
+    dense += [problem(int4, gpu, 16, merged=True), problem(int4, gpu, 1, merged=True, gated=True, norm=NORM)]
     dense += [problem(int4, gpu, rows, residual=True, weighted=True, fp32_topk_weights=True) for rows in (1, 2)]
     dense += [problem(int4, gpu, 4, (64, 512)), problem(int4, gpu, 32), problem(int4, gpu, 16, merged=True, gated=True)]
     pairs = [(each, plan.choose(each)) for each in dense] + [(dense[0], plan.Cublas(quantized=False))]
+    more = [problem(int4, gpu, 1, merged=True, norm=FOUR_NORMS)]
+    clamped = {"gated": True, "activation": Activation.CLAMPED, "interleaved": True, "biased": True}
+    more += [problem(int4, gpu, 4, num_experts=32, top_k=4, **clamped, norm=NORM, router=RouterForm(32, 4))]
+    more += [problem(int4, gpu, 8192, num_experts=32, top_k=4, **clamped)]
+    pairs += [(each, plan.choose(each)) for each in more]
     for slots in 4, 64, 8192, 32768:
         layer = [
             problem(int4, gpu, slots, num_experts=60, **role)
@@ -56,9 +67,10 @@ def test_every_source_compiles(gpu):
     glm = latent.LatentHeads(2048, 20, 512, 192, 64, 256, 0.1, 1e-5, interleaved=True)
     others += [*latent.launches(GPUS[gpu], True, glm, 1, 0), latent.launches(GPUS[gpu], True, glm, 2048, 130)[1]]
     others += [sample.launch(GPUS[gpu], dtype, 1, 128256) for dtype in sample.DTYPES]
-    norm = NormProblem(0, True, 1, 2048, 1e-6, 2, True)
-    others += [norm.launch(GPUS[gpu]), route.launch(GPUS[gpu], norm, 60, 4, False, True, 4)]
-    others.append(silu_and_mul.launch(GPUS[gpu], True, 1, 2048))
+    norm = NormProblem(0, True, 1, FOUR_NORMS._replace(parts=(1, 8), weighted=True))
+    others += [norm.launch(GPUS[gpu]), route.route_launch(GPUS[gpu], norm, RouterForm(60, 4, False, shared_gate=True))]
+    others.append(route.topk_launch(GPUS[gpu], norm, GROUPED))
+    others.append(act_and_mul.launch(GPUS[gpu], True, Activation.GELU_TANH, 1, 2048))
     recurrent = delta.Heads(16, 32, 128, 128)
     others += delta.prefill_launches(GPUS[gpu], True, recurrent, 2048, 8)
     others.append(delta.decode_launch(GPUS[gpu], True, recurrent, delta.Decode(4, 4096, (1e-6, True), drafts=True)))
