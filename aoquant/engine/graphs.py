@@ -20,6 +20,13 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def free_bytes(device: torch.device) -> int:
+    """What the driver has left, and what torch holds in whole segments that it could give back."""
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, *taken = (stats[f"{name}_bytes"]["all"]["current"] for name in ("reserved", "active", "inactive_split"))
+    return int(torch.cuda.mem_get_info(device)[0] + reserved - sum(taken))
+
+
 def capture(
     forward: Callable[[], Tensor],
     keep: Callable[[Tensor], object],

@@ -26,9 +26,6 @@ class Head:
         """Ask for every kernel that a step of this many rows may launch, under `precompiling()`."""
         self._full(hidden, len(hidden))
 
-    def prepare(self) -> None:
-        """Take the memory that it can do without. Call it once, after the runner has taken its own."""
-
     def _full(self, hidden: Tensor, count: int) -> Tensor:
         spec = self._spec
         logits: Tensor = spec.head(hidden)[:count]

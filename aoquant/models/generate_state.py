@@ -6,7 +6,7 @@ The first follows the model through copies and pickles. The others must not, and
 from __future__ import annotations
 
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import ReferenceType, WeakKeyDictionary, ref
 
 from torch import nn
 
@@ -25,6 +25,7 @@ class Loop(NamedTuple):
 
 ENGINES: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 _LAST_LOOPS: WeakKeyDictionary[nn.Module, Loop] = WeakKeyDictionary()
+_NOTES: WeakKeyDictionary[object, tuple[ReferenceType[nn.Module], str | None]] = WeakKeyDictionary()
 
 
 def check_fast_generate(wanted: object) -> None:
@@ -58,6 +59,15 @@ def record_loop(model: nn.Module, path: str, reason: str) -> None:
 def last_loop(model: nn.Module) -> Loop | None:
     """That of the model, or of the first model within it that has generated."""
     return next(filter(None, map(_LAST_LOOPS.get, model.modules())), None)
+
+
+def note_while_alive(owner: object, module: nn.Module, note: str | None) -> None:
+    """What the report says of a module, for as long as this part of an engine lives."""
+    _NOTES[owner] = ref(module), note
+
+
+def engine_notes(model: nn.Module) -> list[str]:
+    return [note for module, note in list(_NOTES.values()) if note and module() in model.modules()]
 
 
 def engine_owners(module: nn.Module) -> list[nn.Module]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from aoquant.models.generate_state import last_loop
+from aoquant.models.generate_state import engine_notes, last_loop
 from aoquant.models.state import state_of
 from aoquant.models.structure import HEAD, Site, foreign_type, lineage, sites
 from aoquant.nn.tensor import QuantTensor
@@ -27,6 +27,7 @@ def report(model: nn.Module) -> Report:
     rest = sum(stored_bytes(p) for p in model.parameters() if id(p) not in first_names and not nn.parameter.is_lazy(p))
     before, after = sum(w.bytes_before for w in weights), sum(w.bytes_after for w in weights)
     notes = dict.fromkeys(note for module in model.modules() for note in state_of(module).notes)
+    notes |= dict.fromkeys(engine_notes(model))
     return Report(weights, before + rest, after + rest, list(notes), *(last_loop(model) or ()))
 
 

@@ -1,9 +1,11 @@
-"""A `ModelSpec` as a run of kernels. At a few tokens a dense layer is five of them:
+"""A `ModelSpec` as a run of kernels. At a few tokens a plain dense layer is five of them:
 
 norm + q, k, v  ─▶  RoPE + KV cache + attention  ─▶  o + residual  ─▶  norm + gate, up + SiLU  ─▶  down + residual
 """
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +13,10 @@ from torch import Tensor, nn
 from aoquant import kernels
 from aoquant.core.scheme import Scheme
 from aoquant.core.spec import Spec
+from aoquant.engine.fused import mlp
 from aoquant.engine.fused.inputs import Inputs
-from aoquant.engine.fused.kv_cache import KvCache
-from aoquant.engine.fused.mlp import Kernels, Rest
-from aoquant.engine.fused.projection import Projection, on_marlin
-from aoquant.engine.spec import LayerSpec, ModelSpec, Moe
-from aoquant.kernels.cuda.attention import attention
-from aoquant.kernels.cuda.attention.attention import MAX_GROUP, MAX_HEAD_DIM, Heads, PagedAttention
+from aoquant.engine.fused.kv_cache import MIXERS, KvCache
+from aoquant.engine.spec import LatentAttention, ModelSpec, Moe
 from aoquant.kernels.cuda.gemm.packing import TILE_N
 from aoquant.kernels.cuda.norm.rms_norm import Residual, add_rms_norm
 from aoquant.nn.tensor import QuantTensor
@@ -25,23 +24,31 @@ from aoquant.nn.tensor import QuantTensor
 _ANY_WEIGHT = Spec(Scheme("int8"), TILE_N, 128, torch.float32)
 
 
-def why_not(model: nn.Module, spec: ModelSpec) -> str | None:
+def why_not(model: nn.Module, spec: ModelSpec, fp8_kv: bool = False) -> str | None:
     """Why `FusedModel` cannot stand in for this model, which is on one device. None if it can.
 
     All ranks of a split model must get the same answer, so nothing here depends on the size of a slice.
     """
     if reason := kernels.objection(kernels.named("marlin"), _ANY_WEIGHT, spec.device, spec.dtype):
         return reason
-    hidden_size, own = len(spec.norm.weight), spec.layers[0].mixer
-    if hidden_size % 8 or own.head_dim % 8 or own.head_dim > MAX_HEAD_DIM:
-        return (
-            f"it needs a hidden_size and a head_dim that 8 divides, and heads of at most {MAX_HEAD_DIM}, "
-            f"not {hidden_size} and {own.head_dim}"
-        )
-    if own.num_heads > MAX_GROUP * own.num_kv_heads:
-        return f"it needs at most {MAX_GROUP} query heads for each KV head"
-    moes = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, Moe)]
-    stacks = {id(weight) for moe in moes for weight in moe.experts.parameters()}
+    return why_not_layers(spec, fp8_kv) or _why_not_weights(model, spec)
+
+
+def why_not_layers(spec: ModelSpec, fp8_kv: bool = False) -> str | None:
+    """The part of `why_not` that the config decides, and so needs no weights and no GPU."""
+    for layer in spec.layers:
+        if reason := MIXERS[type(layer.mixer)].why_not(layer.mixer) or mlp.why_not(layer):
+            return reason
+        if fp8_kv and isinstance(layer.mixer, LatentAttention):
+            return "latent attention has no fp8 KV cache"
+        if layer.per_layer_input and layer.per_layer_input.gate.weight.shape[0] % 8:
+            return "it needs per-layer inputs of a size that 8 divides"
+    return None
+
+
+def _why_not_weights(model: nn.Module, spec: ModelSpec) -> str | None:
+    experts = [layer.mlp.experts for layer in spec.layers if isinstance(layer.mlp, Moe)]
+    stacks = {id(weight) for each in experts for weight in each.parameters() if weight.ndim == 3}
     for name, weight in model.named_parameters():
         if type(weight) is QuantTensor:
             continue
@@ -56,38 +63,46 @@ class FusedModel:
     """Reads the model's own weights where they lie, and so is valid until one of them is changed or moved."""
 
     def __init__(self, spec: ModelSpec, cache: KvCache) -> None:
-        self._spec, self._attention, route = spec, PagedAttention(spec.norm.weight), Kernels(spec.like)
-        self._layers = [_Layer(layer, index * cache.layer_stride, route) for index, layer in enumerate(spec.layers)]
-        self._plain_table = type(spec.embed.weight) is nn.Parameter and spec.embed.max_norm is None
-        stacks = [
-            each for layer in spec.layers if isinstance(layer.mlp, Moe) for each in layer.mlp.experts.parameters()
-        ]
-        self.may_wait = not all(map(on_marlin, stacks))  # other kernels' experts read the routing on the host
-
-    def tile_tokens(self, num_tokens: int) -> int:
-        return attention.tile_tokens(self._attention.gpu, self._layers[0].attention.heads, num_tokens)
+        self._spec, self._kinds = spec, [place.kind for place in cache.places]
+        shared = {cls: MIXERS[cls].Kernels(spec.like) for cls in {type(layer.mixer) for layer in spec.layers}}
+        self._mixers = []
+        for number, (layer, kind) in enumerate(zip(spec.layers, self._kinds, strict=True)):
+            cls, options = type(layer.mixer), {} if kind is None else {"fp8": cache.fp8}
+            self._mixers.append(MIXERS[cls].Mixer(layer.mixer, shared[cls], cache.offset(number), **options))
+        workspaces = mlp.Kernels(spec.like)
+        self._rests = [mlp.Rest(layer, workspaces) for layer in spec.layers]
+        self.may_wait = any(rest.may_wait for rest in self._rests)
+        embed = spec.embed
+        self._plain_table = type(embed) is nn.Embedding and type(embed.weight) is nn.Parameter and not embed.max_norm
+        self._aliases = torch.arange(len(spec.head.weight), device=spec.device) if spec.id_aliases else None
+        for token, other in spec.id_aliases:
+            self._aliases[token : token + 1] = other  # type: ignore[index]
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        """The final norm's output for the rows that want logits. Calling it twice does no harm."""
+        """The final norm's output. For a step that is all padding, a call changes nothing."""
+        spec, shape, ids = self._spec, inputs.shape, inputs.ids if self._aliases is None else self._aliases[inputs.ids]
+        x = self._embed(ids, inputs.embeds)
+        residual, per_layer_inputs = Residual(x), self._per_layer_inputs(ids, x)
+        for number, (layer, kind) in enumerate(zip(spec.layers, self._kinds, strict=True)):
+            tables = (inputs.runs, shape.num_seqs) if kind is None else inputs.attention[kind]
+            residual, mixed = self._mixers[number](residual, layer.mixer_norm, *tables, drafts=shape.drafts)
+            residual = self._rests[number](residual, mixed, per_layer_inputs[number])
+        return add_rms_norm(residual, spec.norm)[1]
+
+    def _embed(self, ids: Tensor, replaced: tuple[Tensor, Tensor] | None) -> Tensor:
         # torch's embedding kernel takes a few ids in turn, so from two of them indexing is faster.
-        embed, ids = self._spec.embed, inputs.ids
-        residual = Residual((embed.weight[ids] if self._plain_table and len(ids) > 1 else embed(ids)).contiguous())
-        for layer in self._layers:
-            residual, qkv = layer.qkv.after_norm(residual, layer.spec.mixer_norm)
-            if inputs.tiles is None:
-                attended = self._attention.decode(layer.attention, qkv, inputs.tokens)
-            else:
-                attended = self._attention.prefill(layer.attention, qkv, inputs.tokens, inputs.tiles)
-            residual = layer.rest(residual, attended)
-        _, hidden = add_rms_norm(residual, self._spec.norm)
-        return hidden if inputs.logit_rows is None else hidden.index_select(0, inputs.logit_rows)
+        embed, scale = self._spec.embed, self._spec.embed_scale
+        x = (embed.weight[ids] if self._plain_table and len(ids) > 1 else embed(ids)).contiguous()
+        if replaced:
+            x.index_copy_(0, *replaced)
+        return x if scale == 1 else x.mul_(scale)
 
-
-class _Layer:
-    def __init__(self, spec: LayerSpec, cache_offset: int, route: Kernels) -> None:
-        own = spec.mixer
-        norms = [norm for norm in (own.q_norm, own.k_norm) if norm]
-        eps = norms[0].eps if norms else None
-        heads = Heads(own.num_heads, own.num_kv_heads, own.head_dim, own.scale, own.window, eps)
-        self.spec, self.attention = spec, attention.Layer(heads, [norm.weight for norm in norms], cache_offset)
-        self.qkv, self.rest = Projection(own.qkv), Rest(spec, route)
+    def _per_layer_inputs(self, ids: Tensor, x: Tensor) -> Sequence[Tensor | None]:
+        own, layers = self._spec.per_layer_table, len(self._spec.layers)
+        if own is None:
+            return [None] * layers
+        assert own.norm.weight is not None
+        projected = (own.projection(x) * own.projection_scale).view(-1, len(own.norm.weight))
+        _, normed = add_rms_norm(Residual(projected), own.norm)
+        mixed = (normed.view(len(x), -1) + own.table(ids)) * own.scale
+        return mixed.view(len(x), -1, normed.shape[1]).transpose(0, 1).contiguous().unbind()

@@ -4,6 +4,7 @@ import torch
 
 from aoquant import apply_quant
 from aoquant.engine import families
+from aoquant.engine.batch import needs_of
 from aoquant.engine.fused.runner import FusedRunner
 from aoquant.engine.pages import PagePool
 from aoquant.engine.request import Request
@@ -60,7 +61,8 @@ def errors(model, inputs, steps, shift=0, runner=None, budget=32):
     if runner is None:
         runner = FusedRunner(families.read(model), rows, budget)
         runner._build()
-    scheduler, lengths = Scheduler(PagePool(10**6), rows, budget), inputs["attention_mask"].sum(1).tolist()
+    scheduler = Scheduler(PagePool(10**6), rows, budget, needs=needs_of(runner))
+    lengths = inputs["attention_mask"].sum(1).tolist()
     requests = [
         Request(row[length - own : length], steps + 1, None) for row, own in zip(ids.tolist(), lengths, strict=True)
     ]

@@ -16,13 +16,6 @@ from tests.tiny_models import VOCABULARY
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
 
 
-@pytest.mark.parametrize("steps", [2, pytest.param(64, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", CONFIGS)
-def test_logits_match_at_each_step(marlin_device, family, steps):
-    model = build(family, marlin_device)
-    assert errors(model, padded(device=marlin_device), steps, budget=16).max() < 0.01
-
-
 def test_the_check_fails_on_a_wrong_position(marlin_device):
     assert errors(build("llama", marlin_device), padded(device=marlin_device), 2, shift=1)[:, 1:].min() > 0.03
 
@@ -134,9 +127,9 @@ def test_a_patched_class_is_noticed_and_left_to_the_general_path(fused_device, m
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ({"family": "gemma"}, "not gemma"),
+        ({"family": "gemma"}, "no layers for gemma"),
         ({"family": "llama", "hidden_act": "gelu"}, "act_fn is a GELU"),
-        ({"family": "llama", "head_dim": 256}, "heads of at most 128"),
+        ({"family": "llama", "head_dim": 36}, "a head_dim that 8 divides"),
         ({"family": "mixtral", "string": None}, "experts.gate_up_proj is not quantized"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

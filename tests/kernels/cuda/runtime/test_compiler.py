@@ -11,6 +11,7 @@ from aoquant.core.scheme import Scheme
 from aoquant.kernels import cuda
 from aoquant.kernels.cuda.attention import attention, latent
 from aoquant.kernels.cuda.gemm import auxiliary, plan
+from aoquant.kernels.cuda.head import screen
 from aoquant.kernels.cuda.moe import route
 from aoquant.kernels.cuda.moe.router import RouterForm
 from aoquant.kernels.cuda.norm import act_and_mul
@@ -66,6 +67,8 @@ def test_every_source_compiles(gpu):
     others += [attention.prefill_launch(GPUS[gpu], True, heads, tokens, 1) for tokens in (16, 2048)]
     glm = latent.LatentHeads(2048, 20, 512, 192, 64, 256, 0.1, 1e-5, interleaved=True)
     others += [*latent.launches(GPUS[gpu], True, glm, 1, 0), latent.launches(GPUS[gpu], True, glm, 2048, 130)[1]]
+    others += screen.Screen(262144, 2816, logit_cap=30).launches(GPUS[gpu], True, 1)
+    others.append(screen.checksum_launch(GPUS[gpu], 262144, 2816))
     others += [sample.launch(GPUS[gpu], dtype, 1, 128256) for dtype in sample.DTYPES]
     norm = NormProblem(0, True, 1, FOUR_NORMS._replace(parts=(1, 8), weighted=True))
     others += [norm.launch(GPUS[gpu]), route.route_launch(GPUS[gpu], norm, RouterForm(60, 4, False, shared_gate=True))]

@@ -1,0 +1,1 @@
+"""Screening a vocabulary with an int8 copy of the head."""

@@ -1,0 +1,38 @@
+"""The fused runner's kernels against transformers, for every family and variant."""
+
+import pytest
+import torch
+
+from aoquant import apply_quant
+from aoquant.engine import families
+from aoquant.engine.fused import model as fused_model
+from aoquant.engine.fused.runner import FusedRunner
+from aoquant.kernels.cuda.runtime import precompiling
+from tests.engine.families import check, tiny
+
+# The emulator compiles each kernel variant with g++, so only these run in every test run on a CPU.
+QUICK = ["llama", "qwen3_5_moe", "gemma4_edge"]
+TOLERANCE = 16 * torch.finfo(torch.float16).eps  # each of a few dozen roundings costs at most half of eps
+
+
+def errors(name, device, string="int4wo-128", **options):
+    model = apply_quant(tiny.build(name, torch.float16, steady=True).to(device), string)
+    spec = families.read(model)
+    assert fused_model.why_not_layers(spec) is None
+    runner = FusedRunner(spec, 3, 16)
+    runner._build()
+    if device.type == "cuda":
+        with precompiling():
+            runner._ask_for_kernels([*runner._decode_shapes, *runner._prefill_shapes])
+    return check.errors(model, runner, **options)
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_logits_match_for_a_few_steps(marlin_device, name):
+    assert errors(name, marlin_device, prompts=(3, 19), steps=2).max() < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", tiny.NAMES)
+def test_logits_match_at_each_of_64_steps(marlin_device, name):
+    assert errors(name, marlin_device).max() < TOLERANCE
