@@ -1,0 +1,175 @@
+"""Time `model.generate` on today's models, with random weights at their true shapes.
+
+    python -m benchmarks.models [--shape NAME ...] [--parts PART ...] [--cold] [--together N] [--output FILE]
+
+Each model has a process of its own, and with --cold an empty kernel cache. Decoding is timed as in
+`benchmarks.generate`, greedily, so it leaves the prompt out. A prompt's time is that of a whole call for one token.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import traceback
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers
+
+import aoquant
+from aoquant.checkpoint.load.dummy import find_config, random_model
+from aoquant.engine import timing
+from aoquant.engine.fused.screened_head import SWITCH
+from aoquant.kernels.cuda.gemm.matmul import Matmul
+from aoquant.models.generate_state import record_fast_generate
+from aoquant.models.shapes import SHAPES
+from benchmarks.generate import PROMPT, rates, seconds
+
+TODAYS = ["qwen3.5-9b", "qwen3.6-35b-a3b", "qwen3.8-27b", "gemma-4-26b-a4b", "gemma-4-31b", "gpt-oss-20b"]
+TODAYS += ["glm-4.7-flash"]
+LONG_PROMPT, LONG_CONTEXT = 2048, 8192
+
+
+def build(shape, string):
+    model = random_model(find_config(shape, dummy=True), string, torch.device("cuda", 0))
+    model.generation_config.update(eos_token_id=None, pad_token_id=0)
+    if string:
+        record_fast_generate(model, True)  # as apply_quant does
+    return model
+
+
+def batch_1(model):
+    """With the bf16 head alone, so that the share of the bandwidth counts bytes that are read."""
+    with mock.patch.dict(os.environ, {SWITCH: "0"}):
+        rate = rates(model.generate, 1, repeats=1)
+    share = rate["decoding"] * timing.bytes_per_step(model, 1) / timing.memory_bandwidth(model.device)
+    return rate | {"of bandwidth": round(share, 3)}
+
+
+def prompt(model):
+    """The call beside its own quantized matmuls, with their epilogues, replayed from a graph with nothing between."""
+    calls, call = [], Matmul.__call__
+    with mock.patch.object(Matmul, "__call__", lambda *arguments: calls.append(arguments) or call(*arguments)):
+        seconds(model.generate, 1, LONG_PROMPT, 1)
+    whole = statistics.median(seconds(model.generate, 1, LONG_PROMPT, 1) for _ in range(3))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for arguments in calls:
+            call(*arguments)
+    times = []
+    for _ in range(3):
+        start = timing.clock(model.device)
+        graph.replay()
+        times.append(timing.clock(model.device) - start)
+    alone = statistics.median(times)
+    return {"ms": round(1e3 * whole, 1), "matmuls alone, ms": round(1e3 * alone, 1), "share": round(alone / whole, 3)}
+
+
+def profile(model, batch=1, length=PROMPT, count=40):
+    """Microseconds a step and a launch, for each kernel. A launch is charged from the end of the one before."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        seconds(model.generate, batch, length, count)
+    events = [each for each in profiler.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda each: each.time_range.end)
+    names = [each.name.removeprefix("aoquant_").removeprefix("void ")[:44] for each in events]
+    samples = [index for index, name in enumerate(names) if name == "sample"]
+    first, steps = (samples[count // 2 - 1], count // 2) if count > 1 else (0, 1)
+    spent = defaultdict(list)
+    for index in range(first + 1, samples[-1] + 1):
+        # The launches before a matmul tell which one it is.
+        run = next(back for back in range(index + 1) if names[index - back] != names[index] or back == index)
+        role = f"{names[index]} {run} after {names[index - run]}" if names[index].startswith("gem") else names[index]
+        spent[role].append(events[index].time_range.end - events[index - 1].time_range.end)
+    return {role: [round(sum(times) / steps), round(statistics.mean(times), 1)] for role, times in spent.items()}
+
+
+PARTS = {
+    "batch-1": batch_1,
+    "int8-head": lambda model: rates(model.generate, 1, repeats=1),
+    "batch-16": lambda model: rates(model.generate, 16, repeats=1),
+    "context-8192": lambda model: rates(model.generate, 1, LONG_CONTEXT, repeats=1),
+    "prompt-2048": prompt,
+    "profile": profile,
+    "profile-batch-16": lambda model: profile(model, 16),
+    "profile-prompt": lambda model: profile(model, 1, LONG_PROMPT, 1),
+}
+
+
+def measure(shape, args, ready, turn):
+    """Models are built side by side, and then timed in turn. One part's failure is kept as its result."""
+    with tempfile.TemporaryDirectory() as empty:
+        try:
+            model = build(shape, args.torchao_config)
+            if args.cold:
+                os.environ["AOQUANT_CACHE"] = empty
+            else:
+                seconds(model.generate, 1, PROMPT, 2)
+        finally:
+            torch.cuda.empty_cache()
+            ready.wait()
+        with turn:
+            found = {"gpu": torch.cuda.get_device_name()}
+            if args.cold:
+                found["cold start, s"] = round(seconds(model.generate, 1, PROMPT, 1), 2)
+            found["path"] = aoquant.report(model).generate_path
+            if found["path"] != "fused":
+                return found | {"reason": aoquant.report(model).generate_reason}
+            for part in (part for part in args.parts if part in PARTS):
+                try:
+                    found[part] = PARTS[part](model)
+                except Exception:
+                    found[part] = traceback.format_exc(-3)
+            del model
+            torch.cuda.empty_cache()
+    return found
+
+
+def measure_bf16(shape):
+    model = build(shape, None)
+    seconds(model.generate, 1, PROMPT, 2)
+    short, long = (seconds(model.generate, 1, PROMPT, count) for count in (2, 18))
+    return {"transformers bf16": {"decoding": round(16 / (long - short), 1)}}
+
+
+def in_new_processes(function, shapes, *arguments):
+    """Forked before this process has touched the GPU, so the imports are shared and nothing else is."""
+    with ProcessPoolExecutor(len(shapes), multiprocessing.get_context("fork")) as pool:
+        futures = {shape: pool.submit(function, shape, *arguments) for shape in shapes}
+    for shape, future in futures.items():
+        error = future.exception()
+        yield shape, {"error": "".join(traceback.format_exception(error))[-3000:]} if error else future.result()
+
+
+def measure_all(args):
+    with multiprocessing.get_context("fork").Manager() as manager:
+        for first in range(0, len(args.shape) * (args.parts != ["bf16"]), args.together):
+            shapes = args.shape[first : first + args.together]
+            yield from in_new_processes(measure, shapes, args, manager.Barrier(len(shapes)), manager.Lock())
+    for shape in args.shape * ("bf16" in args.parts):
+        yield from in_new_processes(measure_bf16, [shape])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    usual = [*(part for part in PARTS if not part.startswith("profile")), "bf16"]
+    parser.add_argument("--shape", choices=SHAPES, nargs="+", default=TODAYS)
+    parser.add_argument("--parts", choices=[*PARTS, "bf16"], nargs="+", default=usual)
+    parser.add_argument("--torchao-config", default="int4wo-128")
+    parser.add_argument("--cold", action="store_true", help="start each model with an empty kernel cache")
+    parser.add_argument("--together", type=int, default=1, help="how many models to hold in memory at once")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "models.json")
+    args = parser.parse_args()
+    results = {"torch": torch.__version__, "transformers": transformers.__version__, "scheme": args.torchao_config}
+    results["models"] = defaultdict(dict)
+    for shape, found in measure_all(args):
+        results["models"][shape] |= found
+        print(shape, *(f"{name}: {figure}" for name, figure in found.items()), sep="\n  ", flush=True)
+        args.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
