@@ -67,8 +67,7 @@ def read(model: Any, ids: Tensor, mask: Tensor, inputs: Mapping[str, Any]) -> li
             raise UnsupportedError(_OWN_POSITIONS)
         return [None] * len(ids)
     found = _language_model_inputs(model, ids, mask, given, positions)
-    stand_in = model.config.get_text_config().pad_token_id or 0  # as Gemma 4's table for each layer is read
-    return [_media(found, row, mask[row], replaced[row], stand_in) for row in range(len(ids))]
+    return [_media(found, row, mask[row], replaced[row], model.config.get_text_config()) for row in range(len(ids))]
 
 
 class _ReachedError(Exception):
@@ -107,10 +106,10 @@ def _with_child(module: nn.Module, name: str, child: nn.Module) -> Any:
     return changed
 
 
-def _media(found: Mapping[str, Any], row: int, kept: Tensor, replaced: Tensor, stand_in: int) -> Media | None:
+def _media(found: Mapping[str, Any], row: int, kept: Tensor, replaced: Tensor, config: Any) -> Media | None:
     columns, replaced = kept.nonzero()[:, 0], replaced[kept]
     positions = _positions(found["position_ids"], row, columns, replaced)
-    last_seen, in_full_layers = _visibility(found["attention_mask"], row, columns)
+    last_seen, in_full_layers = _visibility(found["attention_mask"], row, columns, config)
     spans = _spans(last_seen, replaced)
     if not (places := replaced.nonzero()[:, 0].tolist()):
         return None
@@ -119,6 +118,7 @@ def _media(found: Mapping[str, Any], row: int, kept: Tensor, replaced: Tensor, s
     layout = torch.stack([last_seen, *([] if positions is None else positions)], 1)
     digests = _digests(places, embeds.cpu(), layout)
     offset = 0 if positions is None else int(positions[0, -1]) + 1 - len(columns)
+    stand_in = config.pad_token_id or 0  # as Gemma 4's table for each layer is read
     return Media(places, embeds, digests, stand_in, positions, offset, spans, in_full_layers)
 
 
@@ -136,11 +136,12 @@ def _positions(given: Tensor, row: int, columns: Tensor, replaced: Tensor) -> Te
     return positions if (steps != 1).any() else None
 
 
-def _visibility(masks: Any, row: int, columns: Tensor) -> tuple[Tensor, bool]:
+def _visibility(masks: Any, row: int, columns: Tensor, config: Any) -> tuple[Tensor, bool]:
     """The last token that each token sees, and whether that holds in the layers with no window too."""
     by_kind = masks if isinstance(masks, Mapping) else {"full_attention": masks}
-    seen = {kind: _last_seen(mask, row, columns) for kind, mask in by_kind.items()}
-    causal = _last_seen(None, row, columns)
+    windows = {kind: config.sliding_window if kind == "sliding_attention" else len(columns) for kind in by_kind}
+    seen = {kind: _last_seen(mask, row, columns, windows[kind]) for kind, mask in by_kind.items()}
+    causal = torch.arange(len(columns), device="cpu")
     full = seen.pop("full_attention", causal)
     windowed = seen.pop("sliding_attention", full)
     if not (full.equal(windowed) or full.equal(causal)) or not all(each.equal(causal) for each in seen.values()):
@@ -148,12 +149,15 @@ def _visibility(masks: Any, row: int, columns: Tensor) -> tuple[Tensor, bool]:
     return windowed, full.equal(windowed)
 
 
-def _last_seen(mask: Tensor | None, row: int, columns: Tensor) -> Tensor:
+def _last_seen(mask: Tensor | None, row: int, columns: Tensor, window: int) -> Tensor:
     if mask is None or mask.ndim < 4:
         return torch.arange(len(columns), device="cpu")
     own, columns = mask[row if len(mask) > 1 else 0, 0], columns.to(mask.device)
     allowed = (own if own.dtype is torch.bool else own == 0)[columns][:, columns]
-    return len(columns) - 1 - allowed.flip(1).byte().argmax(1).cpu()
+    last, index = len(columns) - 1 - allowed.flip(1).byte().argmax(1), torch.arange(len(columns), device=mask.device)
+    if not allowed.equal((index > index[:, None] - window) & (index <= last[:, None])):
+        raise UnsupportedError("the model lets an image's tokens see further back than its sliding window")
+    return last.cpu()
 
 
 def _spans(last_seen: Tensor, replaced: Tensor) -> tuple[range, ...]:

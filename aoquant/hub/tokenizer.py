@@ -37,6 +37,9 @@ def load_tokenizer(name: str, folder: Path, trust_remote_code: bool = False) -> 
     # Without the files, transformers may also make a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise ValueError(f"{name} has no tokenizer. {advice}")
+    # Some vision-language models give their template only to the processor.
+    if not tokenizer.chat_template and (path := folder / "chat_template.json").is_file():
+        tokenizer.chat_template = limits.read_json(path).get("chat_template")
     return tokenizer
 
 
