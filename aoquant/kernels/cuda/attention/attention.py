@@ -1,4 +1,4 @@
-"""Causal attention with RoPE over a paged KV cache: one kernel for decode steps, and two for steps with prompts.
+"""Attention with RoPE over a paged KV cache: one kernel for decode steps, and two for steps with prompts.
 
 All that differs between steps is read on the device, from int64 rows of `TOKEN` and `TILE`. They hold addresses, so a
 captured graph stays valid when the cache grows.
@@ -6,7 +6,6 @@ captured graph stays valid when the cache grows.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,11 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Program, Source, Struct, bind, on_half_sm
+from aoquant.kernels.cuda.attention.heads import MAX_HEAD_DIM, PAGE_SIZE, Heads
+from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Source, Struct, bind, on_half_sm
 
-PAGE_SIZE = 16  # tokens
-MAX_HEAD_DIM, MAX_GROUP = 128, 128
-_MAX_SPLITS = 32  # blocks that share one head's pages
+MAX_NEW_TOKENS = 8  # of one sequence in a decode step with drafts
+_MAX_SPLITS = 72  # blocks that share one head's pages
+_MERGE_LOADS = 16  # packets for each merging thread, past which blocks are kept back from the pages to merge
 
 TOKEN = Struct(
     "Token",
@@ -26,7 +26,7 @@ TOKEN = Struct(
     slot="u16*",  # its place in its page
     pages="const u16* const*",  # its sequence's page table
     position="i64",  # -1 for padding, which needs a slot and a page table all the same
-    last_seen="i64",  # the last position that it sees: its own, or a later one of the same chunk
+    last_seen="i64",  # the last position that it sees: its own, or a later one of its chunk; it never decreases
     earlier_rows="i64",  # in a decode step, how many rows just before it are its own sequence's, and not yet cached
     query_scale="double",
 )
@@ -36,83 +36,108 @@ _ARGS = Struct(
     (TOKEN, TILE),
     qkv=("const u16*", 3),
     strides=("i64", 3),  # values from one token to the next
-    norms=("const u16*", 2),
+    norms=("const u16*", 3),
+    sinks="const float*",
     tokens="const Token*",
     tiles="const Tile*",
-    layer_offset="i64",  # values from a page's address to this layer's part of it
+    layer_offset="i64",  # bytes from a page's address to this layer's part of it
+    queries="u16*",  # after their norm and RoPE, between the two kernels of a step with prompts
     y="u16*",
-    parts="float2*",
-    finished="u32*",  # zero between launches
+    packets="uint4*",  # zero between launches
     num_tokens="int",
     max_splits="int",
+    may_split="int",  # whether `packets` has room for every block
 )
 DECODE, ROPE, PREFILL = (
     Source(__file__, name, _ARGS) for name in ("decode_attention", "rope_and_cache", "prefill_attention")
 )
 
 
-class Heads(NamedTuple):
-    """The shape of one attention layer."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    scale: float
-    window: int = 0  # how many tokens each one sees, or 0 for all before it
-    eps: float | None = None  # of the norms of queries and keys, if it has them
-
-    @property
-    def group(self) -> int:
-        return self.num_heads // self.num_kv_heads
-
-
 class Layer(NamedTuple):
     heads: Heads
-    norms: Sequence[Tensor]  # the weights for queries and for keys, or none
     offset: int  # see `layer_offset`
+    norms: Sequence[Tensor | None] = (None, None, None)  # the weights for queries, keys and values
+    sinks: Tensor | None = None  # float32
 
 
-def _program(source: Source, gpu: Gpu, bf16: bool, heads: Heads, **more: int) -> Program:
-    shape = {"NUM_HEADS": heads.num_heads, "NUM_KV_HEADS": heads.num_kv_heads, "HEAD_DIM": heads.head_dim}
-    norm = {"QK_NORM": heads.eps is not None, "EPS": float(heads.eps or 0)}
-    scores = {"SCALE": heads.scale * math.log2(math.e), "WINDOW": heads.window}
-    return source.program(gpu, bf16, **shape, **norm, **scores, PAGE_SIZE=PAGE_SIZE, **more)
+def _decode_stages(gpu: Gpu, heads: Heads, new_tokens: int) -> tuple[int, int]:
+    """How many rounds wait in shared memory, about 8 KiB for each warp if that fits, and the bytes of `Shared`."""
+    slice_dim = min(heads.padded_dim, 128)
+    tiles_bytes = 2 * PAGE_SIZE * slice_dim * heads.item_bytes
+    rest = (8 + 2 * new_tokens) * (heads.padded_dim + 8) * 2 + 8192 * (heads.padded_dim > 128) + 512
+    stage_bytes, partials_bytes = tiles_bytes + heads.scales_bytes, 8 * (slice_dim + 4) * 4
+    stages = max(1, min(8192 // tiles_bytes, (gpu.smem_per_block(1) - rest) // (8 * stage_bytes)))
+    return stages, 8 * max(stages * stage_bytes, partials_bytes) + rest
 
 
-def decode_launch(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int) -> Launch:
-    pieces = num_tokens * heads.num_kv_heads * -(-heads.group // 8)
+def decode_launch(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int, drafts: bool = False) -> Launch:
+    pieces, new_tokens = num_tokens * heads.num_kv_heads * -(-heads.group // 8), MAX_NEW_TOKENS if drafts else 1
     splits = max(1, min(gpu.num_sms // pieces, _MAX_SPLITS))
-    smem_bytes = 9 * 4096 * -(-heads.head_dim // 64)  # a page for each warp, and the new token's parts
-    constants = {"num_tokens": num_tokens, "max_splits": splits}
-    launch = Launch(_program(DECODE, gpu, bf16, heads), (pieces * splits, 1), 256, constants, smem_bytes)
-    return on_half_sm(gpu, launch) if gpu.prefers_half_sm(heads.num_heads * heads.head_dim, num_tokens) else launch
+    stages, smem_bytes = _decode_stages(gpu, heads, new_tokens)
+    pipeline = {"STAGES": stages, "UNSPLIT_ROUNDS": stages + 1, "MERGE_LOADS": _MERGE_LOADS, "SMEM_BYTES": smem_bytes}
+    program = DECODE.program(gpu, bf16, **heads.config, **pipeline, NEW_TOKENS=new_tokens)
+    constants = {"num_tokens": num_tokens, "max_splits": splits, "may_split": pieces <= gpu.num_sms}
+    launch = Launch(program, (pieces * splits, 1), 256, constants, smem_bytes)
+    return on_half_sm(gpu, launch) if gpu.prefers_half_sm(heads.hidden_size, num_tokens) else launch
 
 
 def rope_launch(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int) -> Launch:
-    return Launch(_program(ROPE, gpu, bf16, heads), (num_tokens, 1), 256)
+    return Launch(ROPE.program(gpu, bf16, **heads.config), (num_tokens, 1), 256)
 
 
-def _block_m(gpu: Gpu, heads: Heads, num_tokens: int) -> int:
+class Tiling(NamedTuple):
+    """Of the prefill kernel."""
+
+    block_m: int  # rows, each a token's query head
+    block_n: int  # keys in a stage
+    m_tiles: int = 1  # of 16 rows, in a warp
+    slices: int = 1  # warps that share their rows
+
+    def smem_bytes(self, heads: Heads) -> int:
+        """The queries, and two stages of keys and values."""
+        return (self.block_m + 4 * self.block_n) * heads.padded_dim * 2
+
+
+# For each padded head_dim, a low block and a high one. The low one fits in the shared memory of every GPU.
+_TILINGS = {
+    64: (Tiling(64, 64), Tiling(128, 64, m_tiles=2)),
+    128: (Tiling(64, 64), Tiling(128, 64, m_tiles=2)),
+    256: (Tiling(64, 32), Tiling(128, 64)),
+    512: (Tiling(32, 16, slices=2), Tiling(64, 32, slices=2)),
+}
+
+
+def max_group(heads: Heads) -> int:
+    """The most query heads for each KV head: a token's must fit in one block."""
+    return _TILINGS[heads.padded_dim][heads.padded_dim <= 128].block_m
+
+
+def _tiling(gpu: Gpu, heads: Heads, num_tokens: int) -> Tiling:
     """Higher blocks read shared memory less often, and lower ones fill the GPU sooner."""
-    return 64 if heads.group <= 64 and num_tokens * heads.num_heads < 256 * gpu.num_sms else 128
+    low, high = _TILINGS[heads.padded_dim]
+    blocks_per_sm = gpu.smem_per_block(1) // high.smem_bytes(heads)
+    fills = blocks_per_sm and num_tokens * heads.num_heads >= min(blocks_per_sm, 2) * high.block_m * gpu.num_sms
+    return high if fills or heads.group > low.block_m else low
 
 
 def tile_tokens(gpu: Gpu, heads: Heads, num_tokens: int) -> int:
     """The most tokens in a tile of a step of `num_tokens`."""
-    return _block_m(gpu, heads, num_tokens) // heads.group
+    return _tiling(gpu, heads, num_tokens).block_m // heads.group
 
 
 def prefill_launch(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int, num_tiles: int) -> Launch:
-    block_m = _block_m(gpu, heads, num_tokens)
-    smem_bytes = (block_m + 4 * 64) * 128 * -(-heads.head_dim // 64)  # the queries, and two stages of keys and values
-    program = _program(PREFILL, gpu, bf16, heads, M_TILES=block_m // 64)
-    return Launch(program, (num_tiles * heads.num_kv_heads, 1), 128, smem_bytes=smem_bytes)
+    tiling = _tiling(gpu, heads, num_tokens)
+    sizes = {name.upper(): size for name, size in tiling._asdict().items()}
+    threads = tiling.block_m // (16 * tiling.m_tiles) * tiling.slices * 32
+    program = PREFILL.program(gpu, bf16, **heads.config, **sizes)
+    return Launch(program, (num_tiles * heads.num_kv_heads, 1), threads, smem_bytes=tiling.smem_bytes(heads))
 
 
 class PagedAttention:
     """For one device and dtype. Its launches must not run on two CUDA streams at once.
 
-    `qkv` are `[tokens, heads * head_dim]` with any stride between tokens. Calling a method twice does no harm.
+    `qkv` are the queries, keys and values, each `[tokens, heads * head_dim]` with any stride between tokens that 8
+    divides. A layer without keys and values of its own gives only queries. Calling a method twice does no harm.
     """
 
     def __init__(self, like: Tensor) -> None:
@@ -126,25 +151,28 @@ class PagedAttention:
         self._decode_launcher = lru_cache(256)(lambda *key: bind(decode_launch(gpu, bf16, *key), device))
         self._prefill_launchers = lru_cache(256)(bind_prefill)
         # Pages are split only while each block has an SM to itself.
-        self._finished = like.new_zeros(gpu.num_sms, dtype=torch.int32)
-        self._parts = like.new_empty(gpu.num_sms, 8, MAX_HEAD_DIM + 2, dtype=torch.float32)
+        self._packets = like.new_zeros(gpu.num_sms, 8, MAX_HEAD_DIM, dtype=torch.int32)
 
-    def decode(self, layer: Layer, qkv: Sequence[Tensor], tokens: Tensor) -> Tensor:
-        """Write one token of each sequence to the cache, and give its attention."""
-        y = qkv[0].new_empty(qkv[0].shape)
-        launcher = self._decode_launcher(layer.heads, len(y))
-        launcher(**_inputs(layer, qkv, tokens), y=y, parts=self._parts, finished=self._finished)
+    def decode(self, layer: Layer, qkv: Sequence[Tensor], tokens: Tensor, drafts: bool = False) -> Tensor:
+        """Write each sequence's one token to the cache, or with `drafts` its several, and give their attention."""
+        inputs, y = _inputs(layer, qkv, tokens), _result(layer, qkv)
+        self._decode_launcher(layer.heads, len(y), drafts)(**inputs, y=y, packets=self._packets)
         return y
 
     def prefill(self, layer: Layer, qkv: Sequence[Tensor], tokens: Tensor, tiles: Tensor) -> Tensor:
         """The same for any tokens, which `tiles` cover. All are written before any is read."""
-        queries, y = qkv[0].new_empty(qkv[0].shape), qkv[0].new_empty(qkv[0].shape)
+        inputs, queries, y = _inputs(layer, qkv, tokens), _result(layer, qkv), _result(layer, qkv)
         rope, attend = self._prefill_launchers(layer.heads, len(y), len(tiles))
-        rope(**_inputs(layer, qkv, tokens), y=queries)
-        attend(qkv=(queries, None, None), tokens=tokens, tiles=tiles, layer_offset=layer.offset, y=y)
+        rope(**inputs, queries=queries)
+        attend(**inputs, queries=queries, tiles=tiles, y=y)
         return y
 
 
+def _result(layer: Layer, qkv: Sequence[Tensor]) -> Tensor:
+    return qkv[0].new_empty(len(qkv[0]), layer.heads.num_heads * layer.heads.head_dim)
+
+
 def _inputs(layer: Layer, qkv: Sequence[Tensor], tokens: Tensor) -> dict[str, object]:
-    strides, norms = [each.stride(0) for each in qkv], layer.norms or (None, None)
-    return {"qkv": qkv, "strides": strides, "norms": norms, "tokens": tokens, "layer_offset": layer.offset}
+    qkv = qkv if layer.heads.own_kv else [qkv[0]] * 3
+    weights = {"norms": layer.norms, "sinks": layer.sinks, "layer_offset": layer.offset}
+    return {"qkv": qkv, "strides": [each.stride(0) for each in qkv], "tokens": tokens, **weights}

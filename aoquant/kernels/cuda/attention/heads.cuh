@@ -1,73 +1,58 @@
-// What the attention kernels share: the shape of the heads, the layout of a page, and RoPE.
+// What the attention kernels share: the shape of the heads, the layout of a page, and what is done to scores.
 //
 // A page holds PAGE_SIZE tokens of one sequence. Its address is that of its first layer, and each layer's part is
 //
-//   [keys, values][NUM_KV_HEADS][PAGE_SIZE][HEAD_DIM]
+//   16 bits:  [keys, values][NUM_KV_HEADS][PAGE_SIZE][HEAD_DIM]
+//   fp8:      [NUM_KV_HEADS] of | keys [PAGE_SIZE][SLOT_BYTES] | values, the same | float scales [8][keys, values][2] |
+//
+// The scales of tokens g and g + 8 lie together, since one lane needs them all.
 #pragma once
-#include "rms.cuh"
+#include "ptx.cuh"
 
 constexpr int HEAD_DIM = Config::HEAD_DIM, NUM_HEADS = Config::NUM_HEADS, NUM_KV_HEADS = Config::NUM_KV_HEADS;
-constexpr int PAGE_SIZE = Config::PAGE_SIZE;
-constexpr int GROUP = NUM_HEADS / NUM_KV_HEADS;       // query heads that share their keys and values
-constexpr int PADDED_DIM = (HEAD_DIM + 63) / 64 * 64;  // with zeros
-constexpr float NO_SCORE = -1e30f;
-static_assert(HEAD_DIM % 8 == 0 && HEAD_DIM <= 128, "heads are read 16 bytes at a time, and held in registers");
+constexpr int PAGE_SIZE = Config::PAGE_SIZE, WINDOW = Config::WINDOW;  // how many tokens are seen, or 0 for all
+constexpr int GROUP = NUM_HEADS / NUM_KV_HEADS;                        // query heads that share their keys and values
+constexpr int PADDED_DIM = Config::PADDED_DIM;                         // with zeros, to a power of two
+constexpr bool FP8 = Config::FP8;
+constexpr float NO_SCORE = -1e30f, LOG2_E = 1.44269504f;
+static_assert(HEAD_DIM % 8 == 0, "heads are read 16 bytes at a time");
+static_assert(PADDED_DIM >= HEAD_DIM && PADDED_DIM >= 64 && PADDED_DIM <= 512 && !(PADDED_DIM & (PADDED_DIM - 1)));
 static_assert(NUM_HEADS % NUM_KV_HEADS == 0);
 static_assert(PAGE_SIZE == 16, "a page is one tensor-core operand high");
 
 enum { QUERY, KEY, VALUE };
 
-// From the address of a page, or of a token's slot in it, to this layer's keys or values of one head.
-INLINE i64 head_offset(const Args& args, int kind, int kv_head) {
-  return args.layer_offset + ((kind - KEY) * NUM_KV_HEADS + kv_head) * PAGE_SIZE * HEAD_DIM;
+// ---- a page ----
+
+constexpr int ITEM_BYTES = FP8 ? 1 : 2, SLOT_BYTES = (HEAD_DIM * ITEM_BYTES + 15) / 16 * 16;
+constexpr int KEYS_BYTES = PAGE_SIZE * SLOT_BYTES, SCALES_BYTES = FP8 ? 2 * PAGE_SIZE * 4 : 0;
+constexpr int TO_VALUES = FP8 ? KEYS_BYTES : NUM_KV_HEADS * KEYS_BYTES, TO_SCALES = 2 * KEYS_BYTES;  // from the keys
+
+// The bytes from the address of a page, or of a token's slot in it, to this layer's keys of one head.
+INLINE i64 keys_offset(const Args& args, int kv_head) {
+  return args.layer_offset + kv_head * (FP8 ? TO_SCALES + SCALES_BYTES : KEYS_BYTES);
+}
+INLINE int scale_index(int kind, int slot) { return slot % 8 * 4 + (kind - KEY) * 2 + slot / 8; }
+
+// ---- scores and results ----
+
+// The product of a query and a key as the power of two that is its weight.
+INLINE float exponent_of(float product) {
+  if constexpr (Config::SOFT_CAP == 0) {
+    return product * (Config::SCALE * LOG2_E);
+  } else {
+    // tanh.approx has 11 bits, which the cap would multiply.
+    const float power = fast_exp2(fminf(product * (2 * LOG2_E * Config::SCALE / Config::SOFT_CAP), 60.f));
+    return Config::SOFT_CAP * LOG2_E * (1 - __fdividef(2, power + 1)) + 0 * product;  // the last term keeps a NaN
+  }
 }
 
-// One token's QK norm and RoPE. A warp holds a head. Value i turns with value i + HEAD_DIM / 2, so a lane holds both.
-struct Rope {
-  static constexpr int HALF_DIM = HEAD_DIM / 2, PAIRS = (HALF_DIM + 31) / 32;
-  u32 cos_sin[PAIRS], norms[2][PAIRS];
-  int lane;
-
-  INLINE u32 pair(const u16* from, int i) const {
-    const int at = i * 32 + lane;
-    return at < HALF_DIM ? __ldcg(from + at) | (u32)__ldcg(from + at + HALF_DIM) << 16 : 0;
-  }
-
-  INLINE Rope(const Args& args, const Token& token, int lane) : lane(lane) {
-    UNROLL for (int i = 0; i < PAIRS; i++) {
-      cos_sin[i] = token.cos_sin[min(i * 32 + lane, HALF_DIM - 1)];
-      norms[QUERY][i] = Config::QK_NORM ? pair(args.norms[QUERY], i) : 0;
-      norms[KEY][i] = Config::QK_NORM ? pair(args.norms[KEY], i) : 0;
-    }
-  }
-
-  INLINE void load(u32 (&pairs)[PAIRS], const Args& args, i64 token, int kind, int head) const {
-    UNROLL for (int i = 0; i < PAIRS; i++) {
-      pairs[i] = pair(args.qkv[kind] + token * args.strides[kind] + head * HEAD_DIM, i);
-    }
-  }
-
-  // Values pass unchanged.
-  INLINE void apply(u32 (&pairs)[PAIRS], int kind) const {
-    float squares = 0;
-    UNROLL for (int i = 0; i < PAIRS; i++) squares += dot(pairs[i], pairs[i]);
-    const float scale = Config::QK_NORM ? rms_scale(warp_sum(squares), HEAD_DIM) : 1;
-    UNROLL for (int i = 0; i < PAIRS; i++) {
-      const u32 weights = kind == QUERY ? norms[QUERY][i] : norms[KEY][i];
-      const u32 v = Config::QK_NORM ? normed(pairs[i], scale, weights) : pairs[i];
-      const float cosine = low(cos_sin[i]), sine = high(cos_sin[i]);
-      const u32 turned = pair_of(low(v) * cosine - high(v) * sine, high(v) * cosine + low(v) * sine);
-      pairs[i] = kind == VALUE ? pairs[i] : turned;
-    }
-  }
-
-  INLINE void store(const u32 (&pairs)[PAIRS], u16* to) const {
-    UNROLL for (int i = 0; i < PAIRS; i++) {
-      const int at = i * 32 + lane;
-      if (at < HALF_DIM) {
-        to[at] = pairs[i];
-        to[at + HALF_DIM] = pairs[i] >> 16;
-      }
-    }
-  }
-};
+// With GATED, each query head is followed by its gates.
+INLINE const u16* query_of(const Args& args, i64 row, int head) {
+  return args.qkv[QUERY] + row * args.strides[QUERY] + head * HEAD_DIM * (Config::GATED ? 2 : 1);
+}
+INLINE u32 gated_pair(float first, float second, u32 gates) {
+  if (!Config::GATED) return pair_of(first, second);
+  auto gated = [](float x, float gate) { return __fdividef(x, 1 + __expf(gate < -80 ? 80 : -gate)); };
+  return pair_of(gated(first, low(gates)), gated(second, high(gates)));
+}

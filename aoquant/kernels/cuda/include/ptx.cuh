@@ -117,6 +117,10 @@ template <int COUNT> INLINE void sync_first_warps() {  // a named barrier for a 
   asm volatile("bar.sync 1, %0;" ::"n"(COUNT * 32) : "memory");
 }
 
+template <int COUNT> INLINE void sync_team(int team) {  // one for each run of COUNT warps, of which there are at most 4
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(COUNT * 32) : "memory");
+}
+
 template <int COUNT> INLINE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
@@ -127,6 +131,18 @@ INLINE bool is_last_block(u32* count, u32 blocks) {
   const bool last = atomicInc(count, blocks - 1) == blocks - 1;
   __threadfence();
   return last;
+}
+
+// For data that is its own flag. Each word is atomic, and nothing else is ordered with it.
+INLINE uint4 load_volatile(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
+  return v;
+}
+INLINE void store_volatile(uint4* to, uint4 v) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
 // ---- programmatic dependent launch (PDL) ----

@@ -41,6 +41,16 @@ template <int COUNT> void sync_first_warps() {
 }
 static void publish(u64* entry, u64 value) { *entry = value; }
 static u64 published(const u64* entry) { return *entry; }
+template <int COUNT> void sync_team(int team) {
+  static Meeting meetings[4] = {{COUNT * 32}, {COUNT * 32}, {COUNT * 32}, {COUNT * 32}};
+  synchronize(meetings[team]);
+}
+// It is used to poll for words that are not zero. Waiting for a later block shows as a deadlock.
+UNWATCHED static uint4 load_volatile(const uint4* from) {
+  while (!((volatile uint4*)from)->x) yield();
+  return events++, __ldcg(from);
+}
+static void store_volatile(uint4* to, uint4 v) { *to = v, events++; }
 static void pdl_wait() {}
 static void pdl_launch_dependents() {}
 static u64 cache_policy(bool) { return 0; }

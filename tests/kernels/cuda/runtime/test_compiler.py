@@ -10,6 +10,7 @@ import torch
 from aoquant.core.scheme import Scheme
 from aoquant.kernels import cuda
 from aoquant.kernels.cuda.attention import attention, latent
+from aoquant.kernels.cuda.attention.heads import HeadNorm, Heads
 from aoquant.kernels.cuda.gemm import auxiliary, plan
 from aoquant.kernels.cuda.head import screen
 from aoquant.kernels.cuda.moe import route
@@ -42,6 +43,29 @@ def compile_all(pairs, others=()):
     return {program.source.name for program in found}
 
 
+def attention_launches(gpu):
+    """Each architecture takes one of the shapes with the most registers, and sm_90 all of them."""
+    norms = HeadNorm(1e-6), HeadNorm(1e-6, plus_one=True), HeadNorm(1e-6, weighted=False)
+    shapes = [
+        Heads(32, 4, 128, 0.1, 128, 4096, norms, fp8=True),
+        Heads(16, 2, 256, 0.1, 64, norms=norms, gated=True),
+        Heads(16, 2, 512, 1.0, 512, norms=norms, fp8=True),
+        Heads(64, 8, 64, 0.1, 64, 128, sinks=True, soft_cap=50),
+    ]
+    turn, own = list(GPUS).index(gpu), GPUS[gpu]
+    found = [attention.rope_launch(own, True, shapes[turn], 1)]
+    for heads in shapes if own.hopper else [shapes[turn]]:
+        found += [attention.decode_launch(own, True, heads, 1, drafts=turn % 2 == 1)]
+        found += [attention.prefill_launch(own, True, heads, 2048, 1)]
+    for heads in shapes:
+        largest = (
+            attention.decode_launch(own, True, heads, 1, True),
+            attention.prefill_launch(own, True, heads, 9999, 1),
+        )
+        assert all(launch.smem_bytes <= own.smem_per_block(1) - 512 for launch in largest)
+    return found
+
+
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_source_compiles(gpu):
     int4 = own("int4wo-128")
@@ -62,9 +86,7 @@ def test_every_source_compiles(gpu):
             for role in ({"top_k": 4, "gated": True}, {"sum_top_k": 4})
         ]
         pairs += zip(layer, plan.choose_pair(*layer, plan.choose), strict=True)
-    heads = attention.Heads(32, 4, 128, 0.1, window=4096, eps=1e-6)
-    others = [make(GPUS[gpu], True, heads, 1) for make in (attention.decode_launch, attention.rope_launch)]
-    others += [attention.prefill_launch(GPUS[gpu], True, heads, tokens, 1) for tokens in (16, 2048)]
+    others = attention_launches(gpu)
     glm = latent.LatentHeads(2048, 20, 512, 192, 64, 256, 0.1, 1e-5, interleaved=True)
     others += [*latent.launches(GPUS[gpu], True, glm, 1, 0), latent.launches(GPUS[gpu], True, glm, 2048, 130)[1]]
     others += screen.Screen(262144, 2816, logit_cap=30).launches(GPUS[gpu], True, 1)
