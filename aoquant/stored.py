@@ -13,6 +13,8 @@ A version 1 record is a dict of plain values and CPU tensors:
     place        one byte on the weight's device, which is how `map_location` reaches it
     matrices     for each expert, or for the one matrix: codes, scales, zeros and order as in `Weight`, but with 4-bit
                  codes two to a byte (the even column in the low half; an odd row ends in 0). Empty on the meta device.
+
+Version 2 is written only for the elements that version 1 did not have. Its matrices may hold `row_scales` as well.
 """
 
 from __future__ import annotations
@@ -47,7 +49,8 @@ MOVED = {
     "aoquant.hf.save": "aoquant.checkpoint.save.saver",
 }
 
-_VERSION = 1
+_VERSION = 2
+_VERSION_1_ELEMENTS = ("int4", "int8", "fp8", "fp4")
 _SCHEME_FIELDS = ("element", "group_size", "symmetric", "activation", "per_tensor")
 
 
@@ -56,7 +59,7 @@ def record(tensor: QuantTensor) -> dict[str, Any]:
     # Fake tensors, which compiler caches pickle, name a real device and have no values either.
     has_values = tensor.codes.untyped_storage().device.type != "meta"
     return {
-        "version": _VERSION,
+        "version": 1 if spec.scheme.element in _VERSION_1_ELEMENTS else _VERSION,
         "scheme": {name: getattr(spec.scheme, name) for name in _SCHEME_FIELDS},
         "shape": [*tensor.shape[:-2], spec.out_features, spec.in_features],
         "dtype": tensor.dtype,
@@ -74,14 +77,14 @@ def rebuild_tensor(record: dict[str, Any]) -> Tensor:
     # Imported late, so that making this function known to `torch.load` costs no more than importing torch.
     from aoquant.core.scheme import Scheme
     from aoquant.core.spec import Spec
-    from aoquant.core.weight import Weight
+    from aoquant.core.weight import TENSORS, Weight
     from aoquant.nn.tensor import QuantTensor
     from aoquant.utils import callbacks
 
-    if record["version"] != _VERSION:
+    if record["version"] not in range(1, _VERSION + 1):
         raise ValueError(
             f"this quantized weight was saved in version {record['version']} of the format, and this release reads "
-            f"version {_VERSION}: upgrade aoquant"
+            f"up to version {_VERSION}: upgrade aoquant"
         )
     callbacks.model_quantized()
     *stack, out_features, in_features = record["shape"]
@@ -89,13 +92,13 @@ def rebuild_tensor(record: dict[str, Any]) -> Tensor:
     spec = Spec(scheme, out_features, in_features, record["scale_dtype"], record["reordered"])
 
     def unpack(matrix: dict[str, Any]) -> Weight:
-        codes, scales, zeros, order = (
-            None if matrix[name] is None else matrix[name].to(device) for name in ("codes", "scales", "zeros", "order")
+        codes, scales, zeros, order, row_scales = (
+            None if matrix.get(name) is None else matrix[name].to(device) for name in TENSORS
         )
         assert codes is not None and scales is not None
         if scheme.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[:, :in_features].contiguous()
-        return Weight(scheme, codes, scales, zeros, order)
+        return Weight(scheme, codes, scales, zeros, order, row_scales)
 
     matrices = None if device.type == "meta" else map(unpack, record["matrices"])
     count = stack[0] if stack else None
@@ -115,6 +118,8 @@ def _pack(weight: Weight) -> dict[str, Tensor | None]:
         padded = nn.functional.pad(codes, (0, weight.in_features % 2))
         codes = padded[:, 0::2] | padded[:, 1::2] << 4
     tensors = {"codes": codes, "scales": weight.scales, "zeros": weight.zeros, "order": weight.order}
+    if weight.row_scales is not None:
+        tensors["row_scales"] = weight.row_scales
     # `torch.save` keeps all of these until it ends, which a GPU may have no room for. A view would save its whole base.
     return {
         name: None if tensor is None else tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)

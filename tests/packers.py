@@ -145,6 +145,25 @@ def unpack_mxfp4(tensors):
     return tool("transformers.integrations.mxfp4").convert_moe_packed_tensors(tensors["blocks"], tensors["scales"]).mT
 
 
+def bitsandbytes():
+    """Its functions, if it is installed. packers.txt leaves it out, since its import would download code."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "kernels", None)
+        return pytest.importorskip("bitsandbytes.functional")
+
+
+def pack_bitsandbytes(matrix, **options):
+    codes, state = bitsandbytes().quantize_4bit(matrix, blocksize=64, **options)
+    return {"weight": codes, **{f"weight.{name}": tensor for name, tensor in state.as_dict(packed=True).items()}}
+
+
+def unpack_bitsandbytes(tensors):
+    functional = bitsandbytes()
+    state = functional.QuantState.from_dict({key: value for key, value in tensors.items() if key != "weight"}, "cpu")
+    state.dtype = torch.float32
+    return functional.dequantize_4bit(tensors["weight"], state)
+
+
 def compressed_arguments(element, strategy, **more):
     sizes = {"block_structure": [128, 128]} if strategy == "block" else {}
     kind = "int" if element.startswith("int") else "float"

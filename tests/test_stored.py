@@ -14,11 +14,11 @@ from aoquant.core.scheme import STRINGS, Scheme
 from aoquant.nn.tensor import QuantTensor
 from tests.spy import quantized, quantized_linear, spy_fixture  # noqa: F401
 from tests.tiny_models import outputs, tiny, tokens
-from tests.weights import assert_product, exact
+from tests.weights import DISTINCT, assert_product, exact
 
 # Written by the first release, with each weight's float64 values beside it. Never write these files again.
 FROZEN = Path(__file__).parent / "frozen"
-SCHEMES = [*dict.fromkeys(STRINGS.values()), Scheme("int4", 32), Scheme("fp4", 32), Scheme("int8", 32, symmetric=False)]
+SCHEMES = [*dict.fromkeys(map(STRINGS.get, DISTINCT)), Scheme("int8", 32, symmetric=False)]
 
 
 def saved(value):
@@ -76,14 +76,14 @@ def test_loading_into_a_model_never_writes_to_a_mapped_file(tmp_path):
 
 def test_a_later_version_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="upgrade aoquant"):
-        stored.rebuild_tensor({"version": 2})
+        stored.rebuild_tensor({"version": 3})
 
 
 def test_weights_saved_by_the_first_release():
     samples = torch.load(FROZEN / "weights_v1.pt", weights_only=True)
     assert len(samples) == 7
     for name, (weight, values) in samples.items():
-        assert str(weight.spec.scheme) == name
+        assert str(weight.spec.scheme) == {"fp4wo-32": "mxfp4wo"}.get(name, name)
         assert torch.equal(weight.double().dequantize(), values)
 
 

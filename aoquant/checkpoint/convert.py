@@ -79,7 +79,12 @@ def convert(
 
 
 def _check_budget(
-    destination: Path, budget: Budget, format: str, exclude: list[str] | None, include: list[str] | None, model: Any
+    destination: Path,
+    budget: Budget,
+    format: str | None,
+    exclude: list[str] | None,
+    include: list[str] | None,
+    model: Any,
 ) -> None:
     check_budget(model, budget, format, exclude, include)
     size = min(budget.bytes_for(sum(each.numel() for each in model.parameters())), report(model).bytes_after)

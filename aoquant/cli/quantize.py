@@ -16,7 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_method_arguments(parser)
     add = parser.add_argument_group("output").add_argument
     add("--output", required=True, metavar="DIR", help="the folder to write; a checkpoint that is there is replaced")
-    add("--format", metavar="NAME", help="compressed-tensors (the default), awq, gptq or gptq_v2")
+    add(
+        "--format",
+        metavar="NAME",
+        help="compressed-tensors, bitsandbytes, native, awq, gptq or gptq_v2 (default: the first that fits)",
+    )
     add("--max-shard-size", default="2GB", metavar="SIZE", help="also the memory that is needed (default: 2GB)")
     add = parser.add_argument_group("quantizing").add_argument
     add("--exclude", **options.QUANTIZING["exclude"])

@@ -9,13 +9,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-ElementName = Literal["int4", "int8", "fp8", "fp4"]
+ElementName = Literal["int4", "int8", "fp8", "fp4", "nvfp4", "nf4", "bnbfp4", "iq4"]
 
 
 class ScaleFormat(Enum):
@@ -24,6 +25,7 @@ class ScaleFormat(Enum):
     FLOAT32 = "any float32"
     HALF = "a bfloat16 that float16 also holds exactly"
     E8M0 = "a power of two"
+    E4M3 = "an e4m3 number that is not negative, times the tensor's float32 scale"  # a checkpoint's too
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class ElementType(ABC):
     scale_format: ScaleFormat
     is_integer: ClassVar[bool] = False  # only integers have zero points
     asymmetric: bool = False  # whether its config strings mean groups with zero points
+    signed_scales: bool = False  # whether a symmetric group's scale takes the sign that maps its peak onto `qmin`
+    block: tuple[str, int] | None = None  # the name of the block format that it is part of, and that one's group size
 
     @property
     def max_code(self) -> int:
@@ -44,6 +48,11 @@ class ElementType(ABC):
     def midpoint(self) -> int:
         """The zero point that a symmetric scheme implies."""
         return 1 << self.bits - 1 if self.is_integer else 0
+
+    @property
+    def qmin(self) -> float:
+        """The smallest value at a scale of 1 that a symmetric scheme uses."""
+        return -self.midpoint if self.signed_scales else -self.qmax
 
     @abstractmethod
     def encode(self, values: Tensor) -> Tensor:
@@ -79,18 +88,54 @@ class Codebook(ElementType):
 
     values: tuple[float, ...] = ()
 
-    def encode(self, values: Tensor) -> Tensor:
-        import torch
+    @property
+    def qmin(self) -> float:
+        return min(self.values)
 
-        # Of equal values, such as 0 and -0, the first code is used.
-        codes = sorted({self.values.index(value) for value in self.values}, key=self.values.__getitem__)
-        table = values.new_tensor([self.values[code] for code in codes], dtype=torch.float32)
-        middles, order = (table[1:] + table[:-1]) / 2, values.new_tensor(codes, dtype=torch.uint8)
-        below, above = (order[torch.bucketize(values.contiguous(), middles, right=right)] for right in (False, True))
-        return below.where(below % 2 == 0, above)  # ties go to the even code, as in IEEE 754
+    def encode(self, values: Tensor) -> Tensor:
+        return _constant(_sorted(self.values)[0], "uint8", values)[self._rank(values)]
 
     def decode(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
-        return codes.new_tensor(self.values, dtype=dtype)[codes.int()]
+        return _constant(self.values, "float32", codes).to(dtype)[codes.int()]
+
+    def round_(self, values: Tensor) -> Tensor:
+        return values.copy_(_constant(_sorted(self.values)[1], "float32", values)[self._rank(values)])
+
+    def _rank(self, values: Tensor) -> Tensor:
+        """The place of each one's nearest among the sorted values."""
+        import torch
+
+        bounds = _constant(_sorted(self.values)[2], "float32", values)
+        return torch.bucketize(values.float().contiguous(), bounds, out_int32=True)
+
+
+@cache
+def _sorted(values: tuple[float, ...]) -> tuple[tuple[float, ...], ...]:
+    """The codes in rising order of value, those values, and the largest float32 that rounds to each but the last."""
+    import numpy as np
+
+    # Of equal values, such as 0 and -0, the first code is used.
+    codes = np.array(sorted({values.index(value) for value in values}, key=values.__getitem__))
+    levels = np.array(values, np.float32).astype(np.float64)[codes]
+    middles = (levels[1:] + levels[:-1]) / 2
+    bounds = middles.astype(np.float32)
+    goes_up = (bounds > middles) | ((bounds == middles) & (codes[:-1] % 2 == 1))  # ties go to the even code
+    bounds = np.where(goes_up, np.nextafter(bounds, np.float32(-np.inf)), bounds)
+    return tuple(tuple(each.tolist()) for each in (codes, levels, bounds))
+
+
+_CONSTANTS: dict[object, Tensor] = {}
+
+
+def _constant(values: tuple[float, ...], dtype: str, beside: Tensor) -> Tensor:
+    """A small table on a tensor's device. A GPU keeps it, since a copy waits for the device and cannot be captured."""
+    import torch
+
+    if not beside.is_cuda or type(beside) is not torch.Tensor:
+        return beside.new_tensor(values, dtype=getattr(torch, dtype))
+    if (key := (values, dtype, beside.device)) not in _CONSTANTS:
+        _CONSTANTS[key] = beside.new_tensor(values, dtype=getattr(torch, dtype))
+    return _CONSTANTS[key]
 
 
 class Float8(ElementType):
@@ -116,11 +161,27 @@ def has_fp8(device: torch.device) -> bool:
     return device.type != "mps"
 
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+def _with_signs(*sizes: float) -> tuple[float, ...]:
+    return *sizes, *(-size for size in sizes)
+
+
+_E2M1 = _with_signs(0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_BNB_FP4 = _with_signs(*(size / 12 for size in (0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0)))
+# Quantiles of the normal distribution, from QLoRA (arXiv 2305.14314). Like all tables' values, they count as float32.
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 ELEMENTS: dict[ElementName, ElementType] = {
-    "int4": Integer(4, 7.0, ScaleFormat.HALF, asymmetric=True),
+    "int4": Integer(4, 7.0, ScaleFormat.HALF, asymmetric=True, signed_scales=True),
     "int8": Integer(8, 127.0, ScaleFormat.FLOAT32),
     "fp8": Float8(8, 448.0, ScaleFormat.FLOAT32),
-    "fp4": Codebook(4, 6.0, ScaleFormat.E8M0, values=(*_E2M1, *(-value for value in _E2M1))),  # MXFP4
+    "fp4": Codebook(4, 6.0, ScaleFormat.E8M0, block=("mxfp4", 32), values=_E2M1),
+    "nvfp4": Codebook(4, 6.0, ScaleFormat.E4M3, block=("nvfp4", 16), values=_E2M1),
+    "nf4": Codebook(4, 1.0, ScaleFormat.HALF, values=_NF4),
+    "bnbfp4": Codebook(4, 1.0, ScaleFormat.HALF, values=_BNB_FP4),  # bitsandbytes' FP4, which is not e2m1
+    "iq4": Codebook(4, 113.0, ScaleFormat.HALF, signed_scales=True, values=_IQ4_NL),  # llama.cpp's IQ4_NL
 }

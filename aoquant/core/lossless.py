@@ -53,7 +53,7 @@ def widen(weight: Weight, spec: Spec) -> Weight:
     if spec.reordered and order is None:
         order = torch.arange(weight.in_features, dtype=torch.int32, device=weight.codes.device)
     zeros = None if spec.scheme.symmetric else weight.zero_points()
-    return Weight(spec.scheme, weight.codes, weight.scales.to(spec.scale_dtype), zeros, order)
+    return Weight(spec.scheme, weight.codes, weight.scales.to(spec.scale_dtype), zeros, order, weight.row_scales)
 
 
 def join(blocks: Sequence[Weight]) -> Weight:
@@ -95,7 +95,7 @@ def recall(weight: Weight, text: str | None) -> Weight:
         groups = starts.to(weight.codes.device) // weight.group_size
         scales = weight.scales[..., groups].to(_SCALE_DTYPES[form["scale_dtype"]])
         zeros = None if scheme.symmetric else weight.zero_points()[..., groups]
-        former = Weight(scheme, weight.codes, scales, zeros, weight.order)
+        former = Weight(scheme, weight.codes, scales, zeros, weight.order, weight.row_scales)
         again = former.regroup(weight.group_size)
     except (ValueError, KeyError, TypeError, RuntimeError):  # no record, or another program's
         return weight

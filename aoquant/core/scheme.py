@@ -7,17 +7,17 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from aoquant.core.elements import ELEMENTS, ElementName, ElementType
+from aoquant.core.elements import ELEMENTS, ElementName, ElementType, ScaleFormat
 
 
 @dataclass(frozen=True)
 class Scheme:
     """How a weight is stored, and whether activations are quantized on the way in.
 
-    Checkpoints bring schemes that no config string asks for, such as symmetric int4 or fp8 with block scales.
+    Checkpoints bring schemes that no config string asks for, such as asymmetric int8 or fp8 with block scales.
     """
 
-    element: ElementName  # fp8 is e4m3, fp4 is e2m1
+    element: ElementName  # fp8 is e4m3; fp4 is e2m1, and so is nvfp4, whose scales are e4m3
     group_size: int | None = None  # input columns that share a scale; None is per output channel
     symmetric: bool = True  # False where each group has its own zero point
     activation: Literal["int8", "fp8"] | None = None
@@ -35,7 +35,14 @@ class Scheme:
     def is_integer(self) -> bool:
         return self.element_type.is_integer
 
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Whether the groups' scales are e4m3 numbers, under a second scale for the whole matrix."""
+        return self.element_type.scale_format is ScaleFormat.E4M3
+
     def __str__(self) -> str:
+        if (block := self.element_type.block) and self == Scheme(self.element, block[1]):
+            return f"{block[0]}wo"
         parts = [self.element + ("dq" if self.activation else "wo")]
         if self.group_size:
             parts.append(str(self.group_size))
@@ -52,6 +59,11 @@ class Scheme:
 
 _SCHEMES = [
     *(Scheme("int4", group_size, symmetric=False) for group_size in (32, 64, 128, 256, None)),
+    *(Scheme("int4", group_size) for group_size in (32, 64, 128, 256)),
+    Scheme("nvfp4", 16),
+    Scheme("fp4", 32),
+    *(Scheme("nf4", group_size) for group_size in (32, 64, 128, 256)),
+    Scheme("iq4", 32),
     Scheme("int8"),
     Scheme("int8", activation="int8"),
     Scheme("fp8"),
@@ -61,6 +73,14 @@ _SCHEMES = [
 STRINGS: dict[str, Scheme] = {str(scheme): scheme for scheme in _SCHEMES}
 STRINGS["int4wo"] = STRINGS["int4wo-128"]
 STRINGS["fp8dq"] = STRINGS["fp8dq-per_row"]
+# What other tools call the same weights. They are not taken as they are, since some also quantize activations there.
+_OTHER_NAMES = {
+    "nvfp4": "nvfp4wo",
+    "mxfp4": "mxfp4wo",
+    "nf4": "nf4wo-64",
+    "iq4": "iq4wo-32",
+    "q4_0": "int4wo-32-sym",
+}
 
 
 def parse(text: str | None) -> Scheme | None:
@@ -85,6 +105,10 @@ def _advice(name: str) -> str:
         int4 = "int4wo-per_row" if group == "none" else f"int4wo-{group}"
         replacement = "int8wo" if int(bits) > 4 else int4 if int4 in STRINGS else "int4wo-128"
         return f"aoquant has its own kernels in place of gemlite's: use {replacement!r}. "
+    for stem, string in _OTHER_NAMES.items():
+        if name.startswith(stem):
+            same = [each for each in STRINGS if each.startswith(stem) and each.endswith(name[-3:])]
+            return f"Did you mean {next(iter(same), string)!r}? "
     # SGLang matched these by substring and dropped the rest without a word.
     for stem in ("int8wo", "int8dq", "fp8wo"):
         if stem in name:

@@ -12,6 +12,7 @@ from torch import Tensor
 from aoquant.core.scheme import Scheme
 
 FINEST_GROUP = 32  # the smallest group size that every fast kernel takes
+TENSORS = ("codes", "scales", "zeros", "order", "row_scales")  # a `Weight`'s fields after its scheme
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +21,10 @@ class Weight:
 
     The value at row n and stored column j is `(decode(codes[n, j]) - zeros[n, g]) * scales[n, g]`, where
     `g = j // group_size`. The last group may be short. `decode` is the element type's. Integer codes are unsigned,
-    and a symmetric scheme's zero point is half their range. Float codes have no zero point.
+    and a symmetric scheme's zero point is half their range. Float codes have no zero point. Scales may be negative.
+
+    A scheme with a tensor scale has e4m3 numbers as its scales, in float16, and multiplies by `row_scales[n]` as well.
+    That is the tensor scale repeated for each row, so that matrices which are joined keep their own.
     """
 
     scheme: Scheme
@@ -28,15 +32,19 @@ class Weight:
     scales: Tensor  # [..., N, G] float16, bfloat16 or float32
     zeros: Tensor | None = None  # [..., N, G] uint8, unless the scheme is symmetric
     order: Tensor | None = None  # [..., K] int32, the act-order permutation: stored column j multiplies input order[j]
+    row_scales: Tensor | None = None  # [..., N, 1] float32, if the scheme has a tensor scale
 
     def __post_init__(self) -> None:
         if self.codes.ndim < 2 or self.codes.dtype != torch.uint8:
             raise ValueError(f"codes must be uint8 [..., N, K], not {self.codes.dtype} {list(self.codes.shape)}")
         if (self.zeros is None) != self.scheme.symmetric:
             raise ValueError(f"{self.scheme} {'takes no' if self.scheme.symmetric else 'needs'} zero points")
+        if (self.row_scales is not None) != (two_levels := self.scheme.has_tensor_scale):
+            raise ValueError(f"{self.scheme} {'needs' if two_levels else 'takes no'} row scales")
         groups = (*self.codes.shape[:-1], -(-self.in_features // self.group_size))
         for name, shape, dtypes in (
-            ("scales", groups, (torch.float16, torch.bfloat16, torch.float32)),
+            ("scales", groups, (torch.float16,) if two_levels else (torch.float16, torch.bfloat16, torch.float32)),
+            ("row_scales", (*self.codes.shape[:-1], 1), (torch.float32,)),
             ("zeros", groups, (torch.uint8,)),
             ("order", (*self.codes.shape[:-2], self.in_features), (torch.int32,)),
         ):
@@ -61,8 +69,8 @@ class Weight:
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> Weight:
         """The weight with `fn` applied to each of its tensors."""
-        zeros, order = (None if tensor is None else fn(tensor) for tensor in (self.zeros, self.order))
-        return Weight(self.scheme, fn(self.codes), fn(self.scales), zeros, order)
+        others = (None if tensor is None else fn(tensor) for tensor in (self.zeros, self.order, self.row_scales))
+        return Weight(self.scheme, fn(self.codes), fn(self.scales), *others)
 
     def to(self, device: torch.device | str) -> Weight:
         return self.map(lambda tensor: tensor.to(device))
@@ -72,15 +80,15 @@ class Weight:
 
     def rows(self, index: slice | Tensor) -> Weight:
         """The weight of some of the output channels."""
-        zeros = None if self.zeros is None else self.zeros[..., index, :]
-        return replace(self, codes=self.codes[..., index, :], scales=self.scales[..., index, :], zeros=zeros)
+        zeros, row_scales = (None if each is None else each[..., index, :] for each in (self.zeros, self.row_scales))
+        return Weight(self.scheme, self.codes[..., index, :], self.scales[..., index, :], zeros, self.order, row_scales)
 
     def columns(self, index: slice | Tensor) -> Weight:
         """The part of a matrix that multiplies some of the inputs, in their given order, with no value changed.
 
         A group that is cut becomes smaller groups with its scale. Where those would be too small for a kernel, as when
-        an act-order weight is cut by input, they are padded with zeros: the result then has more inputs than were
-        asked for, and the extra ones come last.
+        an act-order weight is cut by input, they are padded: the result then has more inputs than were asked for.
+        The extra ones come last, and must be given zeros, since a table of values need not hold a zero.
         """
         if self.codes.ndim != 2:
             raise ValueError("each expert may have its own column order, so cut them one at a time")
@@ -101,6 +109,7 @@ class Weight:
             self.scales[:, source],
             None if self.zeros is None else self.zeros[:, source],
             None if (order.diff() > 0).all() else order.int(),
+            self.row_scales,
         )
 
     def _padded_columns(self, stored: Tensor, order: Tensor, groups: Tensor, counts: Tensor) -> Weight:
@@ -118,7 +127,8 @@ class Weight:
         inputs = order.new_full(codes.shape[1:], -1).index_copy_(0, positions, order)
         inputs[inputs < 0] = torch.arange(len(stored), len(inputs), device=inputs.device)
         zeros = None if self.zeros is None else self.zeros[:, source]
-        return Weight(replace(self.scheme, group_size=size), codes, self.scales[:, source], zeros, inputs.int())
+        scheme = replace(self.scheme, group_size=size)
+        return Weight(scheme, codes, self.scales[:, source], zeros, inputs.int(), self.row_scales)
 
     def regroup(self, group_size: int) -> Weight:
         """The same values with a smaller group size, which repeats the scales."""
@@ -135,6 +145,10 @@ class Weight:
             return self.zeros
         return torch.full_like(self.scales, self.scheme.element_type.midpoint, dtype=torch.uint8)
 
+    def full_scales(self) -> Tensor:
+        """Each group's scale in float32, with the tensor scale in it."""
+        return self.scales.float() if self.row_scales is None else self.scales * self.row_scales
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The float matrix, with its columns in input order, rounded once to `dtype`."""
         exact = torch.promote_types(dtype, torch.float32)
@@ -143,6 +157,8 @@ class Weight:
         if self.scheme.is_integer:
             values -= self.zero_points().unsqueeze(-1)
         values *= self.scales.unsqueeze(-1)
+        if self.row_scales is not None:
+            values *= self.row_scales.unsqueeze(-1)
         values = values.flatten(-2)[..., : self.in_features].to(dtype)
         if self.order is None:
             return values.contiguous()
@@ -150,7 +166,7 @@ class Weight:
 
     def same_as(self, other: Weight) -> bool:
         """Whether both hold the same codes, scales, zero points and column order."""
-        pairs = [(getattr(self, name), getattr(other, name)) for name in ("codes", "scales", "zeros", "order")]
+        pairs = [(getattr(self, name), getattr(other, name)) for name in TENSORS]
         return self.scheme == other.scheme and all(_equal(mine, theirs) for mine, theirs in pairs)
 
     @staticmethod
@@ -179,4 +195,6 @@ def _combine(parts: Sequence[Weight], concatenate: Callable[[list[Tensor]], Tens
         raise ValueError(f"weights of different schemes cannot be combined: {', '.join(sorted(schemes))}")
     zeros = [part.zeros for part in parts if part.zeros is not None]
     codes, scales = concatenate([part.codes for part in parts]), concatenate([part.scales for part in parts])
-    return Weight(parts[0].scheme, codes, scales, concatenate(zeros) if zeros else None, order)
+    rows = [part.row_scales for part in parts if part.row_scales is not None]
+    row_scales = concatenate(rows) if rows else None
+    return Weight(parts[0].scheme, codes, scales, concatenate(zeros) if zeros else None, order, row_scales)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from aoquant.core.spec import Spec
-from aoquant.formats import modelopt
+from aoquant.formats import bitsandbytes, compressed_tensors_writer, modelopt
 from aoquant.formats.auto_round import AutoRound
 from aoquant.formats.awq import Awq, AwqWriter
 from aoquant.formats.base import Format, Writer
@@ -20,6 +20,7 @@ from aoquant.formats.fp8 import Fp8
 from aoquant.formats.gptq import Gptq, GptqV2Writer, GptqWriter
 from aoquant.formats.module_tensors import FormatError
 from aoquant.formats.mxfp4 import Mxfp4
+from aoquant.formats.native import Native, NativeWriter
 from aoquant.formats.quant_config import Settings, read_json
 
 __all__ = [
@@ -50,15 +51,19 @@ _READERS: dict[str, type[Format]] = {
     "mxfp4": Mxfp4,
     "auto-round": AutoRound,
     "modelopt": modelopt.ModelOpt,
+    "bitsandbytes": bitsandbytes.BitsAndBytes,
+    Native.method: Native,
 }
 _WRITERS: dict[str, type[Writer]] = {
     "compressed-tensors": CompressedTensorsWriter,
     "awq": AwqWriter,
     "gptq": GptqWriter,
     "gptq_v2": GptqV2Writer,
+    "bitsandbytes": bitsandbytes.BitsAndBytesWriter,
+    "native": NativeWriter,
 }
 QUANTIZATIONS = tuple(_READERS)  # what -q takes
-WRITTEN = tuple(_WRITERS)  # the first is the default
+WRITTEN = tuple(_WRITERS)
 
 # Configs from before `quant_method` show their method by their other keys.
 _IDENTIFYING_KEYS = {
@@ -66,7 +71,15 @@ _IDENTIFYING_KEYS = {
     "gptq": ("desc_act", "sym", "damp_percent", "true_sequential", "static_groups", "checkpoint_format"),
     "awq": ("zero_point", "q_group_size", "w_bit", "version"),
 }
-_QUANTIZED_ENDINGS = (".qweight", ".weight_packed", ".weight_scale", "_scale_inv", "_proj_blocks")
+_QUANTIZED_ENDINGS = (
+    ".qweight",
+    ".weight_packed",
+    ".weight_scale",
+    "_scale_inv",
+    "_proj_blocks",
+    ".absmax",
+    ".weight_spec",
+)
 
 
 def detect(
@@ -110,23 +123,43 @@ def from_config(config: Mapping[str, object], quantization: str | None = None) -
     return _warn_of_unread(_build(settings, _requested_reader(quantization), ""), settings)
 
 
-def plan(format: str | None, specs: Mapping[str, Spec], dtype: torch.dtype, floats: Collection[str] = ()) -> Writer:
-    """The writer of a model in one of the `WRITTEN` formats (None is the default), made before any weight is.
+def plan(
+    format: str | None,
+    specs: Mapping[str, Spec],
+    dtype: torch.dtype,
+    floats: Collection[str] = (),
+    tables: Collection[str] = (),
+) -> Writer:
+    """The writer of a model in one of the `WRITTEN` formats, or None for the usual one, made before any weight is.
 
     `specs` has every quantized matrix by its module's name in the checkpoint, with each expert as a module of its own.
     `floats` names the modules that an engine could take for quantized but which stay float: every other linear layer,
-    the routers, and the output head even if it is tied. `dtype` is the model's.
+    the routers, and the output head even if it is tied. `dtype` is the model's. `tables` are the quantized embeddings.
     """
-    writer = _WRITERS[written_name(format)]
+    name = written_name(format) or _usual_format(specs.values(), tables)
     if not specs:
         raise FormatError("the model has no quantized weights to write: quantize it first, or use save_pretrained")
-    return writer(specs, dtype, floats)
+    writer = _WRITERS[name](specs, dtype, floats)
+    if tables and not writer.holds_tables:
+        raise FormatError(
+            f"{name} cannot hold {next(iter(tables))}, a quantized embedding table. Use "
+            f"format={_usual_format(specs.values(), tables)!r}, or leave the table float with exclude=."
+        )
+    writer.tables = tables
+    return writer
 
 
-def written_name(format: str | None) -> str:
+def _usual_format(specs: Collection[Spec], tables: Collection[str]) -> str:
+    if not any(map(compressed_tensors_writer.why_not, specs)):
+        return "compressed-tensors"
+    return "native" if tables or any(map(bitsandbytes.why_not, specs)) else "bitsandbytes"
+
+
+def written_name(format: str | None) -> str | None:
     """A format's canonical name in `WRITTEN`, so that a mistake is found before a model is loaded."""
-    name = WRITTEN[0] if format is None else _canonical(format, _WRITERS)
-    if name is None:
+    if format is None:
+        return None
+    if (name := _canonical(format, _WRITERS)) is None:
         raise FormatError(f"the format {format!r:.60} is not written. The formats are {', '.join(WRITTEN)}.")
     return name
 

@@ -27,7 +27,7 @@ _ACTIVATIONS = "static activation scales are not used"
 _KV_CACHE = "KV-cache scales are not used: the cache stays in float"
 _UNUSED = {
     **dict.fromkeys(("input_scale", "input_zero_point", "activation_scale", "act_scale"), _ACTIVATIONS),
-    **dict.fromkeys(("output_scale", "output_zero_point"), _ACTIVATIONS),
+    **dict.fromkeys(("input_global_scale", "output_scale", "output_zero_point"), _ACTIVATIONS),
     **dict.fromkeys(("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale"), _KV_CACHE),
     **dict.fromkeys(("k_zero_point", "v_zero_point", "q_zero_point"), _KV_CACHE),
 }
@@ -146,6 +146,8 @@ class Writer(ABC):
     """The writer of one model in one format. Its constructor refuses specs that the format cannot hold."""
 
     name: ClassVar[str]
+    holds_tables: ClassVar[bool] = False  # quantized embeddings
+    scales_are_cast: ClassVar[bool] = True  # whether other engines may convert float scales to the model's dtype
 
     def __init__(self, specs: Mapping[str, Spec], dtype: torch.dtype, floats: Collection[str]) -> None:
         self.specs = dict(specs)
@@ -181,7 +183,7 @@ class Writer(ABC):
         ):
             raise ValueError(f"{module} does not have the scheme, shape or act-order that the writer planned for")
         tensors = {suffix: tensor.contiguous() for suffix, tensor in self._write(module, weight).items()}
-        if weight.scheme.element_type.scale_format is not ScaleFormat.E8M0:
+        if self.scales_are_cast and weight.scheme.element_type.scale_format not in (ScaleFormat.E8M0, ScaleFormat.E4M3):
             self._check_cast(module, weight.scales)
         return tensors
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from aoquant.core.elements import ELEMENTS, ElementName
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
-from aoquant.formats import bits, groups, known_keys, module_names
+from aoquant.formats import bits, groups, known_keys, module_names, nvfp4
 from aoquant.formats.base import Format
 from aoquant.formats.module_tensors import FLOATS, FormatError, ModuleTensors
 from aoquant.formats.mxfp4 import MXFP4
@@ -21,7 +21,7 @@ from aoquant.formats.regexes import Patterns
 
 _READ: tuple[ElementName, ...] = ("int4", "int8", "fp8", "fp4")
 _ELEMENTS = {("int" if ELEMENTS[name].is_integer else "float", ELEMENTS[name].bits): name for name in _READ}
-_PACKED = ("pack_quantized", "mxfp4_pack_quantized")
+_PACKED = ("pack_quantized", "mxfp4_pack_quantized", "nvfp4_pack_quantized")
 _PLAIN = ("int_quantized", "float_quantized", "naive_quantized", "mxfp8_quantized")
 
 
@@ -47,7 +47,15 @@ class _ConfigGroup:
 class CompressedTensors(Format):
     method = "compressed-tensors"
     suffixes = frozenset(
-        {"weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"}
+        {
+            "weight",
+            "weight_packed",
+            "weight_scale",
+            "weight_zero_point",
+            "weight_shape",
+            "weight_g_idx",
+            "weight_global_scale",
+        }
     )
     harmless = known_keys.COMPRESSED_TENSORS
     stacks_follow_model = True
@@ -143,20 +151,23 @@ def _parse_group(name: str, settings: Settings, layout: str) -> _ConfigGroup:
         known = ", ".join(name.replace("_", "-") for name in (*_PACKED, *_PLAIN))
         raise settings.error(f"the format {layout.replace('_', '-')!r} is not read. The formats are {known}.")
     if (kind, num_bits) not in _ELEMENTS:
-        raise weights.error(f"{kind} weights of {num_bits} bits are not read, only int4, int8, fp8 and MXFP4")
+        raise weights.error(f"{kind} weights of {num_bits} bits are not read, only int4, int8, fp8, MXFP4 and NVFP4")
 
     block = weights.block("block_structure")
     size = weights.group_size(default=None)
     strategy = weights.word("strategy") or ("group" if size else "channel" if "group_size" in weights else "tensor")
+    element = _ELEMENTS[kind, num_bits]
+    if element == "fp4" and strategy == "tensor_group":
+        element, strategy = "nvfp4", "group"
     block_shapes = {"tensor": (None, None), "channel": (1, None), "group": size and (1, size), "block": block}
     if not (block_shape := block_shapes.get(strategy)):
         raise weights.error(
             f"the strategy {strategy!r} is not read. The strategies are tensor, channel, "
-            "group (with a group_size) and block (with a block_structure)."
+            "group (with a group_size), block (with a block_structure) and, for NVFP4, tensor_group."
         )
-    scheme = Scheme(_ELEMENTS[kind, num_bits], block_shape[1], weights.flag("symmetric", default=True))
+    scheme = Scheme(element, block_shape[1], weights.flag("symmetric", default=True))
     packed = layout in _PACKED
-    if kind == "float" and not (scheme == MXFP4 if packed else num_bits == 8 and scheme.symmetric):
+    if kind == "float" and not (scheme in (MXFP4, nvfp4.NVFP4) if packed else num_bits == 8 and scheme.symmetric):
         raise weights.error(f"{scheme} weights in the format {layout.replace('_', '-')!r} are not read")
     scheme, dropped = _with_activations(scheme, strategy, settings)
 
@@ -188,6 +199,9 @@ def _read_module(stored: ModuleTensors, shape: tuple[int, ...], group: _ConfigGr
     *experts, n, k = shape
     scheme = group.scheme
     layout = f"the config's {group.name}, for {groups.describe(shape, scheme.bits, scheme.group_size)},"
+    _check_shape(stored, shape, layout)
+    if scheme == nvfp4.NVFP4:
+        return nvfp4.read(stored, shape, ("weight_packed", "weight_scale", "weight_global_scale"), divides=True)
     codes = _read_codes(stored, shape, group, layout)
     block_rows = group.block_rows or n
     grid = (*experts, groups.count(n, block_rows), groups.count(k, scheme.group_size))
@@ -214,8 +228,7 @@ def _read_module(stored: ModuleTensors, shape: tuple[int, ...], group: _ConfigGr
     return groups.apply_g_idx(stored, "weight_g_idx", weight)
 
 
-def _read_codes(stored: ModuleTensors, shape: tuple[int, ...], group: _ConfigGroup, layout: str) -> Tensor:
-    scheme, k = group.scheme, shape[-1]
+def _check_shape(stored: ModuleTensors, shape: tuple[int, ...], layout: str) -> None:
     if "weight_shape" in stored:
         stored_shape = stored.peek("weight_shape", 1)
         stored.take("weight_shape", stored_shape.shape, (torch.int64, torch.int32), layout)
@@ -223,6 +236,10 @@ def _read_codes(stored: ModuleTensors, shape: tuple[int, ...], group: _ConfigGro
             tuple(row) not in (shape, shape[-2:]) for row in stored_shape.reshape(-1, stored_shape.shape[-1]).tolist()
         ):
             raise stored.error("weight_shape", f"says {stored_shape.tolist()!s:.60}, but the model needs {list(shape)}")
+
+
+def _read_codes(stored: ModuleTensors, shape: tuple[int, ...], group: _ConfigGroup, layout: str) -> Tensor:
+    scheme, k = group.scheme, shape[-1]
     if scheme.element == "fp4":
         return bits.unpack(stored.take("weight_packed", (*shape[:-1], -(-k // 2)), (torch.uint8,), layout), 4, k)
     if group.packed:

@@ -1,7 +1,8 @@
-"""The compressed-tensors writer. The format holds every scheme, but not act-order."""
+"""The compressed-tensors writer. The format holds integers, fp8, MXFP4 and NVFP4, but not act-order."""
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -17,8 +18,10 @@ from aoquant.formats import bits, fused_modules, groups, module_names
 from aoquant.formats.base import Writer
 from aoquant.formats.module_tensors import FormatError
 from aoquant.formats.mxfp4 import MXFP4
+from aoquant.formats.nvfp4 import NVFP4
 
 _BLOCK = 128
+_FP4_LAYOUTS = {MXFP4: "mxfp4-pack-quantized", NVFP4: "nvfp4-pack-quantized"}
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,8 @@ class _ConfigGroup:
 
     @property
     def layout(self) -> str:
-        if self.scheme.element == "fp4":
-            return "mxfp4-pack-quantized"
+        if self.scheme in _FP4_LAYOUTS:
+            return _FP4_LAYOUTS[self.scheme]
         if self.scheme.is_integer:
             return "int-quantized" if self.scheme.activation else "pack-quantized"
         return "float-quantized" if self.scheme.activation else "naive-quantized"
@@ -46,6 +49,8 @@ class _ConfigGroup:
             weights["block_structure"] = [_BLOCK, _BLOCK]
         if scheme.element == "fp4":
             weights["scale_dtype"] = "torch.uint8"
+        if scheme == NVFP4:
+            weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
         scope = "tensor" if scheme.per_tensor else "token"
         inputs = scheme.activation and _arguments(scheme.activation, scope, symmetric=True, dynamic=True)
         return {"targets": targets, "weights": weights, "input_activations": inputs, "format": self.layout}
@@ -56,8 +61,28 @@ def _arguments(name: ElementName, strategy: str, **more: bool) -> dict[str, obje
     return {"num_bits": element.bits, "type": "int" if element.is_integer else "float", "strategy": strategy, **more}
 
 
+def why_not(spec: Spec) -> str | None:
+    """Why the format cannot hold a weight's codes, or None if it can."""
+    scheme = spec.scheme
+    if scheme.is_integer or scheme.bits == 8:
+        return None
+    if not (block := scheme.element_type.block):
+        return "it has no such table of values"
+    if scheme not in _FP4_LAYOUTS or spec.in_features % block[1]:
+        return f"{block[0]} is stored only in whole groups of {block[1]}"
+    return None
+
+
+def remedy(spec: Spec) -> str:
+    """What to tell someone whose chosen format cannot hold a weight."""
+    if spec.reordered:
+        return f"Use format={'gptq' if spec.scheme.is_integer else 'native'!r}."
+    return "Leave the format out." if why_not(spec) else "Use format='compressed-tensors'."
+
+
 class CompressedTensorsWriter(Writer):
     name = "compressed-tensors"
+    holds_tables = True
 
     def __init__(self, specs: Mapping[str, Spec], dtype: torch.dtype, floats: Collection[str]) -> None:
         super().__init__(specs, dtype, floats)
@@ -67,10 +92,13 @@ class CompressedTensorsWriter(Writer):
                 raise FormatError(
                     f"compressed-tensors cannot hold {module}: it no longer has act-order. Use format='gptq'."
                 )
-            if spec.scheme.element == "fp4" and (spec.scheme != MXFP4 or spec.in_features % 32):
-                raise FormatError(f"no format holds {module}: fp4 is stored only in whole groups of 32")
+            if reason := why_not(spec):
+                raise FormatError(
+                    f"compressed-tensors cannot hold {module} ({spec.scheme}): {reason}. Leave the format out."
+                )
             by_scheme[spec.scheme].append(module)
         self._groups: dict[str, _ConfigGroup] = {}
+        self._tensor_scales: dict[str, float] = {}  # by fused layer
         for scheme, modules in by_scheme.items():
             self._groups |= self._plan(scheme, modules)
         for modules in fused_modules.expert_layers(specs).values():
@@ -104,6 +132,8 @@ class CompressedTensorsWriter(Writer):
         """Each module's config group, shared widely since engines fuse projections and treat experts alike."""
         if not scheme.group_size:
             return dict.fromkeys(modules, _ConfigGroup(scheme, "tensor" if scheme.per_tensor else "channel"))
+        if scheme in _FP4_LAYOUTS:
+            return dict.fromkeys(modules, _ConfigGroup(scheme, "group", scheme.group_size))
         if scheme.element == "fp8" and scheme.group_size == _BLOCK:
             return dict.fromkeys(modules, _ConfigGroup(scheme, "block"))
         unaligned = [module for module in modules if self.specs[module].in_features % groups.SMALLEST_GROUP]
@@ -174,6 +204,12 @@ class CompressedTensorsWriter(Writer):
                 "weight_packed": bits.pack(weight.codes, 4, torch.uint8),
                 "weight_scale": _exponents(module, weight),
             }
+        if weight.row_scales is not None:
+            return {
+                "weight_packed": bits.pack(weight.codes, 4, torch.uint8),
+                "weight_scale": weight.scales.to(torch.float8_e4m3fn),
+                "weight_global_scale": self._divisor(module, weight.row_scales),
+            }
         scales = {"tensor": weight.scales[0], "block": weight.scales[::_BLOCK]}.get(group.strategy, weight.scales)
         tensors = {"weight_scale": scales.clone()}
         if scheme.element == "fp8":
@@ -188,6 +224,24 @@ class CompressedTensorsWriter(Writer):
         if weight.zeros is not None:
             tensors["weight_zero_point"] = bits.pack(weight.zeros.T, scheme.bits).T
         return tensors
+
+    def _divisor(self, module: str, row_scales: Tensor) -> Tensor:
+        """NVFP4's tensor scale as the format keeps it, which is the reciprocal."""
+        scale, divisor = row_scales[0], row_scales[0].reciprocal()
+        if (row_scales != scale).any() or not divisor.isfinite():
+            raise FormatError(
+                f"compressed-tensors cannot hold {module}: it needs one tensor scale for all rows, and not zero. "
+                "Use format='native'."
+            )
+        if divisor.reciprocal() != scale:
+            self._note("the format keeps the reciprocals of tensor scales, which rounds their last bit in float32")
+        fused = fused_modules.fused_name(module)
+        if self._tensor_scales.setdefault(fused, scale.item()) != scale.item():
+            sentence = "vLLM gives q, k and v, and gate and up, one NVFP4 tensor scale, and misreads those that differ"
+            if sentence not in self.notes:
+                warnings.warn(f"{sentence}, as in {fused}. aoquant.load reads them correctly.", stacklevel=2)
+            self._note(sentence)
+        return divisor
 
     def _final_group(self, module: str, weight: Weight) -> _ConfigGroup:
         """The module's config group, changed to per-row scales if its values show that rows do not share them."""
@@ -209,5 +263,7 @@ def _signed(codes: Tensor, num_bits: int) -> Tensor:
 def _exponents(module: str, weight: Weight) -> Tensor:
     mantissas, exponents = torch.frexp(weight.scales.cpu().float())
     if not ((mantissas == 0.5) & (exponents >= -126)).all():
-        raise FormatError(f"no format holds {module}: fp4 is stored only with scales that are powers of two")
+        raise FormatError(
+            f"compressed-tensors cannot hold {module}: its fp4 scales are powers of two. Use format='native'."
+        )
     return (exponents + 126).to(weight.scales.device, torch.uint8)

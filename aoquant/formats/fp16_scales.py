@@ -9,7 +9,7 @@ import torch
 
 from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
-from aoquant.formats import groups
+from aoquant.formats import compressed_tensors_writer, groups
 from aoquant.formats.base import Writer
 from aoquant.formats.module_tensors import FormatError
 
@@ -37,9 +37,9 @@ class HalfScaleWriter(Writer):
 
     def _refuse(self, module: str, reason: str) -> FormatError:
         spec = self.specs[module]
-        remedy = "Use format='compressed-tensors'."
-        if spec.reordered:
-            remedy = "No other format holds its act-order." if self.name.startswith("gptq") else "Use format='gptq'."
+        remedy = compressed_tensors_writer.remedy(spec)
+        if spec.reordered and self.name.startswith("gptq"):
+            remedy = "Only format='native' holds it."
         return FormatError(f"{self.name} cannot hold {module} ({spec.scheme}): {reason}. {remedy}")
 
     def _prepare(self, module: str, weight: Weight) -> Weight:

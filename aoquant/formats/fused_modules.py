@@ -25,11 +25,16 @@ def expert_layers(modules: Iterable[str]) -> dict[str, list[str]]:
     return dict(found)
 
 
+def fused_name(module: str) -> str:
+    """The name of the projection that a module is fused into, which may be itself."""
+    parent, dot, name = module.rpartition(".")
+    return parent + dot + _FUSED.get(name, name)
+
+
 def fused_layers(modules: Iterable[str]) -> dict[str, list[str]]:
     """Each fused projection outside the experts, such as `model.layers.0.self_attn.qkv_proj`, with its modules."""
     found = defaultdict(list)
     for module in modules:
-        parent, dot, name = module.rpartition(".")
-        if name in _FUSED and not _EXPERT.fullmatch(module):
-            found[parent + dot + _FUSED[name]].append(module)
+        if (fused := fused_name(module)) != module and not _EXPERT.fullmatch(module):
+            found[fused].append(module)
     return dict(found)

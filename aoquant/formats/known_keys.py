@@ -58,6 +58,11 @@ MODELOPT: Harmless = _any("config_groups group_size kv_cache_quant_algo quant_li
     "has_zero_point": ("false",),
     "pre_quant_scale": ("false",),
 }
+BITSANDBYTES: Harmless = _any(
+    "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_quant_storage "
+    "bnb_4bit_quant_type bnb_4bit_use_double_quant llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight "
+    "llm_int8_skip_modules llm_int8_threshold"
+)
 COMPRESSED_TENSORS: Harmless = _any("quant_method format version quantization_status global_compression_ratio")
 _OBSERVED = _any("observer observer_kwargs scale_dtype zp_dtype")
 WEIGHTS: Harmless = _OBSERVED | {"dynamic": ("false",)}

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_MAX_JSON = 4096  # bytes
 
 
 class FormatError(ValueError):
@@ -52,6 +55,28 @@ class ModuleTensors:
         self._taken.add(suffix)
         return tensor
 
+    def take_bytes(self, suffix: str, count: int, layout: str) -> Tensor:
+        """The `count` bytes of a tensor of any shape and dtype, marked as used."""
+        tensor = self.peek(suffix)
+        if tensor.nbytes != count:
+            raise self.error(
+                suffix, f"has {tensor.nbytes} bytes, but {layout} needs {count}. It is damaged, or the config is wrong."
+            )
+        self._taken.add(suffix)
+        return tensor.flatten().view(torch.uint8)
+
+    def take_json(self, suffix: str) -> dict[str, Any]:
+        """The small JSON object that a tensor holds as bytes, marked as used."""
+        size = min(self.peek(suffix).numel(), _MAX_JSON)
+        data = self.take(suffix, (size,), (torch.uint8,), "a layer's description")
+        try:
+            found = json.loads(bytes(data.tolist()))
+        except (ValueError, RecursionError):
+            found = None
+        if not isinstance(found, dict):
+            raise self.error(suffix, "does not hold a JSON object. The checkpoint is damaged: get or make it again.")
+        return found
+
     def halves(self, axis: int) -> list[ModuleTensors]:
         """The two halves of every tensor, which marks all as used, or an empty list if one cannot be split."""
         if any(
@@ -69,6 +94,10 @@ class ModuleTensors:
                 "belongs to a quantized layer, but the layout that the config describes has no such tensor. "
                 "Leaving it out could change the model's answers: check the quantization config.",
             )
+
+
+def json_tensor(values: Mapping[str, object]) -> Tensor:
+    return torch.tensor(list(json.dumps(values).encode()), dtype=torch.uint8, device="cpu")
 
 
 def _finite(tensor: Tensor) -> bool:

@@ -38,6 +38,7 @@ _ROW_MAJOR = {
     **dict.fromkeys(("weight", "weight_packed", "blocks"), "nk"),
     **dict.fromkeys(("weight_scale", "weight_scale_inv", "weight_zero_point", "scales", "scale"), "ng"),
     "weight_g_idx": "k",
+    **dict.fromkeys(("weight_global_scale", "weight_scale_2"), ""),
 }
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aoquant.core.elements import ELEMENTS
 from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 
@@ -29,6 +30,32 @@ class Packed(NamedTuple):
         """Some rows, where the layout stores one row after another."""
         codes, scales, zeros = (None if tensor is None else tensor[ids] for tensor in self[:3])
         return Packed._make([codes, scales, zeros, self.order])
+
+
+def pack_row_major(weight: Weight) -> Packed:
+    """The plainest layout, at the scheme's own size: a `Weight`'s tensors, with 4-bit codes two to a byte.
+
+    e4m3 scales are bytes. Such a weight has no zero points, and its row scales take their place.
+    """
+    weight = weight.map(Tensor.contiguous)
+    codes = weight.codes
+    if weight.scheme.bits == 4:
+        codes = torch.nn.functional.pad(codes, (0, weight.in_features % 2))
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    if weight.scheme.has_tensor_scale:
+        return Packed(codes, ELEMENTS["fp8"].encode(weight.scales), weight.row_scales, weight.order)
+    return Packed(codes, weight.scales, weight.zeros, weight.order)
+
+
+def unpack_row_major(packed: Packed, spec: Spec) -> Weight:
+    assert packed.scales is not None
+    codes = packed.codes
+    if spec.scheme.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[:, : spec.in_features]
+    if spec.scheme.has_tensor_scale:
+        scales = ELEMENTS["fp8"].decode(packed.scales, spec.scale_dtype)
+        return Weight(spec.scheme, codes, scales, None, packed.order, packed.zeros)
+    return Weight(spec.scheme, codes, packed.scales, packed.zeros, packed.order)
 
 
 def why_not_element(spec: Spec, elements: Collection[str]) -> str | None:

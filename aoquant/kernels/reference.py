@@ -8,8 +8,7 @@ from torch import Tensor
 from aoquant.core.elements import ELEMENTS, has_fp8
 from aoquant.core.scheme import Scheme
 from aoquant.core.spec import Spec
-from aoquant.core.weight import Weight
-from aoquant.kernels.base import Kernel, Packed
+from aoquant.kernels.base import Kernel, Packed, pack_row_major, unpack_row_major
 
 
 def quantize_activations(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
@@ -27,24 +26,11 @@ def quantize_activations(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
 
 class Reference(Kernel):
     name = "reference"
+    pack = staticmethod(pack_row_major)
+    unpack = staticmethod(unpack_row_major)
 
     def why_not(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
         return None
-
-    def pack(self, weight: Weight) -> Packed:
-        weight = weight.map(Tensor.contiguous)
-        codes = weight.codes
-        if weight.scheme.bits == 4:
-            codes = torch.nn.functional.pad(codes, (0, weight.in_features % 2))
-            codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        return Packed(codes, weight.scales, weight.zeros, weight.order)
-
-    def unpack(self, packed: Packed, spec: Spec) -> Weight:
-        assert packed.scales is not None
-        codes = packed.codes
-        if spec.scheme.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[:, : spec.in_features]
-        return Weight(spec.scheme, codes, packed.scales, packed.zeros, packed.order)
 
     def linear(self, x: Tensor, packed: Packed, spec: Spec, bias: Tensor | None) -> Tensor:
         if spec.scheme.activation is None:

@@ -296,4 +296,5 @@ def _zero(spec: Spec, device: torch.device) -> Weight:
     zeros = None if spec.scheme.symmetric else torch.zeros(groups, dtype=torch.uint8, device=device)
     order = torch.arange(spec.in_features, dtype=torch.int32, device=device) if spec.reordered else None
     scales = torch.zeros(groups, dtype=spec.scale_dtype, device=device)
-    return Weight(spec.scheme, torch.zeros(shape, dtype=torch.uint8, device=device), scales, zeros, order)
+    row_scales = scales.new_ones(shape[0], 1, dtype=torch.float32) if spec.scheme.has_tensor_scale else None
+    return Weight(spec.scheme, torch.zeros(shape, dtype=torch.uint8, device=device), scales, zeros, order, row_scales)

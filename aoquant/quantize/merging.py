@@ -12,8 +12,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from aoquant.core.elements import ScaleFormat
-from aoquant.core.rounding import round_scales_up
+from aoquant.core.elements import ELEMENTS, ScaleFormat
+from aoquant.core.rounding import round_scales_up, round_to_e4m3
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 
@@ -28,7 +28,7 @@ def merge(weight: Weight, target: Tensor) -> Weight:
     """
     if weight.order is not None:
         target = target[:, weight.order.long()]
-    plain = replace(weight, order=None)
+    plain = _with_room(replace(weight, order=None), target)
     levels, codes = _levels(weight.scheme, target.device)
     chunk_rows = max(1, _CHUNK // weight.in_features)
     chunks = [slice(first, first + chunk_rows) for first in range(0, weight.out_features, chunk_rows)]
@@ -39,7 +39,7 @@ def merge(weight: Weight, target: Tensor) -> Weight:
     zeros = None if weight.zeros is None else torch.cat([zeros for _, zeros in grids]).to(torch.uint8)
     # Each matrix gets a seed of its own, or layers that read the same inputs would err alike.
     rng = torch.Generator(target.device).manual_seed(int(weight.codes[0].sum() + weight.codes[-1].sum()))
-    merged = Weight(weight.scheme, weight.codes.clone(), scales, zeros)
+    merged = Weight(weight.scheme, weight.codes.clone(), scales, zeros, row_scales=plain.row_scales)
     for rows in chunks:
         old, new = plain.rows(rows), merged.rows(rows)
         steps = _steps(new, target[rows]).flatten(1)[:, : weight.in_features].contiguous()
@@ -48,6 +48,16 @@ def merge(weight: Weight, target: Tensor) -> Weight:
         drawn = codes[lower + (torch.rand(fraction.shape, generator=rng, device=fraction.device) < fraction)]
         new.codes.copy_(torch.where(new.dequantize() == target[rows], old.codes, drawn))
     return replace(merged, order=weight.order)
+
+
+def _with_room(weight: Weight, target: Tensor) -> Weight:
+    """The weight with its tensor scale doubled until e4m3 scales reach the target. Only subnormal ones are rounded."""
+    if weight.row_scales is None:
+        return weight
+    reach = (weight.scheme.element_type.qmax + 1) * ELEMENTS["fp8"].qmax * weight.row_scales
+    factor = (target.abs().amax(1, keepdim=True) / reach).nan_to_num_(0).amax().clamp(min=1).log2().ceil().exp2()
+    scales = round_to_e4m3(weight.scales.float() / factor).half().where(weight.scales != 0, 0)
+    return replace(weight, scales=scales, row_scales=weight.row_scales * factor)
 
 
 def _levels(scheme: Scheme, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -67,7 +77,8 @@ def _groups(weight: Weight, values: Tensor) -> Tensor:
 def _steps(weight: Weight, values: Tensor) -> Tensor:
     """Where values lie among the levels, as `[N, G, group_size]`."""
     groups = _groups(weight, values)
-    return torch.where(groups == 0, 0, groups / weight.scales.unsqueeze(2)) + weight.zero_points().float().unsqueeze(2)
+    steps = torch.where(groups == 0, 0, groups / weight.full_scales().unsqueeze(2))
+    return steps + weight.zero_points().float().unsqueeze(2)
 
 
 def _grid(weight: Weight, values: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,6 +94,8 @@ def _grid(weight: Weight, values: Tensor, levels: Tensor) -> tuple[Tensor, Tenso
         wide = (high - low) / levels[-1]
     if weight.scheme.element_type.scale_format is ScaleFormat.E8M0:
         wide = wide.log2().ceil().exp2()  # MXFP4 stores only an exponent
+    elif weight.row_scales is not None:
+        wide = round_to_e4m3(wide / weight.row_scales)
     elif weight.scales.dtype == torch.float16:
         wide = wide.clamp(min=2.0**-24)
     elif weight.scales.dtype == torch.bfloat16:

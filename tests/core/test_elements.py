@@ -9,14 +9,14 @@ import torch
 from aoquant.core.elements import ELEMENTS, Codebook, ElementName, ScaleFormat
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
-from tests.weights import minifloat
+from tests.weights import TABLES, minifloat
 
 # Each code's value, from the definition of its dtype. e4m3fn spends the two codes of all ones on NaN.
 VALUES = {
     "int4": [float(code) for code in range(16)],
     "int8": [float(code) for code in range(256)],
     "fp8": [math.nan if code & 0x7F == 0x7F else minifloat(code, 4, 3) for code in range(256)],
-    "fp4": [minifloat(code, 2, 1) for code in range(16)],
+    **TABLES,
 }
 
 
@@ -56,7 +56,7 @@ def test_a_codebook_may_be_uneven_and_unsorted():
     assert torch.equal(codebook.encode(inputs), nearest.byte())
 
 
-@pytest.mark.parametrize("scheme", [Scheme("int4"), Scheme("int8", symmetric=False), Scheme("fp4")], ids=str)
+@pytest.mark.parametrize("scheme", [Scheme("int8", symmetric=False), Scheme("int8", 32, False)], ids=str)
 def test_rounding_refuses_schemes_that_only_checkpoints_bring(scheme):
     with pytest.raises(ValueError, match="only read from checkpoints"):
         round_to_nearest(torch.ones(2, 32), scheme)

@@ -40,6 +40,14 @@ def test_no_scheme(text):
         ("int8w0", "int8wo"),
         ("fp8dq-per-tensor", "fp8dq-per_tensor"),
         ("fp8dq-row", "fp8dq-per_row"),
+        ("nvfp4", "nvfp4wo"),
+        ("MXFP4", "mxfp4wo"),
+        ("nf4", "nf4wo-64"),
+        ("nf4wo", "nf4wo-64"),
+        ("nf4-128", "nf4wo-128"),
+        ("IQ4_NL", "iq4wo-32"),
+        ("Q4_0", "int4wo-32-sym"),
+        ("int4wo-128-symm", "int4wo-128-sym"),
         # SGLang took these.
         ("int8wo-128", "int8wo"),
         ("int8dq-per_row", "int8dq"),
@@ -80,12 +88,12 @@ def test_only_text_is_parsed(value):
 def test_a_huge_string_gets_a_short_error():
     with pytest.raises(ValueError, match="unknown config string") as error:
         parse("int4" * 100_000)
-    assert len(str(error.value)) < 400
+    assert len(str(error.value)) < 500
 
 
-def test_schemes_from_checkpoints_print_apart_from_ours():
+def test_other_schemes_print_apart():
     others = [Scheme("int4", 128), Scheme("int8", symmetric=False), Scheme("fp8", 128), Scheme("fp4", 32)]
-    assert list(map(str, others)) == ["int4wo-128-sym", "int8wo-asym", "fp8wo-128", "fp4wo-32"]
+    assert list(map(str, others)) == ["int4wo-128-sym", "int8wo-asym", "fp8wo-128", "mxfp4wo"]
 
 
 def test_w4a8_schemes_print_apart():

@@ -117,7 +117,18 @@ def test_a_conversion_keeps_every_value_or_names_a_format_that_does(name, format
 def test_any_shape_is_written_exactly_or_refused(scheme, out_features, in_features, format, reordered):
     weight = random_weight(scheme, out_features, in_features, scale_dtype=torch.float16, reordered=reordered)
     fits = out_features % 8 == 0 and in_features % (32 if scheme.group_size else 8) == 0 and not scheme.activation
-    holds = {"compressed-tensors": not reordered, "awq": fits and scheme.element == "int4" and not reordered}
+    whole_groups = in_features % (scheme.group_size or 1) == 0
+    is_standard = scheme.is_integer or scheme.bits == 8 or (scheme.element.endswith("fp4") and whole_groups)
+    holds = {
+        "compressed-tensors": is_standard and not reordered,
+        "awq": fits and scheme.element == "int4" and not reordered,
+        "bitsandbytes": scheme.element == "nf4" and in_features % 32 == 0 and not reordered,
+        "native": True,
+    }
+    if scheme.element == "fp4":
+        weight = replace(weight, scales=weight.scales.log2().round().exp2())
+    if scheme.element == "nvfp4":
+        weight.row_scales.fill_(0.125)
     if holds.get(format, fits and scheme.is_integer):
         assert torch.equal(exact(convert(weight, format)), exact(weight))
     else:

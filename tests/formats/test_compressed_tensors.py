@@ -117,7 +117,7 @@ def test_int8_codes_under_an_int4_config():
 @pytest.mark.parametrize(
     ("group", "more", "message"),
     [
-        (compressed_group("nvfp4-pack-quantized", "fp4", "tensor_group"), {}, "'nvfp4-pack-quantized' is not read"),
+        (compressed_group("nvfp4-pack-quantized", "fp4", "tensor_group", group_size=8), {}, "nvfp4wo-8 weights"),
         (compressed_group("marlin-24", "int4", "channel"), {}, "'marlin-24' is not read"),
         (compressed_group("dense", "int4", "channel"), {}, "saved as floats"),
         (compressed_group("pack-quantized", "int3", "channel"), {}, "3 bits"),
@@ -144,7 +144,7 @@ def test_layouts_that_are_not_read(group, more, message):
         ("FP8", "fp8wo"),
         ("FP8_DYNAMIC", "fp8dq-per_row"),
         ("FP8_BLOCK", "fp8wo-128"),
-        ("MXFP4A16", "fp4wo-32"),
+        ("MXFP4A16", "mxfp4wo"),
         ("MXFP8", "fp8wo-32"),
     ],
 )

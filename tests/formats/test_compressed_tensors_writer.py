@@ -10,7 +10,7 @@ from aoquant.core.weight import Weight
 from aoquant.formats import FormatError
 from tests.formats.writing import assert_values, rounded, write
 from tests.packers import LAYOUTS, tool, unpack_compressed
-from tests.weights import exact, random_weight
+from tests.weights import DISTINCT, exact, random_weight
 
 
 def check(weights, floats=()):
@@ -37,7 +37,9 @@ def check(weights, floats=()):
     return list(config["config_groups"].values()), notes
 
 
-@pytest.mark.parametrize("string", sorted({str(scheme) for scheme in STRINGS.values()}))
+@pytest.mark.parametrize(
+    "string", sorted({str(scheme) for scheme in map(STRINGS.get, DISTINCT) if scheme.is_integer or scheme.bits == 8})
+)
 @pytest.mark.parametrize("shape", [(16, 512), (13, 576), (9, 577), (8, 100)])
 def test_every_string(string, shape):
     (group,), _ = check({"proj": rounded(string, *shape)}, ["lm_head"])

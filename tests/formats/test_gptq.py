@@ -148,9 +148,9 @@ def test_what_gptq_cannot_hold(string):
         write("gptq", {"proj": rounded(string, 32, 128)})
 
 
-def test_act_order_with_float32_scales_has_no_format():
+def test_act_order_with_float32_scales_has_only_our_format():
     weight = random_weight(Scheme("int4", 32), 32, 64, reordered=True)
-    with pytest.raises(FormatError, match="No other format"):
+    with pytest.raises(FormatError, match="Only format='native'"):
         write("gptq", {"proj": replace(weight, scales=weight.scales.float() * 1.0001)})
 
 

@@ -98,7 +98,7 @@ def test_the_quantization_option_is_only_checked():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, "'bitsandbytes' is not read"),
+        ({"quant_method": "hqq"}, "'hqq' is not read"),
         ({"bits": 4}, "quant_method is missing"),
         ("awq", "must be a JSON object"),
         (AWQ | {"bits": 8}, "4 bits, not 8"),
@@ -133,7 +133,7 @@ def test_two_files_that_disagree(tmp_path):
 
 def test_the_names_of_written_formats():
     assert [formats.written_name(name) for name in (None, " AWQ", "Compressed_Tensors")] == [
-        "compressed-tensors",
+        None,
         "awq",
         "compressed-tensors",
     ]

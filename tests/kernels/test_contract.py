@@ -13,10 +13,10 @@ from aoquant.kernels import KERNELS
 from aoquant.kernels.base import Packed
 from aoquant.kernels.reference import quantize_activations
 from tests.kernels import fake_cuda
-from tests.weights import assert_product, exact, random_weight
+from tests.weights import DISTINCT, assert_product, exact, random_weight
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-OWN = list(dict.fromkeys(STRINGS.values()))
+OWN = list(dict.fromkeys(map(STRINGS.get, DISTINCT)))
 FROM_CHECKPOINTS = [
     Scheme("int4", 128),
     Scheme("int4"),
@@ -27,11 +27,11 @@ FROM_CHECKPOINTS = [
     Scheme("int8", symmetric=False),
     Scheme("fp8", 128),
     Scheme("fp8", 128, activation="fp8"),
-    Scheme("fp4", 32),
+    Scheme("bnbfp4", 7),
 ]
 # The schemes that each kernel turns down, so that a new refusal cannot pass for a test.
 REFUSES = {
-    "cpu": lambda scheme: scheme.group_size == 16,
+    "cpu": lambda scheme: scheme.element == "int4" and scheme.group_size == 16,
     "tinygemm": lambda scheme: scheme.element != "int4" or scheme.group_size == 16,
     "scaled_mm": lambda scheme: not scheme.activation or scheme.group_size is not None,
 }
@@ -114,7 +114,7 @@ def test_unpack_is_exact(backend):
         packed, spec = backend.pack(weight)
         assert all(tensor.is_contiguous() for tensor in packed if tensor is not None)
         back = backend.kernel.unpack(packed, spec)
-        assert back.same_as(weight) and back.scales.dtype == scale_dtype
+        assert back.same_as(weight) and back.scales.dtype == weight.scales.dtype
         assert torch.equal(backend.kernel.dequantize(packed, spec, torch.float64), exact(weight))
 
 

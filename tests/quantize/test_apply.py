@@ -15,7 +15,7 @@ from aoquant.quantize import apply
 from tests.quantize.applying import distance, quantized, reasons, with_rounded_weights
 from tests.spy import DEVICES
 from tests.tiny_models import FAMILIES, outputs, tiny
-from tests.weights import exact
+from tests.weights import DISTINCT, exact
 
 gaps_expected = pytest.mark.filterwarnings("ignore:.*cannot be quantized")
 
@@ -48,7 +48,7 @@ def test_half_precision_models(family, dtype, device):
     assert distance(out, outputs(with_rounded_weights(original.float(), model))) < 4 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("string", STRINGS)
+@pytest.mark.parametrize("string", DISTINCT)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_bare_layer_with_awkward_weights_and_inputs(string, dtype):
     layer = nn.Linear(577, 72, dtype=dtype).requires_grad_(False)

@@ -14,14 +14,14 @@ KINDS = {
     "per tensor": (parse("fp8dq-per_tensor"), {}),
     "act-order": (Scheme("int4", 32), {"reordered": True, "scale_dtype": torch.float16}),
     "asymmetric int8": (Scheme("int8", 64, symmetric=False), {}),
-    "mxfp4": (Scheme("fp4", 32), {}),
+    **{string: (parse(string), {}) for string in ("mxfp4wo", "nvfp4wo", "nf4wo-64", "iq4wo-32")},
 }
 
 
 @pytest.fixture(params=KINDS)
 def weight(request):
     scheme, how = KINDS[request.param]
-    weight = random_weight(scheme, 300, 224, **how)
+    weight = random_weight(scheme, 1200 if scheme.element == "nf4" else 300, 224, **how)  # its wide steps are noisy
     return replace(weight, scales=weight.scales.log2().round().exp2()) if scheme.element == "fp4" else weight
 
 
@@ -42,7 +42,8 @@ def test_a_change_of_any_size_is_kept_in_the_same_scheme(weight, size):
     assert Spec.of(merged) == Spec.of(weight)
     assert merged.same_as(merge(weight, (before + change).float()))
     assert kept(change, exact(merged) - before) == pytest.approx(1, abs=0.08)
-    widest_step = {"fp8": 32, "fp4": 2}.get(weight.scheme.element, 1) * merged.scales.max()
+    widest_step = {"fp8": 32, "fp4": 2, "nvfp4": 2, "nf4": 0.31, "iq4": 24}.get(weight.scheme.element, 1)
+    widest_step *= merged.full_scales().abs().max()
     assert (exact(merged) - before - change).abs().max() <= widest_step
     if weight.scheme.per_tensor:
         assert len(merged.scales.unique()) == 1

@@ -79,7 +79,7 @@ class ShardReader:
             return lossless.as_asked(block, scheme, self.target.name)
         if scheme is None or self.packed:
             raise lossless.Unfit(lossless.SOME_FLOAT)
-        if check_finite(block, self.target.name) >= _TINY and not scheme.per_tensor:
+        if check_finite(block, self.target.name) >= _TINY and not (scheme.per_tensor or scheme.has_tensor_scale):
             return round_to_nearest(block, scheme)
         # All that rounding takes from other rows is their largest value, so one row stands for them.
         return round_to_nearest(torch.cat([block, amax().expand(1, block.shape[1])]), scheme).rows(slice(-1))

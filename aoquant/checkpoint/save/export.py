@@ -87,15 +87,20 @@ class Export:
                     # transformers matches a skip list against its own names, and other engines against the file's.
                     floats += [*(module for row in self.names.modules(site) for module in row), name]
             floats = list(dict.fromkeys(name.removesuffix(".weight") for name in (*floats, *self.carried.linears)))
-            self.writer = formats.plan(format, planned, model.dtype, floats)
-            self.writer.tables = [self.modules[name][0][0] for name in contents.specs if is_table(found[name].module)]
-            _check_tables(self.writer)
-            if self.writer.name == "compressed-tensors" and (lost := list(filter(self._hf_misreads, found.values()))):
+            tables = [self.modules[name][0][0] for name in contents.specs if is_table(found[name].module)]
+            self.writer = formats.plan(format, planned, model.dtype, floats, tables)
+            if self.writer.name == "native" and format is None:
+                self.warnings.append(
+                    "no folder format that other engines read holds these weights, so they are saved in aoquant's "
+                    "own. Load it with aoquant.load."
+                )
+            if lost := list(filter(self._hf_misreads, found.values())):
                 self.warnings.append(
                     f"load this checkpoint with aoquant.load. transformers' own loader cannot read {lost[0].name} and "
                     "similar weights from a quantized checkpoint, and may leave them random."
                 )
-            if clashes := _unfusable(planned, floats, by_scheme=self.writer.name == "compressed-tensors"):
+            clashes = _unfusable(planned, floats, by_scheme=self.writer.name == "compressed-tensors")
+            if clashes and self.writer.name != "native":
                 self.warnings.append(
                     "vLLM fuses q, k and v, and gate and up, and refuses or misreads them if they are not quantized "
                     f"alike, as in {some(clashes)}. aoquant.load reads them correctly."
@@ -124,7 +129,11 @@ class Export:
 
     def _hf_misreads(self, site: Site) -> bool:
         """Whether transformers misreads it. It unpacks `nn.Linear`, and experts with a rule if all are quantized."""
-        quantized = site.name in self.contents.specs
+        quantized, format = site.name in self.contents.specs, self.writer and self.writer.name
+        if format == "bitsandbytes":
+            return quantized and not isinstance(site.module, nn.Linear)
+        if format != "compressed-tensors":
+            return False
         if site.tensor.ndim != 3:
             return quantized and not isinstance(site.module, nn.Linear)
         if type(site.module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION:
@@ -252,20 +261,10 @@ def _format_error(
         planned |= dict.fromkeys(row, Spec(scheme, rows // len(row), columns, model.dtype))
         tables += row if is_table(site.module) else []
     try:
-        writer = formats.plan(format, planned, model.dtype)
-        writer.tables = tables
-        _check_tables(writer)
+        formats.plan(format, planned, model.dtype, tables=tables)
     except formats.FormatError as error:
         return error
     return None
-
-
-def _check_tables(writer: formats.Writer) -> None:
-    if writer.tables and writer.name != "compressed-tensors":
-        raise formats.FormatError(
-            f"{writer.name} cannot hold {next(iter(writer.tables))}, a quantized embedding table. Use "
-            "format='compressed-tensors', or leave the table float with exclude=."
-        )
 
 
 def _unfusable(planned: dict[str, Spec], floats: list[str], by_scheme: bool) -> list[str]:

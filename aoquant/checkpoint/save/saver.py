@@ -46,7 +46,8 @@ def save(
     Args:
         model: Quantized by any of aoquant's calls. A model with no quantized weight is written in float.
         folder: Where to write. It is made if need be.
-        format: `"compressed-tensors"` (the default), `"awq"`, `"gptq"` or `"gptq_v2"`.
+        format: `"compressed-tensors"`, `"bitsandbytes"`, `"native"`, `"awq"`, `"gptq"` or `"gptq_v2"`. The default is
+            the first of these that has the model's element types.
         tokenizer: A tokenizer or processor to write, instead of the files that the model was loaded with.
         max_shard_size: Such as `"2GB"`. It is also the memory that saving takes.
 

@@ -9,15 +9,17 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from aoquant.core.elements import ELEMENTS, Codebook, ElementName
 from aoquant.core.spec import Spec
 from aoquant.core.weight import Weight
 from aoquant.kernels.aten import int4_table
 from aoquant.kernels.aten.operands import has_row_scales, pack_bytes, padded, round_up, unpack_bytes
-from aoquant.kernels.base import Packed
+from aoquant.kernels.base import Packed, pack_row_major, unpack_row_major
 from aoquant.utils.compat import torch as compat
 
 # The elements that this kernel takes, and the factor by which `decode` leaves each too small. The matmul makes that up.
-GAINS = {"int4": 1.0, "int8": 1.0, "fp8": 2.0**8, "fp4": 2.0**14}
+_TABLES = [name for name, element in ELEMENTS.items() if isinstance(element, Codebook)]
+GAINS = {"int4": 1.0, "int8": 1.0, "fp8": 2.0**8, **dict.fromkeys(_TABLES, 1.0), "fp4": 2.0**14}
 
 
 class Layout(ABC):
@@ -190,6 +192,53 @@ class Rows(Layout):
             yield tile.to(dtype).T
 
 
+class Table(Layout):
+    """Codes that index a table of 16 values, row by row. One lookup turns a byte into two neighbouring weights."""
+
+    few_rows = Rows.few_rows
+    few_rows_bf16 = Rows.few_rows_bf16
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.by_row = False
+        self.rows, self.columns = spec.out_features, spec.in_features
+        self.group_size = min(spec.scheme.group_size or spec.in_features, spec.in_features)
+
+    def pack(self, weight: Weight) -> Packed:
+        return pack_row_major(weight)
+
+    def unpack(self, packed: Packed) -> Weight:
+        return unpack_row_major(packed, self.spec)
+
+    def pick(self, packed: Packed, ids: Tensor) -> Weight:
+        return self.unpack(packed.rows(ids))
+
+    def tiles(self, packed: Packed, height: int, dtype: torch.dtype) -> Iterator[Tensor]:
+        assert packed.scales is not None
+        pairs, whole = _byte_values(self.spec.scheme.element), self.columns // self.group_size
+        scratch = pairs.new_empty(min(height, self.rows) * packed.codes.shape[1])
+        for start in range(0, self.rows, height):
+            part = slice(start, start + height)
+            codes, scales = packed.codes[part], packed.scales[part]
+            tile = torch.index_select(pairs, 0, codes.flatten().int(), out=scratch[: codes.numel()])
+            tile = tile.view(torch.float32).view(len(codes), -1)[:, : self.columns]
+            if packed.zeros is not None:  # the row scales, over e4m3 scales
+                scales = decode(scales.view(torch.int8), "fp8", tile.new_empty(scales.shape))
+                scales.mul_(GAINS["fp8"]).mul_(packed.zeros[part])
+            scales = scales.float()
+            tile[:, : whole * self.group_size].unflatten(1, (whole, -1)).mul_(scales[:, :whole, None])
+            if whole < scales.shape[1]:
+                tile[:, whole * self.group_size :].mul_(scales[:, whole:])
+            yield tile.to(dtype).T
+
+
+@cache
+def _byte_values(element: ElementName) -> Tensor:
+    """For each byte, the float32 values of its two codes as one 8-byte element."""
+    both = torch.arange(256, device="cpu").unsqueeze(1) >> torch.tensor([0, 4], device="cpu") & 15
+    return ELEMENTS[element].decode(both, torch.float32).view(torch.int64).squeeze(1)
+
+
 def decode(codes: Tensor, element: str, out: Tensor) -> Tensor:
     """Fill `out` with the values of codes in the `Rows` layout, divided by their element's gain.
 
@@ -208,4 +257,5 @@ def decode(codes: Tensor, element: str, out: Tensor) -> Tensor:
 def layout_of(key: str) -> Layout:
     """The layout for a `Spec.key`, which is quicker to hash than the spec."""
     spec = Spec.from_key(key)
-    return Int4(spec) if spec.scheme.element == "int4" else Rows(spec)
+    layouts: dict[str, type[Layout]] = {"int4": Int4, "int8": Rows, "fp8": Rows, "fp4": Rows}
+    return layouts.get(spec.scheme.element, Table)(spec)

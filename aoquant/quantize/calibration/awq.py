@@ -36,7 +36,7 @@ def balance_scales(rows: Tensor, scheme: Scheme, channels: Tensor, square_sums: 
     is least where each column has the same fraction of both sums, which this fixed-point iteration approaches.
     """
     scales = torch.ones_like(_by_channel(square_sums, channels))
-    if not scheme.is_integer:  # a float's relative error does not depend on its scale
+    if scheme.element == "fp8":  # a float's relative error does not depend on its scale
         return scales
     sizes = sample_rows(rows, 2048).abs()
     powers = grouped((sizes / sizes.mean().clamp(min=1e-30)).clamp_(1e-2, 1e2).pow_(_POWER), scheme).transpose(0, 1)

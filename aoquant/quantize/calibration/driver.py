@@ -175,8 +175,8 @@ class Calibration:
 def _pack(site: Site, weights: Sequence[Weight], kernel: str | None) -> QuantTensor:
     old = site.tensor
     scheme, dtype_max = weights[0].scheme, torch.finfo(old.dtype).max
-    max_code = scheme.element_type.max_code
-    if not scheme.symmetric and not all(max_code * weight.scales.max().item() <= dtype_max for weight in weights):
+    reach = -scheme.element_type.qmin if scheme.symmetric else scheme.element_type.max_code
+    if scheme.bits == 4 and not all(reach * weight.full_scales().abs().max().item() <= dtype_max for weight in weights):
         raise ValueError(f"{site.name} is too near the end of the range of {old.dtype}. Load the model in bfloat16")
     moved = (weight.to(old.device) for weight in weights)
     if old.ndim == 2:

@@ -9,11 +9,22 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from aoquant.core.rounding import grouped, round_scales_up, round_to_nearest, scale_dtype
+from aoquant.core.elements import ScaleFormat
+from aoquant.core.rounding import (
+    grouped,
+    peaks,
+    round_scales_up,
+    round_to_nearest,
+    scale_dtype,
+    symmetric_scales,
+    symmetric_weight,
+)
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 
 _CHUNK = {"cpu": 1 << 18}  # elements searched at once, so that they stay in the cache
+# The factors on a symmetric group's peak that are tried. One above 1 may put its few weights nearer to the levels.
+_PEAK_RATIOS = (1.0, *(1.04**step for step in range(-8, 5) if step), 1.25, 1.35, 1.5)
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class Grid:
     scales: Tensor  # [B, N, G] float32, like qmin and qmax
     qmin: Tensor
     qmax: Tensor
+    absmax: Tensor | None = None  # [B, 1, 1], from which a symmetric scheme's tensor scale follows
 
     def for_columns(self, columns: Tensor) -> Iterator[Tensor]:
         """The scales, `qmin` and `qmax` of the columns `[B, C]`, each as `[B, C, N]`."""
@@ -42,21 +54,34 @@ class Grid:
 
     def weight(self, levels: Tensor) -> Weight:
         """The quantized stack that has these levels."""
+        if self.absmax is not None:
+            codes = self.scheme.element_type.encode(levels).contiguous()
+            return symmetric_weight(self.scheme, codes, self.scales, self.absmax)
         scales = self.scales.to(scale_dtype(self.scheme))
-        if self.scheme.symmetric:
-            return Weight(self.scheme, self.scheme.element_type.encode(levels).contiguous(), scales)
         codes = (grouped(levels, self.scheme) - self.qmin.unsqueeze(-1)).flatten(-2)[..., : levels.shape[-1]]
         return Weight(self.scheme, codes.to(torch.uint8).contiguous(), scales, (-self.qmin).to(torch.uint8))
 
 
 def min_max(matrices: Tensor, scheme: Scheme) -> Grid:
     """The grid of round-to-nearest, with no clipping."""
+    if scheme.symmetric and scheme.bits == 4:
+        absmax = _absmax(matrices)
+        scales = symmetric_scales(peaks(grouped(matrices, scheme)).squeeze(-1), scheme, absmax)
+        return _symmetric(scheme, scales, absmax)
     weight = Weight.stack([round_to_nearest(matrix, scheme) for matrix in matrices])
     scales = weight.scales.float()
     if weight.zeros is not None:
         return Grid(scheme, scales, -weight.zeros.float(), scheme.element_type.max_code - weight.zeros.float())
-    qmax = torch.full_like(scales, scheme.element_type.qmax)
-    return Grid(scheme, scales, -qmax, qmax)
+    return _symmetric(scheme, scales, _absmax(matrices))
+
+
+def _symmetric(scheme: Scheme, scales: Tensor, absmax: Tensor) -> Grid:
+    element = scheme.element_type
+    return Grid(scheme, scales, torch.full_like(scales, element.qmin), torch.full_like(scales, element.qmax), absmax)
+
+
+def _absmax(matrices: Tensor) -> Tensor:
+    return matrices.abs().amax((1, 2), keepdim=True)
 
 
 def clip_by_column_cost(matrices: Tensor, scheme: Scheme, costs: Tensor) -> Grid:
@@ -73,11 +98,14 @@ def clip_by_output_error(matrices: Tensor, scheme: Scheme, hessians: Tensor) -> 
 
 
 def _search(matrices: Tensor, scheme: Scheme, costs: Tensor, ratios: list[tuple[float, float]]) -> Grid:
-    if scheme.symmetric:  # these have 8 bits, where clipping loses more than it gains
+    if scheme.bits == 8:  # where clipping loses more than it gains
         return min_max(matrices, scheme)
     max_code = scheme.element_type.max_code
-    absmax = matrices.abs().amax((1, 2), keepdim=True).unsqueeze(-1)
+    absmax = _absmax(matrices).unsqueeze(-1)
     rows = max(1, _CHUNK.get(matrices.device.type, 1 << 25) // matrices[:, 0].numel())
+    if scheme.symmetric:
+        found = [_search_symmetric(grouped(part, scheme), absmax, costs, scheme) for part in matrices.split(rows, 1)]
+        return _symmetric(scheme, torch.cat(found, 1), absmax.squeeze(-1))
     parts = [_search_rows(grouped(part, scheme), absmax, costs, ratios, max_code) for part in matrices.split(rows, 1)]
     scales, qmin = (torch.cat(column, 1) for column in zip(*parts, strict=True))
     return Grid(scheme, scales, qmin, qmin + max_code)
@@ -93,10 +121,31 @@ def _search_rows(
         qmin = (minimum * min_ratio / scales).round_().clamp_(-max_code, 0)
         levels = groups / scales
         errors = levels.round().clamp_(min=qmin).clamp_(max=qmin + max_code).sub_(levels)  # [B, N, G, group_size]
-        if costs.ndim == 3:
-            losses = errors.square_().mul_(costs.unsqueeze(1)).sum(-1, keepdim=True)
-        else:
-            losses = (errors.transpose(1, 2) @ costs).transpose(1, 2).mul_(errors).sum(-1, keepdim=True)
-        found = [losses * (scales / absmax.clamp(min=1e-30)).square(), scales, qmin]
-        best = [new.where(found[0] < best[0], old) for new, old in zip(found, best, strict=True)] if best else found
+        best = _better(best, [_losses(errors, scales, absmax, costs), scales, qmin])
     return best[1].squeeze(-1), best[2].squeeze(-1)
+
+
+def _search_symmetric(groups: Tensor, absmax: Tensor, costs: Tensor, scheme: Scheme) -> Tensor:
+    element, tops = scheme.element_type, peaks(groups)
+    ratios = (1.0, 0.5, 2.0) if element.scale_format is ScaleFormat.E8M0 else _PEAK_RATIOS
+    best: list[Tensor] = []
+    for sign, ratio in product((1, -1) if element.signed_scales else (1,), ratios):
+        scales = symmetric_scales(tops * (sign * ratio), scheme, absmax)
+        levels = groups / scales
+        errors = element.round_(levels.clamp(element.qmin, element.qmax)).sub_(levels)
+        best = _better(best, [_losses(errors, scales, absmax, costs), scales])
+    return best[1].squeeze(-1)
+
+
+def _losses(errors: Tensor, scales: Tensor, absmax: Tensor, costs: Tensor) -> Tensor:
+    """Each group's loss from errors in levels, which are overwritten. `costs` are by column, or blocks of Hessians."""
+    if costs.ndim == 3:
+        losses = errors.square_().mul_(costs.unsqueeze(1)).sum(-1, keepdim=True)
+    else:
+        losses = (errors.transpose(1, 2) @ costs).transpose(1, 2).mul_(errors).sum(-1, keepdim=True)
+    return losses * (scales / absmax.clamp(min=1e-30)).square()
+
+
+def _better(best: list[Tensor], found: list[Tensor]) -> list[Tensor]:
+    """For each group, the candidate whose first tensor, the loss, is lower."""
+    return [new.where(found[0] < best[0], old) for new, old in zip(found, best, strict=True)] if best else found

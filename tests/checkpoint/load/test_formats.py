@@ -69,13 +69,13 @@ def test_the_tool_free_packers_give_the_tools_bytes(name):
 def test_gpt_oss_in_mxfp4(tmp_path):
     twin = mxfp4_checkpoint(tmp_path)
     model = aoquant.load(tmp_path, kernel="reference")
-    assert {str(tensor.spec.scheme) for tensor in quantized(model).values()} == {"fp4wo-32"}
+    assert {str(tensor.spec.scheme) for tensor in quantized(model).values()} == {"mxfp4wo"}
     for name, tensor in quantized(model).items():
         assert torch.equal(tensor.dequantize(), twin.get_parameter(name))
     assert_close(outputs(model), outputs(twin))
     # Its attention is float, and may be quantized on the way in.
     both = aoquant.load(tmp_path, torchao_config="int8wo", exclude="experts")
-    assert {str(tensor.spec.scheme) for tensor in quantized(both).values()} == {"fp4wo-32", "int8wo"}
+    assert {str(tensor.spec.scheme) for tensor in quantized(both).values()} == {"mxfp4wo", "int8wo"}
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])

@@ -8,12 +8,12 @@ from aoquant import formats
 from aoquant.checkpoint.load import sources
 from aoquant.checkpoint.load.rank_slices import ShardReader
 from aoquant.core.rounding import round_to_nearest
-from aoquant.core.scheme import STRINGS, parse
+from aoquant.core.scheme import parse
 from aoquant.hub import tensor_files
 from aoquant.parallel.cuts import Cut
 from tests import packers
 from tests.checkpoint.checkpoints import edit_config
-from tests.weights import exact
+from tests.weights import DISTINCT, exact
 
 ROWS, COLUMNS = 384, 640
 CUTS = [
@@ -99,7 +99,7 @@ def test_short_last_blocks_and_row_scales_that_lie_on_their_side(tmp_path):
             assert_slice(source, Cut(axis, ((0, range(100, 200)),)), exact(weight))
 
 
-@pytest.mark.parametrize("string", STRINGS)
+@pytest.mark.parametrize("string", DISTINCT)
 @pytest.mark.parametrize("rest", [1.0, 1e-6])
 def test_floats_get_the_whole_matrixs_scales(tmp_path, bytes_read, string, rest):
     matrix, scheme = torch.randn(ROWS, COLUMNS) * rest, parse(string)
@@ -108,9 +108,10 @@ def test_floats_get_the_whole_matrixs_scales(tmp_path, bytes_read, string, rest)
     for cut in CUTS:
         bytes_read.clear()
         assert_slice(source, cut, values, scheme)
-        if rest == 1 and cut.axis == "rows" and not scheme.per_tensor:
+        local = rest == 1 and not (scheme.per_tensor or scheme.has_tensor_scale)
+        if local and cut.axis == "rows":
             assert sum(bytes_read) == cut.width * COLUMNS * 4
-        elif rest == 1 and scheme.group_size:
+        elif local and scheme.group_size:
             assert sum(bytes_read) <= (cut.width + 2 * scheme.group_size) * ROWS * 4
         assert torch.equal(ShardReader(source, cut, [], "cpu").floats(), cut.floats(matrix, []))
 

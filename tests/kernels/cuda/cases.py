@@ -12,7 +12,7 @@ from aoquant.kernels.cuda.gemm.packing import Layout
 from aoquant.kernels.cuda.gemm.problem import Problem
 from aoquant.kernels.cuda.moe.experts import sort_launch
 from aoquant.kernels.cuda.runtime import Gpu
-from tests.weights import random_weight
+from tests.weights import DISTINCT, TABLE_STRINGS, random_weight
 
 
 class Kind(NamedTuple):
@@ -31,7 +31,7 @@ def own(string):
     return Kind(STRINGS[string], torch.bfloat16 if string.startswith("int4") else torch.float32)
 
 
-OWN = list(dict.fromkeys(map(own, STRINGS)))
+OWN = list(dict.fromkeys(own(string) for string in DISTINCT if string not in TABLE_STRINGS))
 ACT_ORDER = Kind(Scheme("int4", 128, symmetric=False), torch.float16, reordered=True)
 FROM_CHECKPOINTS = [
     ACT_ORDER,

@@ -9,6 +9,7 @@ import aoquant
 from aoquant.core import elements, rounding
 from aoquant.core.scheme import STRINGS
 from tests.tiny_models import tiny
+from tests.weights import DISTINCT
 
 
 class NoFloat64(TorchDispatchMode):
@@ -24,7 +25,7 @@ def test_the_mock_rejects_float64():
         torch.ones(1).double()
 
 
-@pytest.mark.parametrize("string", STRINGS)
+@pytest.mark.parametrize("string", DISTINCT)
 def test_rounding_needs_no_float64(string):
     matrix = torch.randn(8, 300)
     with NoFloat64():
