@@ -11,7 +11,10 @@ from aoquant.core.scheme import parse
 from aoquant.nn.tensor import QuantTensor
 
 BF16 = torch.bfloat16
-HUMMING = {"int4": {"dtype": "uint4", "group_size": 128, "has_zero_point": True}, "fp8": {"dtype": "float8e4m3"}}
+HUMMING = {
+    "int4": {"dtype": "uint4", "group_size": 128, "has_zero_point": True},
+    "fp8": {"dtype": "float8e4m3"},
+}
 
 
 def linear(weight):
@@ -69,6 +72,7 @@ DENSE = {
     "int4-awq": (4, ours("int4wo-128", dtype=torch.float16, scale_dtype=torch.float16)),
     "int4-awq-bf16": (4, ours("int4wo-128", scale_dtype=torch.float16)),
     "int4-act-order": (4, ours("int4wo-128", dtype=torch.float16, scale_dtype=torch.float16, act_order=True)),
+    **{string: (4, ours(string)) for string in ("nvfp4wo", "mxfp4wo", "nf4wo-64", "iq4wo-32")},
     **{string: (8, ours(string)) for string in ("int8wo", "fp8wo", "int8dq", "fp8dq")},
 }
 
@@ -152,5 +156,6 @@ EXPERTS = {
     "humming-int4": (4, humming_experts),
     "int4wo-128": (4, our_experts("int4wo-128")),
     "int4-with-sort": (4, our_experts("int4wo-128", with_routing=True)),
+    **{string: (4, our_experts(string)) for string in ("nvfp4wo", "mxfp4wo", "nf4wo-64")},
     **{string: (8, our_experts(string)) for string in ("fp8wo", "int8dq", "fp8dq")},
 }

@@ -27,7 +27,7 @@ FROM_CHECKPOINTS = [
     Scheme("int8", symmetric=False),
     Scheme("fp8", 128),
     Scheme("fp8", 128, activation="fp8"),
-    Scheme("bnbfp4", 7),
+    Scheme("bnbfp4", 48),
 ]
 # The schemes that each kernel turns down, so that a new refusal cannot pass for a test.
 REFUSES = {
@@ -109,8 +109,9 @@ def test_unpack_is_exact(backend):
         weight = backend.weight(*shape, scale_dtype=scale_dtype, reordered=index % 2 == 1)
         # Checkpoints have scales of zero, of either sign, and too small for float16's full precision.
         weight.scales[1::4] = 0
-        weight.scales[2::4] *= -1
-        weight.scales[3::4] *= 1e-4
+        if not weight.scheme.has_tensor_scale:  # those are e4m3 numbers, and all are there already
+            weight.scales[2::4] *= -1
+            weight.scales[3::4] *= 1e-4
         packed, spec = backend.pack(weight)
         assert all(tensor.is_contiguous() for tensor in packed if tensor is not None)
         back = backend.kernel.unpack(packed, spec)

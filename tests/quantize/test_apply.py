@@ -59,7 +59,8 @@ def test_a_bare_layer_with_awkward_weights_and_inputs(string, dtype):
     out = apply_quant(layer, string)(x)
     assert layer.weight.spec.scheme == STRINGS[string]
     assert out.dtype == dtype
-    assert distance(out, expected) < (0.1 if "int4" in string else 0.06 if "fp8" in string else 0.02)
+    limits = {"int4": 0.1, "iq4": 0.1, "nf4": 0.11, "nvfp4": 0.12, "fp4": 0.15, "fp8": 0.06, "int8": 0.02}
+    assert distance(out, expected) < limits[STRINGS[string].element]
     assert not out[:, 3].any()
     assert torch.equal(out[2], layer.bias)
     assert layer(x[:0]).shape == (0, 72)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from aoquant.core.rounding import scale_dtype
 from aoquant.core.scheme import STRINGS, Scheme
 from aoquant.core.spec import Spec
 from aoquant.kernels.cuda.gemm import matmul
@@ -12,7 +13,7 @@ from aoquant.kernels.cuda.gemm.packing import Layout
 from aoquant.kernels.cuda.gemm.problem import Problem
 from aoquant.kernels.cuda.moe.experts import sort_launch
 from aoquant.kernels.cuda.runtime import Gpu
-from tests.weights import DISTINCT, TABLE_STRINGS, random_weight
+from tests.weights import DISTINCT, random_weight
 
 
 class Kind(NamedTuple):
@@ -28,10 +29,10 @@ class Kind(NamedTuple):
 
 
 def own(string):
-    return Kind(STRINGS[string], torch.bfloat16 if string.startswith("int4") else torch.float32)
+    return Kind(STRINGS[string], scale_dtype(STRINGS[string]))
 
 
-OWN = list(dict.fromkeys(own(string) for string in DISTINCT if string not in TABLE_STRINGS))
+OWN = list(dict.fromkeys(map(own, DISTINCT)))
 ACT_ORDER = Kind(Scheme("int4", 128, symmetric=False), torch.float16, reordered=True)
 FROM_CHECKPOINTS = [
     ACT_ORDER,
@@ -42,7 +43,7 @@ FROM_CHECKPOINTS = [
     Kind(Scheme("int8", 64), torch.bfloat16),
     Kind(Scheme("int8"), torch.float16),
     Kind(Scheme("fp8", 128), torch.float32),
-    Kind(Scheme("fp4", 32), torch.bfloat16),
+    Kind(Scheme("bnbfp4", 64), torch.float32),
 ]
 KINDS = OWN + FROM_CHECKPOINTS
 

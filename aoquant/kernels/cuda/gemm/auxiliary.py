@@ -36,7 +36,7 @@ def quantize_activations(problem: Problem, for_cublas: bool) -> Launch:
 
 def dequantize(problem: Problem) -> Launch:
     layout = problem.layout
-    program = DEQUANTIZE.program(problem.gpu, problem.bf16, **problem.config)
+    program = DEQUANTIZE.program(problem.gpu, problem.bf16, **problem.config, SHARED_STEPS=0)
     return Launch(program, (layout.n_tiles, -(-layout.k_tiles // 4)), 128, problem.sizes)
 
 

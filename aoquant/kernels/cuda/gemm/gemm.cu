@@ -28,6 +28,7 @@ aoquant_gemm(const __grid_constant__ Args args) {
   if (Config::SPREAD && !Config::GATED) pdl_launch_dependents();
   Pipeline pipeline = {smem};
   if (threadIdx.x < NUM_STAGES) Pipeline{smem, (int)threadIdx.x}.init_barriers();
+  fill_pair_table();
   __syncthreads();
   // An MoE block's weighted GEMM follows its gated one, which lets it start only once the routes are there.
   if (Config::MOE && !Config::WEIGHTED) pdl_wait();

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cache
 
+from aoquant.kernels.cuda.gemm import tables
 from aoquant.kernels.cuda.gemm.packing import TILE_K, Element, Layout
 from aoquant.kernels.cuda.gemm.problem import ARGS, Problem
 from aoquant.kernels.cuda.runtime import Launch, Source, Struct, TmaBox, on_half_sm
@@ -49,7 +50,8 @@ def stage_bytes(layout: Layout, tiling: Gemm) -> int:
 
 
 def num_stages(problem: Problem, tiling: Gemm) -> int:
-    return min(12, problem.gpu.smem_per_block(tiling.blocks_per_sm) // stage_bytes(problem.layout, tiling))
+    table = tables.smem_bytes(problem.layout, problem.gpu, tiling.block_m)
+    return min(12, (problem.gpu.smem_per_block(tiling.blocks_per_sm) - table) // stage_bytes(problem.layout, tiling))
 
 
 def launch(problem: Problem, tiling: Gemm) -> Launch:
@@ -72,6 +74,7 @@ def launch(problem: Problem, tiling: Gemm) -> Launch:
         **problem.config,
         **{name.upper(): value for name, value in vars(replace(tiling, m_step=m_step)).items()},
         NUM_STAGES=num_stages(problem, tiling),
+        SHARED_STEPS=tables.shared_steps(layout, gpu, tiling.block_m),
         USE_WGMMA=use_wgmma,
         USE_TMA=use_tma,
         RESIDUAL=problem.residual and not problem.num_experts,
@@ -89,9 +92,11 @@ def launch(problem: Problem, tiling: Gemm) -> Launch:
     program = replace(program, headers=(("wgmma.cuh", header),))
     sizes = problem.sizes | {"max_m_blocks": max_m_blocks(problem, tiling.block_m), "top_k": top_k}
     smem_bytes, cluster = num_stages(problem, tiling) * stage_bytes(layout, tiling), tiling.split_k if gpu.hopper else 1
+    smem_bytes += tables.smem_bytes(layout, gpu, tiling.block_m)
     tma_box = TmaBox(row_bytes, problem.m, tiling.block_m) if use_tma else None
     whole = Launch(program, (blocks, 1), threads, sizes, smem_bytes, cluster, tma_box)
-    return on_half_sm(gpu, whole, problem.widens) if tiling.spread and tiling.blocks_per_sm == 2 else whole
+    halved = tiling.spread and tiling.blocks_per_sm == 2
+    return tables.without_table(on_half_sm(gpu, whole, problem.widens) if halved else whole)
 
 
 def _registers(tiling: Gemm, threads: int) -> tuple[int, int]:

@@ -205,6 +205,7 @@ aoquant_gemv(const __grid_constant__ Args args) {
   float* const partials = (float*)(scratch + Config::SCRATCH_BYTES);
   const int partial_vectors = (work.tiles * PARTS + TEAMS) * TEAM_WARPS * work.rows * 4;
   for (int i = threadIdx.x; i < partial_vectors; i += THREADS) ((uint4*)partials)[i] = {};
+  fill_pair_table();
 
   Weights weights = {args, work, ids};
   auto expert = [&](int part) { return weights.expert(part); };

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from aoquant.kernels.cuda.gemm import tables
 from aoquant.kernels.cuda.gemm.packing import TILE_K, Element
 from aoquant.kernels.cuda.gemm.problem import ARGS, Problem
 from aoquant.kernels.cuda.moe.router import RouterForm
@@ -54,7 +55,7 @@ def smem_bytes(problem: Problem, tiling: Gemv) -> int:
     """The warps' pipelines, x, the prologue's scratch and the partial sums, as gemv.cu lays them out."""
     layout, inputs, rows = problem.layout, problem.sum_top_k or 1, 1 if problem.num_experts else problem.m
     segments = -(-problem.out_tiles // (tiling.num_blocks // batch_size(problem))) * (2 if problem.gated else inputs)
-    pipelines = tiling.num_warps * tiling.num_stages * layout.record_bytes
+    pipelines = tiling.num_warps * tiling.num_stages * layout.record_bytes + tables.smem_bytes(layout, problem.gpu, 1)
     x = rows * inputs * ((400 if _has_integer_x(problem) else 256) * layout.k_tiles + 64)
     partials = (segments * tiling.team_warps + tiling.num_warps) * rows * 64
     return pipelines + x + _scratch_bytes(problem, tiling) + partials
@@ -70,6 +71,7 @@ def launch(problem: Problem, tiling: Gemv) -> Launch:
         TEAM_WARPS=tiling.team_warps,
         NUM_STAGES=tiling.num_stages,
         BLOCKS_PER_SM=tiling.blocks_per_sm,
+        SHARED_STEPS=tables.shared_steps(layout, problem.gpu, 1),
         INTEGER_X=_has_integer_x(problem),
         MAX_M=1 if rows == 1 else 8,
         ACT_ORDER=layout.spec.reordered,
@@ -85,4 +87,4 @@ def launch(problem: Problem, tiling: Gemv) -> Launch:
     )
     sizes = problem.sizes | {"m": rows * batch_size(problem)}
     whole = Launch(program, (tiling.num_blocks, 1), 32 * tiling.num_warps, sizes, smem_bytes(problem, tiling))
-    return on_half_sm(problem.gpu, whole, problem.widens) if tiling.blocks_per_sm == 2 else whole
+    return tables.without_table(on_half_sm(problem.gpu, whole, problem.widens) if tiling.blocks_per_sm == 2 else whole)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from aoquant.kernels.cuda.gemm import tables
 from aoquant.kernels.cuda.gemm.packing import Layout
 from aoquant.kernels.cuda.moe.router import ROUTING, RouterForm
 from aoquant.kernels.cuda.norm.activation import Activation
@@ -91,7 +92,13 @@ class Problem:
         """The members of `Config` that every kernel on packed weights has."""
         flags = {"MOE": self.num_experts > 0, "GATED": self.gated, "MERGED": self.merged}
         flags |= {"INTERLEAVED": self.interleaved, "BIASED": self.biased, "FP32_TOPK_WEIGHTS": self.fp32_topk_weights}
-        return {**self.layout.config, **flags, "ACTIVATION": self.activation, "RESULT_SCALE": float(self.scale)}
+        return {
+            **self.layout.config,
+            **tables.config(self.layout, self.bf16),
+            **flags,
+            "ACTIVATION": self.activation,
+            "RESULT_SCALE": float(self.scale),
+        }
 
     @property
     def sizes(self) -> dict[str, int]:

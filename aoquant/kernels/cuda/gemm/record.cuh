@@ -7,22 +7,25 @@
 //
 //   4 bits: [half][lane]        nibble 4e + 2h + row        8 bits: [half][row][lane]        byte 2e + h
 //
-// so one shift and one mask leave a pair of codes in the two halves of a register. packing.py writes this layout.
+// so one shift and one mask leave a pair of codes in the two halves of a register. Codes of a TABLE are in nibble
+// 4h + 2 row + e, and tables.cuh draws the bits of e2m1. NVFP4's scales are bytes, in the order
+// [half][g][w / 2][row][w % 2]. They are applied as its codes are decoded, which is exact, so to the mainloops it is a
+// weight with one scale a row. packing.py writes this layout.
 //
 // Config: ELEMENT, SCALE_TYPE.  GROUP_SIZE: columns that share a scale, or 0 for one scale a row, kept elsewhere.
 // ZERO_POINTS: whether those are stored.  MERGED: the tiles belong to several matrices.
 // ROW_MAJOR: in global memory the lanes' 16 bytes lie in [N, K] order, so that cuBLAS can read them too.
 #pragma once
-#include "ptx.cuh"
+#include "tables.cuh"
 
 constexpr Element ELEMENT = Config::ELEMENT;
 constexpr ScaleType SCALE_TYPE = Config::SCALE_TYPE;
-constexpr int GROUP_SIZE = Config::GROUP_SIZE, BITS = ELEMENT == INT4 || ELEMENT == FP4 ? 4 : 8;
+constexpr int GROUP_SIZE = Config::GROUP_SIZE, BITS = ELEMENT == INT8 || ELEMENT == FP8 ? 8 : 4;
 constexpr int GROUPS = GROUP_SIZE ? 128 / (GROUP_SIZE ? GROUP_SIZE : 1) : 0;
 constexpr int GROUP_STEPS = GROUP_SIZE ? GROUP_SIZE / 16 : 8;
 constexpr bool ROW_SCALES = !GROUP_SIZE;  // the epilogue multiplies each output by its entry of args.row_scales
 constexpr int SCALES_AT = 256 * BITS;
-constexpr int ZEROS_AT = SCALES_AT + GROUPS * (SCALE_TYPE == FLOAT32 ? 64 : 32);
+constexpr int ZEROS_AT = SCALES_AT + (ELEMENT == NVFP4 ? 128 : GROUPS * (SCALE_TYPE == FLOAT32 ? 64 : 32));
 constexpr int RECORD = ZEROS_AT + GROUPS * Config::ZERO_POINTS * 16;
 constexpr int RECORD_STRIDE = Config::ROW_MAJOR ? 128 : RECORD;
 // In bfloat16, int4 codes are decoded 64 times too small, and their scales make up for it.
@@ -73,10 +76,13 @@ INLINE void copy_record(const Args& args, u32 to, const u8* from, int lane) {
 // A lane's codes for four k-steps.
 struct Codes {
   uint4 words[BITS / 4];
+  uint2 scales;  // NVFP4's
 
   INLINE void load(const u8* record, int half, int lane) {
     UNROLL for (int i = 0; i < BITS / 4; i++) words[i] = ((const uint4*)record)[(half * BITS / 4 + i) * 32 + lane];
+    if (ELEMENT == NVFP4) scales = ((const uint2*)(record + SCALES_AT))[half * 8 + lane / 4];
   }
+  INLINE u32 scale(int step, int row) const { return nvfp4_scale(step % 4 < 2 ? scales.x : scales.y, step, row); }
   INLINE u32 word(int step, int row) const { return word_of(words[BITS == 8 ? row : 0], step % 4); }
 };
 
@@ -150,15 +156,16 @@ INLINE u32 decode_pair(u32 word, int h, int row, u32 offset) {
     if (BF16) return mul2(extended * 16 & 0x87f087f0, 0x7b807b80);
     return SHIFTED ? extended * 128 & 0xbf80bf80 : mul2(extended * 128 & 0xbf80bf80, 0x5c005c00);
   }
-  word >>= 8 * h + 4 * row;
-  const u32 bits = (word << 12 & SIGNS) | (word & 0x00070007) << (BF16 ? 6 : 9);
-  return mul2(bits, BF16 ? 0x7e807e80 : 0x74007400);
+  return mul2(e2m1_pair(word, 2 * h + row), BF16 ? 0x7e807e80 : 0x74007400);
 }
 
 // The A fragment of one k-step.
 template <bool SCALED> INLINE void decode(u32* a, const Codes& codes, const Group& group, int step) {
+  if (ELEMENT == TABLE) look_up(a, codes.word(step, 0), step);
   UNROLL for (int i = 0; i < 4; i++) {
-    const u32 values = decode_pair(codes.word(step, i % 2), i / 2, i % 2, group.offset[i % 2]);
-    a[i] = SCALED ? group.scaled(values, i % 2) : values;
+    const u32 word = codes.word(step, i % 2);
+    if (ELEMENT == NVFP4) a[i] = mul2(e2m1_pair(word, i), codes.scale(step, i % 2));  // row_scales makes up 2^-7
+    else if (ELEMENT != TABLE) a[i] = decode_pair(word, i / 2, i % 2, group.offset[i % 2]);
+    if (SCALED) a[i] = group.scaled(a[i], i % 2);
   }
 }

@@ -23,6 +23,11 @@ static u32 fma2(u32 a, u32 b, u32 c) {
 }
 static float fast_exp2(float x) { return exp2f(x); }
 static u32 mask_xor(u32 word, u32 mask, u32 flip) { return (word & mask) ^ flip; }
+static u32 dp4a(u32 a, u32 b, u32 c) {
+  for (int shift = 0; shift < 32; shift += 8) c += (a >> shift & 255) * (b >> shift & 255);
+  return c;
+}
+static u32 both_halves(u32 word, int half) { return (word >> 16 * half & 0xffff) * 0x10001; }
 static u32 prmt(u32 a, u32 b, u32 which) {
   u32 out = 0;
   for (int i = 0; i < 4; i++, which >>= 4) {

@@ -20,8 +20,9 @@ def assert_launchable(each, tiling):
         assert launch.cluster == 1 or each.gpu.hopper
         assert launch.threads % 32 == 0
         assert 32 <= launch.threads <= 1024
-        others = (config.get("BLOCKS_PER_SM", 1) - 1) * (min(launch.smem_bytes, each.gpu.smem_per_block(2)) + 1024)
-        assert launch.smem_bytes + 1024 + others <= each.gpu.smem_bytes
+        smem_bytes = launch.smem_bytes + 32768 * bool(config.get("SHARED_STEPS"))
+        others = (config.get("BLOCKS_PER_SM", 1) - 1) * (min(smem_bytes, each.gpu.smem_per_block(2)) + 1024)
+        assert smem_bytes + 1024 + others <= each.gpu.smem_bytes
         if config.get("K_SLICES", 1) * launch.cluster > 1:
             assert gemm.max_work_tiles(each, tiling) * launch.cluster <= launch.grid[0], "split-K overwrites the stages"
             sums = config["NUM_WARPS"] * config["WARP_TILES"] * config["BLOCK_M"] * 64
