@@ -15,7 +15,7 @@ from aoquant.engine.head import Head
 from aoquant.engine.pages import PAGE_SIZE
 from aoquant.engine.spec import Attention, GatedDelta, LatentAttention, ModelSpec
 from aoquant.engine.torch_runner.attention import AttentionMixer, LatentMixer
-from aoquant.engine.torch_runner.cache import KvCache
+from aoquant.engine.torch_runner.cache import Fp8KvCache, KvCache
 from aoquant.engine.torch_runner.layer import Layer
 from aoquant.engine.torch_runner.ops import rms_norm
 from aoquant.engine.torch_runner.recurrent import RecurrentMixer
@@ -25,16 +25,29 @@ from aoquant.engine.torch_runner.step import Step
 _MEMORY_SHARE = 0.5  # of what is free, for the KV cache
 
 
+def why_not(spec: ModelSpec, fp8_kv: bool) -> str | None:
+    if fp8_kv and any(isinstance(mixer, LatentAttention) for mixer in spec.paged_mixers):
+        return "latent attention has no fp8 KV cache; leave the cache in the model's dtype"
+    return None
+
+
 class TorchRunner:
     path, paged, runs_ahead = "paged", True, False
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec, self.needs = spec, spec.needs
+    def __init__(self, spec: ModelSpec, fp8_kv: bool = False) -> None:
+        if reason := why_not(spec, fp8_kv):
+            raise ValueError(reason)
+        self.spec, self.needs, self._fp8_kv = spec, spec.needs, fp8_kv
         self._caches: dict[int, KvCache] = {}  # by the layer that writes it
         self._in_pages: list[KvCache] = []
         self._in_window_pages: list[KvCache] = []
         self._in_slots: list[RecurrentMixer] = []
         self._layers = [Layer(layer, self._mixer(index, layer.mixer)) for index, layer in enumerate(spec.layers)]
+        self._page_bytes = _page_bytes(self._in_pages)
+        self.needs = self.needs._replace(
+            slot_cost=self.needs.slot_cost * spec.page_bytes / self._page_bytes,
+            window_cost=_page_bytes(self._in_window_pages) / self._page_bytes,
+        )
         self._head, self._ropes, self._aliases = Head(spec), RopeTables(spec.like), dict(spec.id_aliases)
         self._num_pages = self._num_window_pages = self._num_slots = 0
         self._residual = spec.like[None][:0]  # of the last step, before the final norm
@@ -50,7 +63,7 @@ class TorchRunner:
             return None
         needs = self.needs
         held = self._num_pages + self._num_window_pages * needs.window_cost + self._num_slots * needs.slot_cost
-        return int(held + psutil.virtual_memory().available * _MEMORY_SHARE / self.spec.page_bytes)
+        return int(held + psutil.virtual_memory().available * _MEMORY_SHARE / self._page_bytes)
 
     def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         return self._run(batch).clone()  # what was made in inference mode could not be changed outside it
@@ -115,7 +128,9 @@ class TorchRunner:
             return LatentMixer(mixer, self._in_pages[-1])
         if mixer.kv_source is not None:
             return AttentionMixer(mixer, self._caches[mixer.kv_source])
-        cache = self._caches[index] = KvCache(2 * mixer.num_kv_heads, mixer.head_dim, like)
+        cache = self._caches[index] = (Fp8KvCache if self._fp8_kv else KvCache)(
+            2 * mixer.num_kv_heads, mixer.head_dim, like
+        )
         (self._in_window_pages if mixer.window and self.needs.window else self._in_pages).append(cache)
         return AttentionMixer(mixer, cache)
 
@@ -141,6 +156,10 @@ class TorchRunner:
         for mixer in self._in_slots:
             mixer.resize(num_slots)
         self._num_slots = num_slots
+
+
+def _page_bytes(caches: list[KvCache]) -> int:
+    return sum(cache.slot_bytes for cache in caches) * PAGE_SIZE
 
 
 def _logit_rows(chunk: Chunk, rows: slice) -> range:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
+
+from aoquant.kernels.cuda.attention import fp8_cache
 
 
 def resized(old: Tensor, dim: int, size: int) -> Tensor:
@@ -16,7 +19,7 @@ class KvCache:
     """`[1, heads, slots, width]` values, where the heads of the keys come before those of the values."""
 
     def __init__(self, heads: int, width: int, like: Tensor) -> None:
-        self._values = like.new_empty(1, heads, 0, width)
+        self._values, self.slot_bytes = like.new_empty(1, heads, 0, width), heads * width * like.itemsize
 
     def resize(self, slots: int) -> None:
         self._values = resized(self._values, 2, slots)
@@ -25,8 +28,28 @@ class KvCache:
         self._values.index_copy_(2, slots, values)
 
     def read(self, slots: range | Tensor) -> Tensor:
-        return _rows(self._values, slots)
+        if isinstance(slots, range):
+            return self._values.narrow(2, slots.start, len(slots))
+        return self._values.index_select(2, slots)
 
 
-def _rows(values: Tensor, slots: range | Tensor) -> Tensor:
-    return values.narrow(2, slots.start, len(slots)) if isinstance(slots, range) else values.index_select(2, slots)
+class Fp8KvCache(KvCache):
+    """The same as e4m3 codes, with a scale for each token and head, which round as the fused step's do."""
+
+    def __init__(self, heads: int, width: int, like: Tensor) -> None:
+        super().__init__(heads, width, like.new_empty(0, dtype=torch.uint8))
+        self._scales, self._dtype = KvCache(heads, 1, like.new_empty(0, dtype=torch.float32)), like.dtype
+        self.slot_bytes += self._scales.slot_bytes
+
+    def resize(self, slots: int) -> None:
+        super().resize(slots)
+        self._scales.resize(slots)
+
+    def write(self, slots: Tensor, values: Tensor) -> None:
+        codes, scales = fp8_cache.quantize(values)
+        super().write(slots, codes.view(torch.uint8))
+        self._scales.write(slots, scales)
+
+    def read(self, slots: range | Tensor) -> Tensor:
+        codes = super().read(slots).view(torch.float8_e4m3fn)
+        return fp8_cache.dequantize(codes, self._scales.read(slots), self._dtype)

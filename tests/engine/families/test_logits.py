@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 
 from aoquant import apply_quant
 from aoquant.engine import families
@@ -53,6 +54,31 @@ def test_quantized_models(name, string, options):
 def test_half_precision(name):
     model = tiny.build(name, torch.float16, steady=True)
     assert errors(model, runner_of(model), prompts=(19,), steps=3).max() < 20 * torch.finfo(torch.float16).eps
+
+
+class RoundingCache(transformers.DynamicCache):
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(self.rounded(keys), self.rounded(values), *args, **kwargs)
+
+    @staticmethod
+    def rounded(states):
+        scales = (states.abs().amax(-1, keepdim=True) / 448).bfloat16().float()
+        return (states / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5", "gemma4_edge", "gpt_oss"])
+@torch.no_grad()
+def test_the_fp8_cache_is_transformers_with_rounded_keys_and_values(name):
+    model, rows = built(name), check.sequences([19], 4)
+    found = check.runner_logits(TorchRunner(families.read(model), fp8_kv=True), rows, 4, 16)
+    rounded = model(torch.tensor(rows), past_key_values=RoundingCache(config=model.config)).logits[:, -5:]
+    # A value that lies halfway between two codes may go either way.
+    assert (found - rounded).norm() < 0.1 * (found - check.own_logits(model, rows, 4)).norm()
+
+
+def test_latent_attention_has_no_fp8_cache():
+    with pytest.raises(ValueError, match="latent attention has no fp8"):
+        TorchRunner(families.read(built("deepseek_v3")), fp8_kv=True)
 
 
 def changed(thing, path, value):
