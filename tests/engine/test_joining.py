@@ -69,7 +69,8 @@ def reads(monkeypatch):
     ("kind", "path"),
     [(kind, path) for kind in MODELS for path in ("plain", "captured")],
 )
-def test_each_request_gets_its_own_tokens_and_nothing_is_read_twice(kind, path, seed, reads, request):
+def test_each_request_gets_its_own_tokens_and_nothing_is_read_twice(kind, path, seed, reads, request, monkeypatch):
+    monkeypatch.setattr("aoquant.engine.families.why_not", lambda model: "the general path is under test")
     if path == "captured":
         request.getfixturevalue("recordings")
     model, rng, requests, most_groups = MODELS[kind](), random.Random(seed), [], 0
