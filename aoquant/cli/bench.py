@@ -38,6 +38,7 @@ class _Absent(argparse.Action):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser, several=True)
     options.add_compile_argument(parser)
+    options.add_kv_cache_argument(parser)
     parser.add_argument(
         "--load-format",
         choices=["auto", "dummy"],
@@ -127,12 +128,13 @@ def _measure(model: Any, string: str | None, args: argparse.Namespace) -> Iterat
 
     check_model(model)
     options.show_model(model, args)
-    engine = Engine(model, _length(args), args.enable_torch_compile, max_num_seqs=max(args.batch_size))
+    most, fp8_kv = max(args.batch_size), args.kv_cache_dtype != "auto"
+    engine = Engine(model, _length(args), args.enable_torch_compile, max_num_seqs=most, fp8_kv=fp8_kv)
     device = model.device
     bandwidth = args.memory_bandwidth * 1e9 if args.memory_bandwidth else timing.memory_bandwidth(device)
     about: Row = {"run_name": args.run_name, "model": args.model, "torchao_config": string or "none"}
     about |= {"device": timing.device_name(device), "weight_bytes": report(model).bytes_after}
-    about |= {"tp_size": args.tp_size, "ep_size": args.ep_size}
+    about |= {"tp_size": args.tp_size, "ep_size": args.ep_size, "kv_cache_dtype": args.kv_cache_dtype}
     points = list(itertools.product(*map(dict.fromkeys, (args.batch_size, args.input_len, args.output_len))))
 
     batch_size, input_len, output_len = points[0]

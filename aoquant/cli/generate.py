@@ -16,6 +16,8 @@ from aoquant.utils import texts
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
     options.add_compile_argument(parser)
+    options.add_kv_cache_argument(parser)
+    options.add_speculation_arguments(parser)
     ranks.add_arguments(parser)
     group = parser.add_argument_group("prompt")
     source = group.add_mutually_exclusive_group(required=True)
@@ -36,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    options.check_speculation(args)
     prompt = args.prompt
     if prompt is None:
         prompt = texts.read_text(args.prompt_file, args.encoding).rstrip("\n")
@@ -61,13 +64,15 @@ def _answer(args: argparse.Namespace, prompt: str) -> None:
     max_tokens = min(args.max_new_tokens, room or args.max_new_tokens)
     model = load(args.model, **load_options)
     options.show_model(model, args)
+    settings = _sampling(args) | options.speculation_options(args, model)
 
     if args.seed is not None:
         torch.manual_seed(args.seed)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     start = time.perf_counter()
-    count, ended, how = stream_answer(model, tokenizer, ids, max_tokens, args.enable_torch_compile, **_sampling(args))
+    compile, kv_cache_dtype = args.enable_torch_compile, args.kv_cache_dtype
+    count, ended, how = stream_answer(model, tokenizer, ids, max_tokens, compile, kv_cache_dtype, **settings)
     seconds = time.perf_counter() - start
     limit = "--max-new-tokens" if max_tokens == args.max_new_tokens else "the model's length limit"
     cut = "" if ended else f", stopped by {limit}"

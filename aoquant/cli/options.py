@@ -63,6 +63,52 @@ def add_compile_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_kv_cache_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--kv-cache-dtype",
+        type=str.lower,
+        choices=["auto", "fp8", "fp8_e4m3"],
+        default="auto",
+        metavar="TYPE",
+        help="fp8 halves a 16-bit KV cache, at a small loss (default: auto, the model's own dtype)",
+    )
+
+
+def add_speculation_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `speculation_options` reads."""
+    group = parser.add_argument_group("speculation", "Drafts that one step verifies, which leaves the answer as it is.")
+    add, count = group.add_mutually_exclusive_group().add_argument, number(int, 1)
+    add("--prompt-lookup-num-tokens", type=count, metavar="N", help="copy up to N drafts from the text so far")
+    add("--assistant-model", type=model_name, metavar="NAME", help="draft with a smaller model of the same tokenizer")
+    add("--use-mtp", action="store_true", help="draft with the checkpoint's multi-token prediction layer")
+    group.add_argument("--num-assistant-tokens", type=count, metavar="N", help="those two's most drafts (default: 7)")
+
+
+def check_speculation(args: argparse.Namespace) -> None:
+    if args.num_assistant_tokens and not (args.assistant_model or args.use_mtp):
+        raise ValueError("--num-assistant-tokens needs a drafter. Add --assistant-model or --use-mtp.")
+
+
+def speculation_options(args: argparse.Namespace, model: Any) -> dict[str, Any]:
+    """The arguments of `generate` that the flags ask for. An assistant is loaded, and quantized, as the model was."""
+    names = ("prompt_lookup_num_tokens", "use_mtp", "num_assistant_tokens")
+    options = {name: getattr(args, name) for name in names if getattr(args, name)}
+    if args.assistant_model:
+        from aoquant import formats
+        from aoquant.checkpoint.load.loader import load
+        from aoquant.hub.repo import locate
+
+        is_float = not formats.detect(locate(args.assistant_model, code=args.trust_remote_code))
+        options["assistant_model"] = load(
+            args.assistant_model,
+            torchao_config=args.torchao_config if is_float and not parse_budget(args.torchao_config) else None,
+            dtype=model.dtype,
+            device_map=str(model.device),
+            trust_remote_code=args.trust_remote_code,
+        )
+    return options
+
+
 def add_method_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("calibration").add_argument
     add("--method", **QUANTIZING["method"])

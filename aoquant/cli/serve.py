@@ -31,6 +31,8 @@ _LOGS = {"uvicorn.access": logging.INFO, "uvicorn.error": logging.WARNING, "aoqu
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
     options.add_compile_argument(parser)
+    options.add_kv_cache_argument(parser)
+    options.add_speculation_arguments(parser)
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1, for this machine alone)")
     add("--port", type=options.number(int, 0, 65535), default=8000, help="0 takes a free one (default: 8000)")
@@ -51,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if missing := [name for name in ("fastapi", "uvicorn") if importlib.util.find_spec(name) is None]:
         raise ImportError(f"serve needs {' and '.join(missing)}. In aoquant's folder, run: pip install '.[serve]'")
+    options.check_speculation(args)
     key = os.environ.get(_KEY) if args.api_key is None else args.api_key
     if key is not None and not (key := key.strip()):
         raise ValueError(f"the API key is empty. Give one, or leave out --api-key and unset {_KEY}.")
@@ -117,11 +120,17 @@ def _load(args: argparse.Namespace) -> tuple[Generation | Embedding, str]:
     model = load(args.model, **load_options)
     options.show_model(model, args)
     limits = {"max_batch_size": args.max_batch_size, "max_requests": args.max_requests}
+    fp8_kv = args.kv_cache_dtype != "auto"
     if repo.modules(folder) or not model.can_generate():
+        if fp8_kv or args.prompt_lookup_num_tokens or args.assistant_model or args.use_mtp:
+            raise ValueError(f"{args.model} gives embeddings, with no KV cache or drafts. Leave those flags out.")
         embedding = Embedding(Embedder(model, tokenizer=tokenizer, max_length=args.max_length), **limits)
         return embedding, f"embeddings of up to {embedding.max_length} tokens"
     length = args.max_length or _LENGTH
+    limits |= {"fp8_kv": fp8_kv, "drafting": options.speculation_options(args, model)}
     worker = Generation(model, tokenizer, max_length=length, compile=args.enable_torch_compile, **limits)
-    worker.warm_up()
-    path = f"path {worker.engine.runner.path}: {worker.engine.reason}"
+    outcome = worker.warm_up()
+    path = f"path {worker.engine.runner.path}: {worker.engine.reason}" + "; the KV cache is in fp8" * fp8_kv
+    if outcome:
+        path += f"; no drafts, since {outcome.reason}" if outcome.reason else f"; drafts by {outcome.drafter}"
     return worker, f"completions of up to {worker.max_length} tokens ({path})"

@@ -10,7 +10,7 @@ import torch
 from transformers import TextStreamer
 
 from aoquant.engine.decoder import Decoder
-from aoquant.engine.settings import UnsupportedError
+from aoquant.engine.settings import DRAFTER_OPTIONS, UnsupportedError, is_fp8
 from aoquant.hub.model_config import read_config
 from aoquant.hub.tokenizer import check_texts
 from aoquant.models.running import context_limit
@@ -57,7 +57,13 @@ def room_to_answer(folder: Path, prompt_length: int, trust_remote_code: bool = F
 
 
 def stream_answer(
-    model: Any, tokenizer: Any, prompt: list[int], max_new_tokens: int, compile: bool, **settings: Any
+    model: Any,
+    tokenizer: Any,
+    prompt: list[int],
+    max_new_tokens: int,
+    compile: bool,
+    kv_cache_dtype: str = "auto",
+    **settings: Any,
 ) -> tuple[int, bool, str]:
     """Print the answer as it comes. Returns its length in tokens, whether the model ended it, and how it was made."""
     ends, ids = end_tokens(model, tokenizer), torch.tensor([prompt], device=model.device)
@@ -66,10 +72,12 @@ def stream_answer(
     settings |= {"num_beams": 1, "eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0}
     settings |= {"num_return_sequences": 1, "return_dict_in_generate": False, "tokenizer": tokenizer}
     try:
-        decoder = Decoder(model, len(prompt) + max_new_tokens, compile=compile)
+        decoder = Decoder(model, len(prompt) + max_new_tokens, compile=compile, kv_cache_dtype=kv_cache_dtype)
         (tokens,) = decoder.generate(ids, **settings)
-        how = f"path {decoder.path}: {decoder.reason}"
+        how = f"path {decoder.path}: {decoder.reason}" + f"; {decoder.speculation}" * bool(decoder.speculation)
     except UnsupportedError as error:
+        if is_fp8(kv_cache_dtype) or any(name in settings for name in DRAFTER_OPTIONS):
+            raise
         (tokens,) = model.generate(ids, max_length=None, **settings)
         how = f"by transformers' generate: {str(error).rpartition('. ')[0]}"
     answer = tokens[1 if model.config.is_encoder_decoder else len(prompt) :].tolist()

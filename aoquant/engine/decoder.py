@@ -8,9 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from aoquant.engine import causal, media, processors, prompts, settings
+from aoquant.engine.drafters.session import NEEDS_HOST, speculating
 from aoquant.engine.driver import Driver, EngineLogits
 from aoquant.engine.engine import Engine
 from aoquant.engine.request import Media
+from aoquant.engine.speculation import options as speculation
+from aoquant.engine.speculation.speculator import Outcome
 from aoquant.models.running import context_limit
 
 
@@ -22,9 +25,12 @@ class Decoder:
         max_length: The most tokens in a prompt and its answer together. The model's own limit applies if it is lower.
         compile: True always uses `torch.compile`, and False never. The default is to use it on a CUDA GPU, for the
             models that the fused step cannot run.
+        kv_cache_dtype: `"fp8"` halves a 16-bit KV cache, at a small loss. A model whose path cannot is refused.
     """
 
-    def __init__(self, model: Any, max_length: int = 4096, *, compile: bool | None = None) -> None:
+    def __init__(
+        self, model: Any, max_length: int = 4096, *, compile: bool | None = None, kv_cache_dtype: str = "auto"
+    ) -> None:
         causal.check_model(model)
         max_length = settings.number("max_length", max_length, int, 2)
         if not isinstance(compile, bool | None):
@@ -32,10 +38,10 @@ class Decoder:
         max_length = min(max_length, context_limit(model.config) or max_length)
         max_num_seqs = 256 if model.device.type == "cuda" else 64
         self._model = model  # the engine does not keep it alive
-        self._engine = Engine(
-            model, max_length, compile, max_num_seqs=max_num_seqs, cached_tokens=max_length, repeatable=True
-        )
+        limits: dict[str, Any] = {"max_num_seqs": max_num_seqs, "cached_tokens": max_length, "repeatable": True}
+        self._engine = Engine(model, max_length, compile, fp8_kv=settings.is_fp8(kv_cache_dtype), **limits)
         self._lock, self._taken = threading.RLock(), False
+        self._outcome: Outcome | None = None
 
     @property
     def max_length(self) -> int:
@@ -50,6 +56,11 @@ class Decoder:
     def reason(self) -> str:
         """Why `path` is what it is."""
         return self._engine.reason
+
+    @property
+    def speculation(self) -> Outcome | None:
+        """Of the last call, if it had a drafter: `tokens_per_step`, `drafted`, `accepted`, and why it was off."""
+        return self._outcome
 
     def __repr__(self) -> str:
         name = type(self._model).__name__
@@ -66,7 +77,8 @@ class Decoder:
                 the model's generation config. Any of `temperature`, `top_k`, `top_p`, `min_p` and the like turns
                 sampling on, unless the temperature is 0. With `return_dict_in_generate` the result has `sequences`,
                 and `scores` or `logits` if they are asked for, but no KV cache. On the `fused` and `paged` paths, also
-                what a processor gives for images, videos and sounds, such as `pixel_values`.
+                what a processor gives for images, videos and sounds, such as `pixel_values`, and one drafter:
+                `prompt_lookup_num_tokens`, `assistant_model` or `use_mtp`.
 
         Raises:
             ValueError: Before any work, for an option that is not supported or a prompt that is too long.
@@ -91,6 +103,7 @@ class Decoder:
         given, mask = (each.repeat_interleave(copies, 0) for each in (given, mask))
         ids, starts = prompts.align(given, mask, vocabulary)
         rules = processors.host_rules(model, options, wanted, ids, starts) if settings.needs_host(options) else None
+        drafts = speculation.read(options, model)
 
         driver = Driver(ids, starts, pad, streamer)
         with self._lock:
@@ -100,13 +113,13 @@ class Decoder:
                 streamer.put(given)
             try:
                 self._taken = True
-                with engine.running():
+                with engine.running(), speculating(engine, drafts, NEEDS_HOST if rules else None) as self._outcome:
                     found = self._media(given[::copies], mask[::copies], inputs)
                     driver.media = [each for each in found for _ in range(copies)]
                     if rules:
                         driver.lockstep(EngineLogits(engine, driver, vocabulary), rules, model.device)
                     else:
-                        driver.sample(engine, wanted)
+                        driver.sample(engine, wanted, self._outcome)
             finally:
                 self._taken = False
                 if streamer is not None:

@@ -20,6 +20,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from aoquant.engine.engine import Engine, not_finite, raise_if_failed
 from aoquant.engine.request import NOT_FINITE, Media, Request
 from aoquant.engine.settings import Settings
+from aoquant.engine.speculation.speculator import Outcome
 
 _UNLIMITED = 2**62
 
@@ -81,7 +82,7 @@ class Driver:
         }
         return GenerateDecoderOnlyOutput(**fields, **cache)
 
-    def sample(self, engine: Engine, wanted: Settings) -> None:
+    def sample(self, engine: Engine, wanted: Settings, outcome: Outcome | None = None) -> None:
         """Feed the engine a few rows more than it can run at once, until all have ended."""
         rows, requests = len(self.ids), self._requests(wanted)
         answers: list[Sequence[int]] = []  # of the rows that have been added; empty until a row ends
@@ -95,6 +96,8 @@ class Driver:
                 if request.finish_reason and live.pop(request.row, None):
                     raise_if_failed(request)
                     answers[request.row] = array("i", request.new_tokens)
+                    if outcome:
+                        outcome.count(request)
             if self._streamer is not None and live and len(answers) == rows:
                 self._add_columns(answers, live, min(len(each.tokens) - each.prompt_length for each in live.values()))
         self._add_columns(answers, live, max(map(len, answers)))

@@ -3,7 +3,8 @@
     requests ─▶ Scheduler ─▶ Batch ─▶ Runner ─▶ logits ─▶ Sampler ─▶ tokens
 
 On a GPU a step is queued before the tokens of the last one are read, so the device never waits for the host. A request
-that meets an end token therefore runs one step too many, whose token is dropped.
+that meets an end token therefore runs one step too many, whose token is dropped. Only a step with drafts
+must wait for the last one's tokens.
 """
 
 from __future__ import annotations
@@ -19,12 +20,14 @@ import torch
 from torch import Tensor
 
 from aoquant.engine import paths
-from aoquant.engine.batch import Batch, Needs, Runner, needs_of
+from aoquant.engine.batch import Batch, Chunk, Needs, Runner, needs_of
 from aoquant.engine.pages import PagePool, pages_for
 from aoquant.engine.request import Request
 from aoquant.engine.sampler import Sampled, Sampler
 from aoquant.engine.scheduler import Scheduler
 from aoquant.engine.snapshot import Snapshot
+from aoquant.engine.speculation import speculator
+from aoquant.utils.wording import one_line
 
 
 class NoRunnerError(RuntimeError):
@@ -32,8 +35,10 @@ class NoRunnerError(RuntimeError):
 
 
 class _Queued(NamedTuple):
-    requests: list[Request]
+    chunks: list[Chunk]  # those that want logits
     sampled: Sampled
+    decoding: bool
+    has_drafts: bool
 
 
 class Engine:
@@ -50,6 +55,7 @@ class Engine:
         cached_tokens: How many tokens' pages outlast their requests and `running()`, for prefixes that come again.
         repeatable: See `Scheduler`.
         fused_only: Take the fused runner or raise `NoRunnerError`, and hold no reference to the model.
+        fp8_kv: Keep the KV cache in fp8. Unless `fused_only`, a model that no paged runner takes raises `ValueError`.
     """
 
     def __init__(
@@ -65,11 +71,16 @@ class Engine:
         cached_tokens: int = 0,
         repeatable: bool = False,
         fused_only: bool = False,
+        fp8_kv: bool = False,
     ) -> None:
         self._model = weakref.ref(model)
-        self.limits = paths.Limits(max_length, max_num_seqs, max_batch_tokens)
+        self.limits = paths.Limits(max_length, max_num_seqs, max_batch_tokens, fp8_kv)
         self._compile, self._fused_only, self._repeatable = compile, fused_only, repeatable
         self._max_padded_tokens, self._num_pages, self._retain = max_padded_tokens, num_pages, pages_for(cached_tokens)
+        self.cached_tokens = cached_tokens
+        self.speculator: speculator.Speculator | None = None  # see `drafters.session`
+        self._changed: list[Request] = []
+        self._verifying = False  # the step that is being queued has drafts
         self._runners: list[Runner] = []
         self._queued: _Queued | None = None
         self._planned = self._prepared = False
@@ -112,7 +123,7 @@ class Engine:
             if allocator := self.scheduler.allocator:
                 if self._retain and not self._snapshot.same_values():
                     allocator.forget_prefixes()
-                self._fit(allocator.pages)
+                self.fit_pool()
             try:
                 yield
             finally:
@@ -126,9 +137,17 @@ class Engine:
 
     def trim(self) -> None:
         """Free what the cache holds beyond its retained prefixes. No request may be running."""
+        if self.speculator:
+            self.speculator.trim()
         allocator = self.scheduler.allocator
         if allocator and any(pool.size > pool.retain for pool in allocator.pools):
             self._shrink()
+
+    def fit_pool(self, share: float = 1.0) -> None:
+        """Let the cache take this share of the memory that it could have now."""
+        if pool := self.scheduler.pool:
+            affordable = self.runner.affordable_pages()
+            pool.capacity = self._num_pages or (2**62 if affordable is None else int(affordable * share))
 
     def add(self, request: Request) -> None:
         """Queue a request, whose ids and length the caller has checked."""
@@ -144,22 +163,26 @@ class Engine:
         self.scheduler.finish(request, "cancelled")
 
     def step(self) -> list[Request]:
-        """Run a step, and give the requests that gained a token or finished. If it raises, no request is lost."""
+        """Run a step, and give the requests that gained tokens or finished. If it raises, no request is lost."""
         last, self._queued = self._queued, None
         with self._or_next_runner():
-            sources = {request: row for row, request in enumerate(last.requests)} if last else {}
+            if last and self._must_wait_for(last):
+                self._commit(last)
+                last = None
+            sources = {chunk.request: row for row, chunk in enumerate(last.chunks)} if last else {}
             if batch := self._schedule(sources):
-                logits = self.runner.forward(batch, last.sampled.tokens if last else None)
-                if requests := batch.sampled:
-                    self._queued = _Queued(requests, self._sampler(logits, requests))
-            changed = self._commit(last)
+                self._queue(batch, last)
+            self._commit(last)
             if not self.runner.runs_ahead:
-                changed += self._commit(self._queued)
+                self._commit(self._queued)
                 self._queued = None
-            changed += self.scheduler.refused
-            self.scheduler.refused = []
-            return changed
-        return []
+        return self.take_changed()
+
+    def take_changed(self) -> list[Request]:
+        """What `step` gives, also after one that raised."""
+        changed = self._changed + self.scheduler.refused
+        self._changed, self.scheduler.refused = [], []
+        return list(dict.fromkeys(changed))
 
     def next_logits(self, requests: Sequence[Request]) -> Tensor:
         """The `[len(requests), vocabulary]` logits for requests with no `sampling`, which must be all that there are.
@@ -168,7 +191,7 @@ class Engine:
         """
         parts: list[Tensor] = []
         rows: dict[Request, int] = {}
-        while len(rows) < len(requests):
+        while not all(map(rows.__contains__, requests)):
             with self._or_next_runner():
                 if not (batch := self._schedule_all()):
                     continue
@@ -194,14 +217,34 @@ class Engine:
             self.scheduler.preempt_youngest()
         return batch
 
-    def _commit(self, queued: _Queued | None) -> list[Request]:
+    def _must_wait_for(self, last: _Queued) -> bool:
+        if last.has_drafts or not (self.speculator and last.decoding):
+            return last.has_drafts
+        return self.speculator.is_worth_waiting(self.scheduler.running)
+
+    def _queue(self, batch: Batch, last: _Queued | None) -> None:
+        if self.speculator and batch.decoding and last is None:
+            batch = self.speculator.add_drafts(batch, self._sampler)
+            self._verifying = any(chunk.drafts for chunk in batch.chunks)
+        logits = self.runner.forward(batch, last.sampled.tokens if last else None)
+        if chunks := [chunk for chunk in batch.chunks if chunk.wants_logits]:
+            sampled = self._sampler.verify(logits, chunks) if self._verifying else self._sampler(logits, batch.sampled)
+            self._queued = _Queued(chunks, sampled, batch.decoding, self._verifying)
+        self._verifying = False
+        if self.speculator:
+            self.speculator.observe(batch)
+
+    def _commit(self, queued: _Queued | None) -> None:
         if queued is None:
-            return []
-        pairs = zip(queued.requests, queued.sampled.tolist(), strict=True)
-        live = [(request, token) for request, token in pairs if not request.finish_reason]
-        for request, token in live:
-            self.scheduler.commit(request, token)
-        return [request for request, _ in live]
+            return
+        tokens, scheduler, row = queued.sampled.tolist(), self.scheduler, 0
+        self._changed += [chunk.request for chunk in queued.chunks if not chunk.request.finish_reason]
+        for chunk in queued.chunks:
+            if chunk.drafts:
+                scheduler.commit_drafts(chunk, speculator.accepted(chunk.drafts, tokens[row : row + chunk.count]))
+            elif not chunk.request.finish_reason:
+                scheduler.commit(chunk.request, tokens[row])
+            row += chunk.num_logits
 
     @contextmanager
     def _or_next_runner(self) -> Iterator[None]:
@@ -209,16 +252,18 @@ class Engine:
         try:
             return (yield)
         except BaseException as error:
+            verifying, self._verifying = self._verifying, False
             self._queued, self._sampler = None, Sampler()
             self.scheduler.restart()
             # Lack of memory is the batch's fault, and later ones should not lose the runner for it.
             if isinstance(error, torch.OutOfMemoryError):
                 error.add_note(f"Pass fewer or shorter prompts, or lower max_length from {self.limits.max_length}.")
                 raise
+            if isinstance(error, Exception) and verifying and self.speculator:
+                return self.speculator.stop(f"a step with drafts failed ({one_line(error)})")
             if not isinstance(error, Exception) or len(self._runners) <= (0 if self._fused_only else 1):
                 raise
-            cause = str(error).strip().partition("\n")[0][:300]
-            failure = f"the {self.runner.path} step failed ({type(error).__name__}: {cause})"
+            failure = f"the {self.runner.path} step failed ({one_line(error)})"
         del self._runners[0]
         self._failures.append(failure)
         self.reason = "; ".join(self._failures)
@@ -227,6 +272,8 @@ class Engine:
         self.scheduler.waiting = waiting
         following = f"the {self.runner.path} step" if self._runners else "transformers' own loop"
         warnings.warn(f"{failure}, so decoding goes on with {following}.", stacklevel=3)
+        if self.speculator:
+            self.speculator.stop(failure)
         if not self._runners:
             raise NoRunnerError(self.reason)
 
@@ -269,10 +316,6 @@ class Engine:
         )
         self._sampler, self._prepared = Sampler(), False
 
-    def _fit(self, pool: PagePool) -> None:
-        affordable = self.runner.affordable_pages()
-        pool.capacity = self._num_pages or (2**62 if affordable is None else affordable)
-
     def _end(self) -> None:
         scheduler, last, self._queued = self.scheduler, self._queued, None
         for request in (*scheduler.running, *scheduler.waiting):
@@ -282,8 +325,8 @@ class Engine:
             scheduler.allocator.reserved = 0
         else:
             self._snapshot.accept_settings()
-        if last:
-            last.sampled.tolist()  # the next call may come on another CUDA stream
+        self._commit(last)  # it frees the slots of any drafts, and the next call may come on another CUDA stream
+        self._changed = []
         if self._runners:
             self._shrink()
 

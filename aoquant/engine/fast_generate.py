@@ -7,18 +7,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
 from aoquant.engine import causal, media, paths, processors
+from aoquant.engine.drafters.session import NEEDS_HOST, speculating
 from aoquant.engine.driver import Driver, EngineLogits, HostRules, Streamer
 from aoquant.engine.engine import Engine
 from aoquant.engine.engine import NoRunnerError as NoRunnerError
 from aoquant.engine.request import Request
 from aoquant.engine.settings import UnsupportedError
+from aoquant.engine.speculation.options import Speculation
 from aoquant.models import generate_state
 from aoquant.models.running import context_limit
 from aoquant.utils.compat.torch import is_compiled
@@ -39,7 +41,30 @@ class _Turns:
     taken: bool = False
 
 
+class Extras(NamedTuple):
+    """What a call asks of the engine that transformers' loop is not told."""
+
+    speculation: Speculation | None = None
+    fp8_kv: bool = False
+
+
+def no_fp8(reason: str) -> ValueError:
+    return ValueError(
+        f"model.generate has an fp8 KV cache only on the fused step, which cannot run since {reason}. "
+        "Leave kv_cache_dtype out, or on a CPU use aoquant.Decoder."
+    )
+
+
+def why_no_engine(model: Any, fp8_kv: bool) -> str | None:
+    try:
+        with _turn(model, fp8_kv) as engine:
+            return None if engine.runner else engine.reason
+    except NoRunnerError as error:
+        return str(error)
+
+
 def sample(
+    extras: Extras,
     model: Any,
     input_ids: Tensor,
     logits_processor: Any,
@@ -57,7 +82,7 @@ def sample(
     config = generation_config
     if reason := "synced_gpus is on" if synced_gpus else _why_not(model, config, inputs):
         raise NoRunnerError(reason)
-    with _turn(model) as engine:
+    with _turn(model, extras.fp8_kv) as engine:
         ids, starts = _prompts(model, input_ids, inputs, vocabulary := causal.vocabulary(model))
         driver = Driver(ids, starts, _pad(config, stopping_criteria), streamer)
         whole = bool(config.return_dict_in_generate)
@@ -75,12 +100,14 @@ def sample(
                     raise NoRunnerError(str(error)) from None
                 loop = engine.runner.path, engine.reason + _HOST * (wanted is None)
                 generate_state.record_loop(model, *loop)
-                if wanted:
-                    driver.sample(engine, wanted)
-                else:
-                    driver.lockstep(logits := EngineLogits(engine, driver, vocabulary), rules, input_ids.device)
-                    if whole:
-                        own.fill_cache(engine, logits.requests)
+                with speculating(engine, extras.speculation, None if wanted else NEEDS_HOST) as outcome:
+                    if wanted:
+                        driver.sample(engine, wanted, outcome)
+                    else:
+                        driver.lockstep(logits := EngineLogits(engine, driver, vocabulary), rules, input_ids.device)
+                        if whole:
+                            own.fill_cache(engine, logits.requests)
+                loop = loop[0], loop[1] + "; the KV cache is in fp8" * extras.fp8_kv + f"; {outcome}" * bool(outcome)
         except (NoRunnerError, torch.OutOfMemoryError) as error:
             if driver.mid_column:  # a processor may have state, so it cannot be asked again
                 raise
@@ -127,15 +154,15 @@ def _is_replaced(model: Any, name: str) -> bool:
 
 
 @contextmanager
-def _turn(model: Any) -> Iterator[Engine]:
+def _turn(model: Any, fp8_kv: bool) -> Iterator[Engine]:
     turns = generate_state.ENGINES.setdefault(model, _Turns())
     with turns.lock:
         if turns.taken:
             raise NoRunnerError("the call came from within another call on the same model")
-        if turns.engine and turns.engine.is_stale():
+        if turns.engine and (turns.engine.limits.fp8_kv != fp8_kv or turns.engine.is_stale()):
             turns.engine = None  # it holds the model's hooks, and those may hold the model
         # One whose step failed stays, so that it is not tried at every call.
-        turns.engine = turns.engine or _new_engine(model)
+        turns.engine = turns.engine or _new_engine(model, fp8_kv)
         turns.taken = True
         try:
             yield turns.engine
@@ -143,10 +170,10 @@ def _turn(model: Any) -> Iterator[Engine]:
             turns.taken = False
 
 
-def _new_engine(model: Any) -> Engine:
+def _new_engine(model: Any, fp8_kv: bool) -> Engine:
     try:
         if not (reason := paths.why_not_fused(model)):
-            return Engine(model, context_limit(model.config) or 2**31, fused_only=True)
+            return Engine(model, context_limit(model.config) or 2**31, fused_only=True, fp8_kv=fp8_kv)
     except Exception as error:  # any model comes this way, and one that puzzles the engine must still generate
         reason = f"the engine cannot read the model ({type(error).__name__}: {error!s:.200})"
     raise NoRunnerError(reason)
@@ -212,7 +239,7 @@ class _OwnLogits:
     def fill_cache(self, engine: Engine, requests: list[Request]) -> None:
         """Make the cache hold every token but the last, as transformers' loop leaves it."""
         preempted = any(request.computed < len(request.tokens) for request in requests)  # so its pages are gone
-        if preempted or not paths.pages_hold_own_cache(self._model):
+        if preempted or engine.limits.fp8_kv or not paths.pages_hold_own_cache(self._model):
             self(self._driver.columns[:-1])
             return
         runner: Any = engine.runner

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from aoquant.engine import causal, families, graphs
 from aoquant.engine.batch import Runner
@@ -14,8 +15,19 @@ from aoquant.engine.fused.runner import FusedRunner
 from aoquant.engine.module.plain import PlainRunner
 from aoquant.engine.module.static import StaticRunner
 from aoquant.engine.snapshot import has_global_hooks
-from aoquant.engine.spec import Attention
+from aoquant.engine.spec import Attention, ModelSpec
 from aoquant.engine.torch_runner import TorchRunner
+
+_PAGED = ("fused", "paged")
+
+
+class PagedRunner(Runner, Protocol):
+    """A runner of a spec. It may also have `prepare_drafts()`, which is called before any step with drafts."""
+
+    spec: ModelSpec
+
+    def final_hidden(self) -> Tensor:
+        """The final norm's output for every token of the last step, and perhaps for its padding."""
 
 
 class Limits(NamedTuple):
@@ -24,6 +36,7 @@ class Limits(NamedTuple):
     max_length: int
     max_num_seqs: int
     max_batch_tokens: int
+    fp8_kv: bool = False
 
 
 def _why_not_replaced(model: Any) -> str | None:
@@ -44,23 +57,37 @@ def why_not_fused(model: Any) -> str | None:
     return _why_not_replaced(model) or families.why_not(model) or fused_model.why_not(model, families.read(model))
 
 
+def paged_runner(path: str, spec: ModelSpec, limits: Limits) -> PagedRunner:
+    if path == "fused":
+        return FusedRunner(spec, limits.max_num_seqs, limits.max_batch_tokens, limits.fp8_kv)
+    return TorchRunner(spec, True) if limits.fp8_kv else TorchRunner(spec)
+
+
+def _why_not_fp8(path: str, model: Any, reason: str) -> str | None:
+    if path not in _PAGED:
+        return f"only the fused and paged paths have one, and the path is {path} since {reason}"
+    return fused_model.why_not_layers(families.read(model), True) if path == "fused" else None
+
+
 def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:
     """The fused runner or none. Neither keeps the model alive."""
-    if reason := why_not_fused(model):
+    if reason := why_not_fused(model) or (limits.fp8_kv and _why_not_fp8("fused", model, "")):
         return [], reason
     return [_runner("fused", model, limits)], f"the model is a {model.config.model_type} on {model.device}"
 
 
 def every(model: Any, limits: Limits, compile: bool | None) -> tuple[list[Runner], str]:
     names, reason = _choose(model, model.device, compile, why_not_fused)
+    if limits.fp8_kv:
+        if why_not := _why_not_fp8(names[0], model, reason):
+            raise ValueError(f"the KV cache cannot be in fp8: {why_not}. Leave kv_cache_dtype out.")
+        del names[1:]
     return [_runner(name, model, limits) for name in names], reason
 
 
 def _runner(path: str, model: Any, limits: Limits) -> Runner:
-    if path == "fused":
-        return FusedRunner(families.read(model), limits.max_num_seqs, limits.max_batch_tokens)
-    if path == "paged":
-        return TorchRunner(families.read(model))
+    if path in _PAGED:
+        return paged_runner(path, families.read(model), limits)
     if path == "plain":
         return PlainRunner(model, limits.max_length)
     compile, capture = "compiled" in path, "captured" in path

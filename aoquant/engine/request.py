@@ -56,6 +56,8 @@ class Request:
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = field(default=None, init=False)
     cached_tokens: int | None = field(default=None, init=False)  # of the prompt, found in the prefix cache
+    drafted: int = field(default=0, init=False)  # drafts that were verified
+    accepted: int = field(default=0, init=False)  # of those
 
     computed: int = field(default=0, init=False)  # tokens that are in the KV cache once the queued steps have run
     pending: int = field(default=0, init=False)  # tokens that queued steps sample, which are not in `tokens` yet

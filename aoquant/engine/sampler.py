@@ -17,6 +17,7 @@ from aoquant import kernels
 from aoquant.core.scheme import Scheme
 from aoquant.core.spec import Spec
 from aoquant.engine import torch_sampling
+from aoquant.engine.batch import Chunk
 from aoquant.engine.request import Request
 from aoquant.kernels.cuda.runtime import Gpu
 from aoquant.kernels.cuda.sampling.sample import DTYPES, END, MAX_ROWS, MAX_VOCABULARY, SEEN, Row, SampleKernel, upload
@@ -49,14 +50,54 @@ class Sampler:
 
     def __init__(self) -> None:
         self._rows: WeakKeyDictionary[Request, Row] = WeakKeyDictionary()
+        self._unnoted: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # its first token that came with drafts
         self._kernels: dict[torch.dtype, SampleKernel | None] = {}
 
-    def __call__(self, logits: Tensor, requests: Sequence[Request]) -> Sampled:
-        """A token for each row. It is token number `request.length - 1` of its request: see `Request.pending`."""
-        if len(logits) != len(requests):
-            raise ValueError(f"there are {len(logits)} rows of logits for {len(requests)} requests")
+    def __call__(self, logits: Tensor, requests: Sequence[Request], ahead: int = 0) -> Sampled:
+        """A token for each row, which is number `request.length - 1 + ahead` of its request: see `Request.pending`."""
+        self._note_accepted(requests)
         rows = [self._rows.get(request) or self._admit(request, logits) for request in requests]
-        positions = [request.length - 1 for request in requests]
+        return self._sample(logits, rows, [request.length - 1 + ahead for request in requests])
+
+    def verify(self, logits: Tensor, chunks: Sequence[Chunk]) -> Sampled:
+        """A token after each of the chunks' own, as if the drafts up to there had been sampled one by one."""
+        self._note_accepted([chunk.request for chunk in chunks])
+        rows: list[Row] = []
+        positions: list[int] = []
+        for chunk in chunks:
+            request = chunk.request
+            row = self._rows.get(request) or self._admit(request, logits)
+            positions += range(request.length - 1, request.length + len(chunk.drafts))
+            if row.flags is None or row.penalty == 1 or not chunk.drafts:
+                rows += [row] * chunk.num_logits
+                continue
+            flags = row.flags.repeat(chunk.num_logits, 1)
+            for index, draft in enumerate(chunk.drafts, 1):
+                flags[index:, draft].bitwise_or_(SEEN)
+            rows += [replace(row, flags=own) for own in flags]
+            self._unnoted[request] = len(request.tokens)
+        return self._sample(logits, rows, positions)
+
+    def fork(self, requests: Sequence[Request]) -> Sampler:
+        """A sampler that draws as this one would, and whose tokens this one does not note."""
+        self._note_accepted(requests)
+        twin = Sampler()
+        twin._kernels = self._kernels
+        for request in requests:
+            if row := self._rows.get(request):
+                twin._rows[request] = row if row.flags is None else replace(row, flags=row.flags.clone())
+        return twin
+
+    def _note_accepted(self, requests: Sequence[Request]) -> None:
+        for request in requests if self._unnoted else ():
+            if (start := self._unnoted.pop(request, None)) is not None:
+                flags = self._rows[request].flags
+                assert flags is not None
+                flags[upload(torch.tensor(request.tokens[start:], device="cpu"), flags.device)] |= SEEN
+
+    def _sample(self, logits: Tensor, rows: list[Row], positions: list[int]) -> Sampled:
+        if len(logits) != len(rows):
+            raise ValueError(f"there are {len(logits)} rows of logits for {len(rows)} requests")
         if logits.dtype not in self._kernels:
             self._kernels[logits.dtype] = _kernel_for(logits)
         on_gpu, kernel = logits.is_cuda, self._kernels[logits.dtype]

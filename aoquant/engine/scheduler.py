@@ -118,7 +118,9 @@ class Scheduler:
         """
         assert self.allocator
         request, slots = chunk.request, list(chunk.write_slots[1:])
-        self.commit(request, tokens[0])
+        if not request.finish_reason:
+            request.drafted += len(chunk.drafts)
+            self.commit(request, tokens[0])
         for token in tokens[1:]:
             if request.finish_reason:
                 break
@@ -126,6 +128,7 @@ class Scheduler:
                 self.allocator.move_state(request, slots.pop(0))
             request.computed += 1
             request.pending += 1
+            request.accepted += 1
             self.commit(request, token)
         self.allocator.slots.release(slots)
 

@@ -34,11 +34,13 @@ _OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits")
 _OTHER_OUTPUTS = dict.fromkeys(("output_attentions", "output_hidden_states"), False)
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 TYPE_IDS = ("token_type_ids", "mm_token_type_ids")
+DRAFTER_OPTIONS = ("prompt_lookup_num_tokens", "assistant_model", "use_mtp")
+_DRAFTING = (*DRAFTER_OPTIONS, "max_matching_ngram_size", "num_assistant_tokens", "num_assistant_tokens_schedule")
 _SUPPORTED = (
     *("max_new_tokens", "max_length", "min_new_tokens", "eos_token_id", "pad_token_id", "num_return_sequences"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "renormalize_logits"),
     *("tokenizer", "negative_prompt_ids", "negative_prompt_attention_mask", "generation_config"),
-    *(*HOST_OPTIONS, *_OUTPUTS, *_CALLBACKS),
+    *(*HOST_OPTIONS, *_OUTPUTS, *_CALLBACKS, *_DRAFTING),
 )
 _TOP_K = 50  # transformers' default
 
@@ -62,6 +64,11 @@ def unsupported(options: Mapping[str, Any]) -> list[str]:
     return _in_force(options, {**HOST_OPTIONS, **_OTHER_LOOPS, "num_return_sequences": 1})
 
 
+def other_loops(options: Mapping[str, Any]) -> list[str]:
+    """The names of those options that ask for another method than greedy search or sampling."""
+    return _in_force(options, _OTHER_LOOPS)
+
+
 def needs_host(options: Mapping[str, Any]) -> bool:
     """Whether the host must see the logits of each token."""
     keeps_logits = options.get("output_scores") or options.get("output_logits")
@@ -71,6 +78,8 @@ def needs_host(options: Mapping[str, Any]) -> bool:
 
 def merge(config: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
     """The options in force, without those that do nothing. Any that a `Decoder` would have to ignore is refused."""
+    if "kv_cache_dtype" in asked:
+        raise UnsupportedError("Decoder.generate does not take kv_cache_dtype=. Pass it to Decoder itself.")
     for name in asked:
         if name not in (*_SUPPORTED, *_OTHER_LOOPS, *_OTHER_OUTPUTS) and (name, asked[name]) != ("use_cache", True):
             remedy = f"Did you mean {nearest}=?" if (nearest := _nearest(name)) else "Use model.generate for it."
@@ -141,6 +150,12 @@ def resolve(options: Mapping[str, Any], prompt_length: int, max_length: int, pad
         raise ValueError("num_return_sequences above 1 needs sampling, or all would be alike. Pass do_sample=True.")
     eos_token_ids = frozenset(token_ids(options, "eos_token_id"))
     return Settings(count, min(get("min_new_tokens", 0, int, 0), count), eos_token_ids, sampling)
+
+
+def is_fp8(kv_cache_dtype: object) -> bool:
+    if kv_cache_dtype not in (None, "auto", "fp8", "fp8_e4m3"):
+        raise ValueError(f'kv_cache_dtype must be "auto" or "fp8", not {kv_cache_dtype!r:.60}')
+    return kv_cache_dtype not in (None, "auto")
 
 
 def token_ids(options: Mapping[str, Any], name: str) -> tuple[int, ...]:

@@ -23,6 +23,8 @@ class Piece(NamedTuple):
     finish_reason: str | None = None
     completion_tokens: int = 0
     cached_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(eq=False)
@@ -33,6 +35,7 @@ class Answer(Row):
     text: TextStream
     counts_prompt: bool  # the usage counts a prompt once, with the first of its choices
     completion_tokens: int = 0
+    _taken: int = 0  # of `tokens`, by the model's thread
 
     @property
     def running(self) -> bool:
@@ -42,8 +45,15 @@ class Answer(Row):
         """Replace the request, which was cancelled, by one that goes on from its tokens so far."""
         old = self.request
         new = replace(old, max_new_tokens=old.max_new_tokens - len(old.new_tokens))
-        new.cached_tokens = old.cached_tokens
+        new.cached_tokens, new.drafted, new.accepted = old.cached_tokens, old.drafted, old.accepted
         self.request = new
+
+    def take_new(self) -> StepOutput:
+        """The tokens that a step has added, and after them a failure if there was one."""
+        reason, start = self.request.finish_reason, self._taken or self.request.prompt_length
+        tokens, self._taken = self.tokens[start:], len(self.tokens)
+        tokens += [0] * (reason in ("not_finite", "out_of_memory"))
+        return [(self, token, reason if count == len(tokens) else None) for count, token in enumerate(tokens, 1)]
 
     def add(self, token: int, finish_reason: FinishReason | None) -> Piece | None:
         if self.text.stopped:  # the engine had gone on by the time that the stop string was seen
@@ -58,11 +68,12 @@ class Answer(Row):
         if reason := "stop" if self.text.stopped else finish_reason:
             self.done = True
             cached_tokens = (self.request.cached_tokens or 0) * self.counts_prompt
-            return Piece(self.index, text + self.text.rest(), reason, self.completion_tokens, cached_tokens)
+            counts = self.completion_tokens, cached_tokens, self.request.drafted, self.request.accepted
+            return Piece(self.index, text + self.text.rest(), reason, *counts)
         return Piece(self.index, text) if text else None
 
 
-StepOutput: TypeAlias = list[tuple[Answer, int, FinishReason | None]]  # each answer's new token
+StepOutput: TypeAlias = list[tuple[Answer, int, FinishReason | None]]  # the new tokens of each answer
 
 
 def deliver(steps: deque[StepOutput]) -> None:

@@ -8,15 +8,19 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from aoquant.engine import causal, settings
 from aoquant.engine.batch_invariance import why_not_batched
 from aoquant.engine.chat import chat_text, end_tokens
+from aoquant.engine.drafters.session import speculating
 from aoquant.engine.engine import Engine
 from aoquant.engine.pages import PAGE_SIZE, pages_for
 from aoquant.engine.request import Request, Sampling
+from aoquant.engine.speculation import options as speculation
+from aoquant.engine.speculation.speculator import Outcome
 from aoquant.models.running import context_limit
 from aoquant.serve import bodies
 from aoquant.serve.answer import Answer, StepOutput, deliver
@@ -30,7 +34,7 @@ _LONG_TOKEN = 16  # characters; few texts average more
 
 
 class Generation(Worker[Answer]):
-    """The worker for a causal language model."""
+    """The worker for a causal language model. `drafting` has the options of speculation, as `generate` takes them."""
 
     def __init__(
         self,
@@ -41,11 +45,14 @@ class Generation(Worker[Answer]):
         max_batch_size: int,
         max_requests: int,
         compile: bool,
+        fp8_kv: bool = False,
+        drafting: Mapping[str, Any] | None = None,
     ) -> None:
         causal.check_model(model)
         max_length = min(max_length, context_limit(model.config) or max_length)
         self._model = model  # the engine does not keep it alive
-        self.engine = _engine_for(model, max_length, max_batch_size, compile)
+        self._speculation = speculation.read({**vars(model.generation_config), **(drafting or {})}, model)
+        self.engine = _engine_for(model, max_length, max_batch_size, compile, fp8_kv)
         super().__init__(max_length, self.engine.limits.max_num_seqs, max_requests)
         self._answers: dict[Request, Answer] = {}  # of the requests that are in the engine
         self._undelivered: deque[StepOutput] = deque()
@@ -64,14 +71,18 @@ class Generation(Worker[Answer]):
         settings.resolve(settings.merge(self._defaults, {}), 1, self.max_length)
         tokenizer("")  # the first call resets what the tokenizer's file says, which must not happen beside a decode
 
-    def warm_up(self) -> None:
+    def warm_up(self) -> Outcome | None:
         """Do now what the first requests would wait for, and raise if the model cannot run."""
         with self.engine.running():
             self._probe()  # first, since a runner that cannot run gives way to the next only in a step
-            self.engine.warm_up()
+            with speculating(self.engine, self._speculation) as outcome:
+                self.engine.warm_up()
+        if outcome and outcome.reason:
+            self._speculation = None
+        return outcome
 
     def run(self) -> None:
-        with self.engine.running():
+        with self.engine.running(), speculating(self.engine, self._speculation):
             if self.engine.runner.paged:
                 self.engine.warm_up()  # reserved pages last only as long as `running`
             super().run()
@@ -157,15 +168,20 @@ class Generation(Worker[Answer]):
             if answer.request not in answers and answer.live:
                 answers[answer.request] = answer
                 engine.add(answer.request)
-        if not (changed := engine.step()):
+        self._hand_over(engine.step())
+
+    def _hand_over(self, changed: list[Request]) -> None:
+        if not changed:
             return
-        self._undelivered.append([(answers[each], each.tokens[-1], each.finish_reason) for each in changed])
+        answers = [self._answers[request] for request in changed]
+        self._undelivered.append([each for answer in answers for each in answer.take_new()])
         for request in changed:
             if request.finish_reason:
-                answers.pop(request).done = True
-        batch[0].job.call_soon(deliver, self._undelivered)
+                self._answers.pop(request).done = True
+        answers[0].job.call_soon(deliver, self._undelivered)
 
     def _drop_batch(self) -> None:
+        self._hand_over([request for request in self.engine.take_changed() if request in self._answers])
         for request, answer in self._answers.items():
             self.engine.cancel(request)
             answer.set_back()
@@ -180,13 +196,13 @@ class Generation(Worker[Answer]):
             self.engine.step()
 
 
-def _engine_for(model: Any, max_length: int, max_batch_size: int, compile: bool) -> Engine:
+def _engine_for(model: Any, max_length: int, max_batch_size: int, compile: bool, fp8_kv: bool) -> Engine:
     on_gpu = model.device.type == "cuda"
 
     def build(size: int) -> Engine:
         cached_tokens = (size if on_gpu else _CPU_CACHED_SEQUENCES) * pages_for(max_length) * PAGE_SIZE
         limits: dict[str, Any] = {"max_padded_tokens": MAX_PADDED_TOKENS, "cached_tokens": cached_tokens}
-        return Engine(model, max_length, compile, max_num_seqs=size, **limits)
+        return Engine(model, max_length, compile, max_num_seqs=size, fp8_kv=fp8_kv, **limits)
 
     engine = build(max_batch_size)
     with engine.running():  # a paged runner may yet fail its trial

@@ -22,12 +22,8 @@ class Completions:
 
     def __init__(self, job: Job, model: str, chat: bool, choices: int, prompt_tokens: int) -> None:
         self._job, self._chat, self._choices = job, chat, choices
-        self._unfinished, self._prompt_tokens, self._completion_tokens, self._cached_tokens = (
-            choices,
-            prompt_tokens,
-            0,
-            0,
-        )
+        self._unfinished, self._prompt_tokens = choices, prompt_tokens
+        self._completion_tokens = self._cached_tokens = self._drafted = self._accepted = 0
         self._head = {"id": f"{'chat' * chat}cmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> dict[str, Any]:
@@ -83,17 +79,22 @@ class Completions:
         self._unfinished -= piece.finish_reason is not None
         self._completion_tokens += piece.completion_tokens
         self._cached_tokens += piece.cached_tokens
+        self._drafted += piece.drafted
+        self._accepted += piece.accepted
 
     def _choice(self, piece: Piece, key: str, **role: str) -> dict[str, Any]:
         text = {key: role | {"content": piece.text}} if self._chat else {"text": piece.text}
         return {"index": piece.choice, **text, "logprobs": None, "finish_reason": piece.finish_reason}
 
     def _usage(self) -> dict[str, Any]:
+        rejected = self._drafted - self._accepted
+        drafts = {"accepted_prediction_tokens": self._accepted, "rejected_prediction_tokens": rejected}
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            **({"completion_tokens_details": drafts} if self._drafted else {}),
         }
 
 

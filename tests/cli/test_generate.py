@@ -170,3 +170,12 @@ def test_cheap_mistakes_are_refused_before_loading(refusal, llama, arguments, me
 def test_smollm2_answers_sensibly(answer, string):
     question = ["--prompt", "What is the capital of France?", "--torchao-config", string]
     assert "Paris" in answer(*question, model="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def test_drafts_leave_the_answer_as_it_is_and_stderr_gives_the_tokens_a_step(answer, command, llama):
+    flags = ["--model", llama, "--device", "cpu", "--max-new-tokens", 12, "--prompt", "Hi"]
+    for drafter in ["--prompt-lookup-num-tokens", 3], ["--assistant-model", llama, "--num-assistant-tokens", 2]:
+        status, out, err = command("generate", *flags, *drafter)
+        assert (status, out) == (0, answer("--prompt", "Hi")) and re.search(r"\d\.\d\d tokens a step", err)
+    assert "mtp: off, since the engine knows no MTP layer of llama" in command("generate", *flags, "--use-mtp").err
+    assert "needs a drafter" in command("generate", *flags, "--num-assistant-tokens", 2).err

@@ -30,14 +30,11 @@ class AheadRunner(TorchRunner):
     runs_ahead = True
 
     def forward(self, batch, previous):
-        late = [chunk for chunk in batch.chunks if chunk.source is not None]
-        for chunk in late:
-            chunk.request.tokens.append(int(previous[chunk.source]))
-        chunks = [replace(chunk, source=None) for chunk in batch.chunks]
-        logits = super().forward(replace(batch, chunks=chunks), None)
-        for chunk in late:
-            chunk.request.tokens.pop()
-        return logits
+        chunks = [
+            chunk if chunk.source is None else replace(chunk, source=None, drafts=[int(previous[chunk.source])])
+            for chunk in batch.chunks
+        ]
+        return super().forward(replace(batch, chunks=chunks), None)
 
 
 @cache

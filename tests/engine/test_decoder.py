@@ -77,7 +77,7 @@ def test_the_generation_config_gives_the_defaults(model):
     [
         ([5], {"num_beams": 4}, "num_beams=4"),
         ([5], {"stop_strings": ["a"]}, "tokenizer"),
-        ([5], {"assistant_model": 1}, "assistant_model=. Use model.generate"),
+        ([5], {"assistant_tokenizer": 1}, "assistant_tokenizer="),
         ([5], {"output_hidden_states": True}, "output_hidden_states=True"),
         ([5], {"generation_config": transformers.GenerationConfig(num_beams=2)}, "which generation_config sets"),
         ([5], {"generation_config": {"top_k": 2}}, "must be a transformers.GenerationConfig"),

@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import pickle
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -34,7 +35,7 @@ def runners(monkeypatch):
         path = "fused"
 
         def __init__(self, spec, *limits):
-            super().__init__(spec)
+            super().__init__(spec, *limits[2:] * limits[2])
             made.append(weakref.ref(self))
 
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)
@@ -120,7 +121,7 @@ def test_torchs_seed_repeats_a_run(model):
         (lambda model: {"cache_implementation": "static"}, "cache_implementation='static'"),
         (lambda model: {"use_cache": False}, "use_cache=False"),
         (lambda model: {"num_beams": 2}, "beams"),
-        (lambda model: {"prompt_lookup_num_tokens": 2}, "assistant"),
+        (lambda model: {"prompt_lookup_num_tokens": 2, "past_key_values": transformers.DynamicCache()}, "past_key"),
         (lambda model: {"output_hidden_states": True}, "output_hidden_states"),
         (lambda model: {"generation_config": transformers.GenerationConfig(output_attentions=True)}, "attentions"),
         (lambda model: {"inputs_embeds": model.model.embed_tokens(tokens(1))}, "inputs_embeds"),
@@ -405,3 +406,31 @@ def test_a_pipeline_takes_the_fused_step_and_gives_all_memory_back(no_collector)
     model.cuda().generate(tokens().cuda(), max_new_tokens=2)
     del model
     assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.filterwarnings("error:.*without drafts")
+@pytest.mark.parametrize("where", ["call", "config", "model's config", "position"])
+def test_a_drafter_runs_on_the_engine_also_for_a_batch(model, slow, where):
+    inputs, lookup = padded(), {"prompt_lookup_num_tokens": 3}
+    options = {"max_new_tokens": 12, "num_assistant_tokens_schedule": "constant", "pad_token_id": 0}
+    expected = slow.generate(**inputs, **options)
+    if where == "config":
+        config = transformers.GenerationConfig(**options, **lookup)
+        found = model.generate(**inputs, generation_config=config)
+        assert config.prompt_lookup_num_tokens == 3
+    elif where == "position":
+        found = model.generate(inputs.pop("input_ids"), *[None] * 5, slow, **inputs, **options)
+    else:
+        vars(model.generation_config).update(lookup if where != "call" else {})
+        found = model.generate(**inputs, **options, **(lookup if where == "call" else {}))
+    assert torch.equal(found, expected) and path(model) == "fused"
+    assert re.search(r"tokens a step, \d+ of [1-9]\d* drafts", report(model).generate_reason)
+
+
+def test_drafts_that_the_engine_cannot_verify_are_reported(model, slow):
+    options = {"max_new_tokens": 4, "no_repeat_ngram_size": 2}
+    with pytest.warns(UserWarning, match="without drafts, since .* need the host"):
+        found = model.generate(tokens(), prompt_lookup_num_tokens=3, **options)
+    assert torch.equal(found, slow.generate(tokens(), **options)) and "lookup: off" in report(model).generate_reason
+    slow.generate(tokens(1), max_new_tokens=4, prompt_lookup_num_tokens=3)
+    assert (path(slow), report(slow).generate_reason) == ("transformers", "fast_generate=False was given")

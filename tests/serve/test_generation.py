@@ -233,3 +233,18 @@ def test_a_model_whose_rows_would_affect_each_other_takes_one_at_a_time():
         starting = generating(model)
     with starting as server:
         assert server.complete(prompt=["a" * 90, "Hi"], max_tokens=8).choices[1].text == greedy(model, "<s>Hi", 8)
+
+
+@pytest.mark.parametrize("drafter", ["prompt_lookup_num_tokens", "assistant_model"])
+def test_drafts_leave_the_text_as_it_is_and_the_usage_counts_them(model, server, drafter):
+    drafting = {drafter: model if drafter == "assistant_model" else 4, "num_assistant_tokens_schedule": "constant"}
+    options = {"prompt": ["abcabc" * 5, "Hi"], "max_tokens": 60, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    expected = server.complete(**options)
+    stop = next(letter for letter in expected.choices[0].text[9:] if letter.isalnum())
+    with generating(model, drafting=drafting) as drafted:
+        found = drafted.complete(**options)
+        assert drafted.complete(**options, stop=stop).choices == server.complete(**options, stop=stop).choices
+    assert found.choices == expected.choices and found.usage.completion_tokens == 120
+    details = found.usage.completion_tokens_details
+    assert expected.usage.completion_tokens_details is None
+    assert details.rejected_prediction_tokens or details.accepted_prediction_tokens > 100

@@ -1,0 +1,153 @@
+"""Turning speculation on for a running engine: the drafter, its share of the memory, and what a round costs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+from aoquant.engine import causal, families, paths
+from aoquant.engine.batch import MAX_VERIFIED, Runner
+from aoquant.engine.drafters import mtp, mtp_layer
+from aoquant.engine.drafters.assistant import AssistantDrafter
+from aoquant.engine.drafters.lookup import LookupDrafter
+from aoquant.engine.engine import Engine, NoRunnerError
+from aoquant.engine.paths import PagedRunner
+from aoquant.engine.settings import UnsupportedError
+from aoquant.engine.spec import ModelSpec, Moe
+from aoquant.engine.speculation.options import Speculation
+from aoquant.engine.speculation.policy import Costs
+from aoquant.engine.speculation.speculator import Drafter, Outcome, Speculator
+from aoquant.engine.timing import bytes_per_step
+from aoquant.utils.wording import one_line
+
+NEEDS_HOST = "the call's arguments need the host at each token"
+# In plain steps. A GPU's rows are nearly free, since a step waits for its weights, and a CPU's are not.
+_GPU, _CPU = Costs(row=0.025, wait=0.1), Costs(row=0.2)
+_EXPERTS_ROW = 0.1  # more, since each token brings experts of its own
+_STATE_ROW = 0.02  # more, since each token's recurrent state is written
+_LAYER_FLOOR = 0.4  # a layer takes at least this share of a large layer's time, however small it is
+
+
+@dataclass
+class _Kept:
+    """What is dear to make, and lasts as long as the model's runner."""
+
+    assistants: WeakKeyDictionary[Any, Engine] = field(default_factory=WeakKeyDictionary)
+    draft_costs: WeakKeyDictionary[Runner, float] = field(default_factory=WeakKeyDictionary)
+    mtp: mtp.MtpRunner | None = None
+    mtp_has_prefixes: bool = False  # it has seen every step whose pages the prefix cache holds
+
+
+_KEPT: WeakKeyDictionary[Runner, _Kept] = WeakKeyDictionary()
+
+
+@contextmanager
+def speculating(engine: Engine, wanted: Speculation | None, obstacle: str | None = None) -> Iterator[Outcome | None]:
+    """Let a running engine verify drafts. If it cannot, or there is an `obstacle`, this warns and gives the reason.
+
+    An engine that keeps prefixes must be given every call this way, also those with nothing `wanted`.
+    """
+    kept = _KEPT.setdefault(engine.runner, _Kept())
+    had_prefixes, kept.mtp_has_prefixes = kept.mtp_has_prefixes, False
+    if wanted is None:
+        yield None
+        return
+    outcome = Outcome(wanted.drafter)
+    with ExitStack() as stack:
+        try:
+            if not (reason := obstacle or _why_not(engine, wanted)):
+                drafter, costs = _start(engine, wanted, kept, stack)
+        except Exception as error:
+            known = isinstance(error, UnsupportedError)
+            reason = str(error) if known else f"the drafter could not start ({one_line(error)})"
+        if reason:
+            outcome.stop(reason)
+            yield outcome
+            return
+        if wanted.drafter == "mtp" and not had_prefixes and (allocator := engine.scheduler.allocator):
+            allocator.forget_prefixes()
+        speculator = engine.speculator = Speculator(drafter, wanted, costs, engine.scheduler, outcome)
+        try:
+            yield outcome
+            speculator.trim()
+            kept.mtp_has_prefixes = wanted.drafter == "mtp" and not outcome.reason
+        finally:
+            engine.speculator = None
+
+
+def _why_not(engine: Engine, wanted: Speculation) -> str | None:
+    if not engine.runner.paged:
+        return f"only the fused and paged paths verify drafts, and the path is {engine.runner.path} ({engine.reason})"
+    if wanted.drafter != "lookup" and cast(PagedRunner, engine.runner).spec.is_split:
+        return "a model that is split over ranks takes only prompt lookup"
+    if wanted.assistant is not None and wanted.assistant.device != engine.model.device:
+        return f"the assistant is on {wanted.assistant.device}, and the model on {engine.model.device}"
+    return None
+
+
+def _start(engine: Engine, wanted: Speculation, kept: _Kept, stack: ExitStack) -> tuple[Drafter, Costs]:
+    runner, pool = cast(PagedRunner, engine.runner), engine.scheduler.pool
+    assert pool is not None
+    if hasattr(runner, "prepare_drafts"):
+        runner.prepare_drafts()
+    costs = _step_costs(runner.spec, runner.runs_ahead)
+    if wanted.drafter == "lookup":
+        return LookupDrafter(wanted.max_ngram), costs
+    if wanted.drafter == "mtp":
+        kept.mtp = kept.mtp or _mtp_runner(engine, kept)
+        own = kept.mtp.runner
+    else:
+        helper = _assistant_engine(engine, wanted.assistant, kept, stack)
+        own = cast(PagedRunner, helper.runner)
+    engine.fit_pool(runner.spec.page_bytes / (runner.spec.page_bytes + own.spec.page_bytes))
+    costs = costs._replace(wait=2 * costs.wait, draft=kept.draft_costs[own])  # the drafts are read too
+    if wanted.drafter == "mtp":
+        assert kept.mtp is not None
+        return mtp.MtpDrafter(runner, pool, kept.mtp, costs), costs
+    helper.fit_pool(own.spec.page_bytes / (runner.spec.page_bytes + own.spec.page_bytes))
+    return AssistantDrafter(helper, costs), costs
+
+
+def _step_costs(spec: ModelSpec, runs_ahead: bool) -> Costs:
+    costs, has_experts = _GPU if runs_ahead else _CPU, any(isinstance(layer.mlp, Moe) for layer in spec.layers)
+    return costs._replace(row=costs.row + _EXPERTS_ROW * has_experts + _STATE_ROW * spec.is_recurrent)
+
+
+def _draft_cost(model: Any, drafter: Any) -> float:
+    own, other = (len(families.read(each).layers) for each in (model, drafter))
+    return max(bytes_per_step(drafter, 1) / bytes_per_step(model, 1), _LAYER_FLOOR * other / own)
+
+
+def _assistant_engine(engine: Engine, assistant: Any, kept: _Kept, stack: ExitStack) -> Engine:
+    if (helper := kept.assistants.get(assistant)) is None:
+        causal.check_model(assistant)
+        limits: dict[str, Any] = {"max_num_seqs": MAX_VERIFIED, "cached_tokens": engine.cached_tokens}
+        limits["fused_only"] = engine.runner.path == "fused"
+        kept.assistants.clear()
+        helper = kept.assistants[assistant] = Engine(assistant, engine.limits.max_length, False, **limits)
+    try:
+        stack.enter_context(helper.running())
+        is_paged = helper.runner.paged
+    except NoRunnerError:
+        is_paged = False
+    if not is_paged:
+        raise UnsupportedError(f"the assistant cannot take the {engine.runner.path} path ({helper.reason})")
+    if helper.runner not in kept.draft_costs:
+        kept.draft_costs[helper.runner] = _draft_cost(engine.model, assistant)
+    return helper
+
+
+def _mtp_runner(engine: Engine, kept: _Kept) -> mtp.MtpRunner:
+    layer = mtp_layer.load(engine.model)
+    if reason := (paths.why_not_fused if engine.runner.path == "fused" else families.why_not)(layer.lm):
+        raise UnsupportedError(f"the MTP layer cannot run ({reason})")
+    spec = families.read(layer.lm)
+    layer.input.hidden = spec.like.new_zeros(mtp.MAX_TOKENS, len(spec.like))
+    limits = paths.Limits(engine.limits.max_length, mtp.MAX_SEQS, mtp.MAX_TOKENS)
+    runner = paths.paged_runner(engine.runner.path, spec._replace(embed=cast(Any, layer.input)), limits)
+    runner.prepare(layer.lm)
+    kept.draft_costs[runner] = _draft_cost(engine.model, layer.lm)
+    return mtp.MtpRunner(runner, layer.input.hidden)

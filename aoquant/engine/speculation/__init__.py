@@ -1,0 +1,1 @@
+"""Speculative decoding: a drafter guesses a request's next tokens, and one step of the model verifies them all."""
