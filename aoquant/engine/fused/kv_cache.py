@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aoquant.engine.batch import Needs
 from aoquant.engine.fused import attention, latent, recurrent
 from aoquant.engine.spec import Attention, GatedDelta, LatentAttention, ModelSpec
 
@@ -136,6 +137,19 @@ class KvCache:
     def _stores(self, num_pages: int, num_window_pages: int, num_slots: int) -> list[tuple[Store, int]]:
         stores = [(kind.pages, num_window_pages if kind.windowed else num_pages) for kind in self.kinds]
         return stores if self.slots is None else [*stores, (self.slots, num_slots)]
+
+
+def needs_of(spec: ModelSpec, fp8: bool) -> Needs:
+    """The spec's, with the costs that they have in this cache."""
+    needs, page, window_page, slot = spec.needs, 0, 0, 0
+    for mixer in (layer.mixer for layer in spec.layers):
+        if isinstance(mixer, GatedDelta):
+            slot += recurrent.state_bytes(mixer)
+        elif mixer.window and needs.window:
+            window_page += MIXERS[type(mixer)].page_bytes(mixer, fp8)
+        else:
+            page += MIXERS[type(mixer)].page_bytes(mixer, fp8)
+    return needs._replace(slot_cost=slot / page, window_cost=window_page / page)
 
 
 def _kind_of(mixer: Attention | LatentAttention | GatedDelta) -> Hashable:

@@ -15,7 +15,7 @@ from torch import Tensor
 from aoquant.engine import graphs, trial
 from aoquant.engine.batch import MAX_VERIFIED, Batch
 from aoquant.engine.fused.inputs import InputBuffer, Inputs, Shape
-from aoquant.engine.fused.kv_cache import KvCache
+from aoquant.engine.fused.kv_cache import KvCache, needs_of
 from aoquant.engine.fused.model import FusedModel
 from aoquant.engine.fused.screened_head import ScreenedHead
 from aoquant.engine.spec import ModelSpec
@@ -44,7 +44,7 @@ class FusedRunner:
         self._outputs: dict[Shape, Tensor] = {}  # of the graphs
         self._address = 0  # of the input buffer that the graphs read
         self._hidden: Tensor | None = None
-        self._head, self.needs = ScreenedHead(spec), spec.needs
+        self._head, self.needs = ScreenedHead(spec), needs_of(spec, fp8_kv)
 
     def prepare(self, model: Any) -> None:
         self._build()
