@@ -69,21 +69,20 @@ class Mixer:
             raise ValueError(f"The fused step cannot run this layer: {reason}.")
         assert spec.kv_norm.weight is not None
         self._kernels, self._q_norm = kernels, spec.q_norm
-        self._down = Projection([spec.q_down or spec.q_up, spec.kv_down])
-        self._q_up = Projection([spec.q_up]) if spec.q_down else None
+        heads = _heads(spec)
+        self._down = Projection([spec.q_down or spec.q_up, spec.kv_down], heads.hidden_size)
+        self._q_up = Projection([spec.q_up], heads.hidden_size) if spec.q_down else None
         weight, norm = spec.kv_up.weight, spec.kv_norm.weight
         kv_up = weight.dequantize() if isinstance(weight, QuantTensor) else weight.detach()
-        self._layer = LatentLayer.of(_heads(spec), norm, kv_up.to(norm.dtype), offset // 2)
+        self._layer = LatentLayer.of(heads, norm, kv_up.to(norm.dtype), offset // 2)
 
     def __call__(
         self, residual: Residual, norm: Norm, rows: Tensor, tiles: Tensor | None, *, drafts: bool = False
     ) -> tuple[Residual, Tensor]:
         """Drafts need nothing more, since all of a step's rows are cached before any is read."""
         residual, (q, kv) = self._down.after_norm(residual, norm)
-        if self._q_up and self._q_norm:
-            _, (q,) = self._q_up.after_norm(Residual(q.contiguous()), self._q_norm)
-        elif self._q_up:
-            (q,) = self._q_up(q.contiguous())
+        if self._q_up:
+            _, (q,) = self._q_up.after_norm(Residual(q), self._q_norm)
         return residual, self._kernels(self._layer, q, kv, rows, tiles)
 
 

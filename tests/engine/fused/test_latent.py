@@ -192,7 +192,10 @@ def test_other_sizes(marlin_device, sizes):
     "scheme", ["int4wo-32", *(pytest.param(s, marks=pytest.mark.slow) for s in ("int8dq", "fp8wo"))]
 )
 def test_quantized_weights(marlin_device, scheme):
-    Sequences(TINY, marlin_device, [9], scheme).check_step([(0, 0, 9)], False)
+    own = Sequences(TINY, marlin_device, [12], scheme)
+    own.check_step([(0, 0, 9)], False)
+    own.check_step([(0, 9, 11)], True)
+    own.check_step([(0, 11, 12)], True)
 
 
 @pytest.mark.gpu
