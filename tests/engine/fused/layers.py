@@ -108,7 +108,7 @@ class Maker:
         return self.layer(Moe(self.router(bias=self.randn(self.count)), self.experts(CLAMPED), CLAMPED), bias=True)
 
     def gemma_moe(self):
-        router = self.router(norm=self.norm(), expert_scales=self.randn(self.count))
+        router = self.router(norm=self.norm(), expert_scales=self.randn(self.count).abs() + 0.5)
         norms = self.norm(), self.norm(), self.norm()
         moe = Moe(router, self.experts(GELU), GELU, self.mlp(3 * self.inner, GELU), norms=norms)
         norms = {"post_mixer_norm": self.norm(), "post_mlp_norm": self.norm()}

@@ -34,7 +34,7 @@ def check(maker, family, all_rows):
         projected = torch.cat([through(each, normed(wanted, norm)) for each in following], 1)
         allowed = 0.1 if maker.kind and maker.kind.scheme.activation else 3 * eps  # a dozen roundings of eps / 4 each
         for found, expected in (residual.base, wanted), (torch.cat(outputs, 1), projected):
-            assert ((found - expected).norm(dim=1) <= allowed * expected.norm(dim=1)).all(), rows
+            assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max().item() <= allowed, rows
 
 
 def small(kind, device, dtype=torch.float16):

@@ -79,7 +79,9 @@ template <int M> struct Epilogue {
         const int row = j * 8 + lane % 4 * 2 + odd;
         const int slot = Config::MOE ? __shfl_sync(~0u, slots[turn / 4], row % 32) : work.first_row + row;
         const float factor = Config::QUANTIZED || Config::WEIGHTED ? __shfl_sync(~0u, held, row % 32) : 1;
-        store(args, sums, j, odd, slot, factor, WEIGHS_BIAS ? __shfl_sync(~0u, bias_factors[turn / 4], row % 32) : 1);
+        float bias_factor = WEIGHS_BIAS ? factor : 1;
+        if (WEIGHS_BIAS && Config::QUANTIZED) bias_factor = __shfl_sync(~0u, bias_factors[turn / 4], row % 32);
+        store(args, sums, j, odd, slot, factor, bias_factor);
       }
     }
   }
@@ -92,8 +94,8 @@ template <int M> struct Epilogue {
       const float2 sum = {(odd ? sums[t].y : sums[t].x) * factor, (odd ? sums[t].w : sums[t].z) * factor};
       // Left to itself, the compiler fuses this sum for some rows only, and an expert's rows come in any order.
       const float2 added = {bias[t].x * bias_factor, bias[t].y * bias_factor};
-      values[t] = Config::GATED && !BIASED ? float2{sum.x * scale[t].x, sum.y * scale[t].y}
-                                           : float2{fmaf(sum.x, scale[t].x, added.x), fmaf(sum.y, scale[t].y, added.y)};
+      if (Config::GATED && !BIASED) values[t] = {sum.x * scale[t].x, sum.y * scale[t].y};
+      else values[t] = {fmaf(sum.x, scale[t].x, added.x), fmaf(sum.y, scale[t].y, added.y)};
     }
     const float2 one = values[0], other = values[WARP_TILES - 1];
     if (Config::INTERLEAVED) values[0] = {activate(one.x, one.y), activate(other.x, other.y)};

@@ -10,7 +10,7 @@
 // x is staged once in shared memory. Accumulators are float32, scaled group by group, and added in a fixed order.
 //
 // Config: MAX_M: room for 1 or 8 rows.  ACT_ORDER: the weight's columns are permuted.  INTEGER_X: see gemv_input.cuh.
-// MOE: a batch of GEMVs, one for each slot, whose id picks the expert.  GATED: y is activate(gate, up), of two segments.
+// MOE: a batch of GEMVs, one for each slot, whose id picks the expert.  GATED: a gate's segment and an up projection's.
 // SUM_TOP_K: if not 0, a GEMV takes a token, and an output tile is the weighted sum of that many experts' segments.
 // SHARED_SLOTS: a shared expert, in args.more_matrices, is sliced into this many experts that follow the others.
 // WEIGHTED, RESIDUAL: the epilogue applies args.topk_weights, and args.residual.  BIASED: each segment has a bias.
@@ -154,7 +154,8 @@ struct Epilogue {
     const int block_n = work.tiles * 16, row = MAX_M == 1 ? 0 : output / block_n, column = output - row * block_n;
     if (output >= work.rows * block_n || work.first_tile * 16 + column >= args.n) return own;
     UNROLL for (int part = 0; part < PARTS; part++) {
-      const int segment = segment_of(column, part), in_tile = row_of(column, part), tile = work.first_tile + column / 16;
+      const int tile = work.first_tile + column / 16;
+      const int segment = segment_of(column, part), in_tile = row_of(column, part);
       const int stored_row = (Config::GATED ? gated_tile(args, tile, segment) : tile) * 16 + in_tile;
       const float weight = WEIGHTED ? topk_weight(args, (work.batch + row) * INPUTS + part) : 1;
       own.scale[part] = weight * (!ROW_SCALES ? 1 : weights.segment(column / 16, segment).row_scales[in_tile]);
@@ -215,13 +216,13 @@ aoquant_gemv(const __grid_constant__ Args args) {
     pipeline.seek(weights);
     UNROLL for (int stage = 0; stage < NUM_STAGES; stage++) pipeline.load(weights, stage, stage < work.count, lane);
   };
-  if (Config::ROUTES) {
+  if constexpr (Config::ROUTES) {
     if (warp == Config::NUM_WARPS - 2) prefetch_later_weights(args, lane);
     stage_routed_x(args, x, *(Scratch*)scratch, (float*)smem, work.batch, [&](int id) {
       weights.own_id = id;
       fill_pipeline();
     });
-  } else if (!PREFETCHES) {
+  } else if constexpr (!PREFETCHES) {
     wait_for_x();
     weights.load_ids();
     stage_x(args, x, 1, expert);  // loaded after the weights, x would queue behind them
@@ -230,8 +231,8 @@ aoquant_gemv(const __grid_constant__ Args args) {
     weights.load_ids();
     fill_pipeline();
     if (warp == Config::NUM_WARPS - 1) prefetch_later_weights(args, lane);
-    if (HAS_PENDING) stage_summed_x(args, x, *(NormSquares*)scratch);
-    else if (Config::NORM != NO_NORM) stage_normed_x(args, x, work.rows, (float*)scratch);
+    if constexpr (HAS_PENDING) stage_summed_x(args, x, *(NormSquares*)scratch);
+    else if constexpr (Config::NORM != NO_NORM) stage_normed_x(args, x, work.rows, (float*)scratch);
     else stage_x(args, x, work.rows * INPUTS, expert);
   }
   const int outputs = work.rows * (work.tiles * 16);

@@ -32,11 +32,12 @@ INLINE u64 published(const u64* entry) {
 INLINE int logit_of(int i, int lane) { return min(i < LANE_EXPERTS ? i * 32 + lane : NUM_LOGITS, NUM_LOGITS - 1); }
 
 INLINE bool poll_products(Products& products, const u64* board, u32 count, int lane) {
+  constexpr int POLLED = LANE_EXPERTS + Config::SHARED_GATE;
   _Pragma("unroll 1") for (int poll = 0; poll < MAX_POLLS; poll++) {
     u64 entries[LANE_EXPERTS + 1] = {};
-    UNROLL for (int i = 0; i < LANE_EXPERTS + Config::SHARED_GATE; i++) entries[i] = published(board + logit_of(i, lane));
+    UNROLL for (int i = 0; i < POLLED; i++) entries[i] = published(board + logit_of(i, lane));
     u32 missing = 0;
-    UNROLL for (int i = 0; i < LANE_EXPERTS + Config::SHARED_GATE; i++) missing |= (u32)(entries[i] >> 32) ^ count;
+    UNROLL for (int i = 0; i < POLLED; i++) missing |= (u32)(entries[i] >> 32) ^ count;
     UNROLL for (int i = 0; i <= LANE_EXPERTS; i++) products[i] = __uint_as_float((u32)entries[i]);
     if (!__reduce_max_sync(~0u, missing)) return true;
   }

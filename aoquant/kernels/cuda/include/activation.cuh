@@ -10,7 +10,8 @@ INLINE float activate(float gate, float up) {
     up = up > 7 ? 7 : up < -7 ? -7 : up;
     return times_sigmoid(gate, 1.702f * gate) * (up + 1);
   }
-  // (1 + tanh(z)) / 2 is sigmoid(2z).
-  if (Config::ACTIVATION == GELU_TANH) return times_sigmoid(gate, gate * fmaf(gate * gate, 0.07135482f, 1.5957691f)) * up;
+  if (Config::ACTIVATION == GELU_TANH) {  // (1 + tanh(z)) / 2 is sigmoid(2z)
+    return times_sigmoid(gate, gate * fmaf(gate * gate, 0.07135482f, 1.5957691f)) * up;
+  }
   return silu(gate) * up;
 }

@@ -27,7 +27,9 @@ template <bool HOLDS_NUMBER, int COUNT> INLINE int take(u32 (&keys)[COUNT], u32 
   u32 found = 0;
   UNROLL for (int i = COUNT - 1; i >= 0; i--) found = keys[i] == best ? 0xffff - (i * 32 + lane) : found;
   const int number = 0xffff - (HOLDS_NUMBER ? best & 0xffff : __reduce_max_sync(~0u, found));
-  UNROLL for (int i = 0; i < COUNT; i++) keys[i] = (HOLDS_NUMBER ? keys[i] == best : i * 32 + lane == number) ? 0 : keys[i];
+  UNROLL for (int i = 0; i < COUNT; i++) {
+    if (HOLDS_NUMBER ? keys[i] == best : i * 32 + lane == number) keys[i] = 0;
+  }
   return number;
 }
 
@@ -43,7 +45,9 @@ INLINE void keep_top_groups(u32 (&keys)[LANE_EXPERTS], int lane) {
     const float sum = score_of(best) + score_of(largest_key(members));
     if (lane == group) group_keys[0] = key_of(__float_as_uint(sum));
   }
-  UNROLL for (int i = 0; i < Config::TOP_GROUPS; i++) kept |= 1u << take<false>(group_keys, largest_key(group_keys), lane);
+  UNROLL for (int i = 0; i < Config::TOP_GROUPS; i++) {
+    kept |= 1u << take<false>(group_keys, largest_key(group_keys), lane);
+  }
   UNROLL for (int i = 0; i < LANE_EXPERTS; i++) keys[i] = kept >> min((i * 32 + lane) / SIZE, 31) & 1 ? keys[i] : 0;
 }
 
