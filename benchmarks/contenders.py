@@ -14,6 +14,7 @@ BF16 = torch.bfloat16
 HUMMING = {
     "int4": {"dtype": "uint4", "group_size": 128, "has_zero_point": True},
     "fp8": {"dtype": "float8e4m3"},
+    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
 }
 
 
@@ -66,6 +67,7 @@ DENSE = {
     "torchao-fp8wo": (8, stock(lambda ao: ao.Float8WeightOnlyConfig())),
     "torchao-fp8dq": (8, stock(lambda ao: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()))),
     "humming-int4": (4, humming("int4")),
+    "humming-nvfp4": (4, humming("nvfp4")),
     "humming-fp8": (8, humming("fp8")),
     "int4wo-128": (4, ours("int4wo-128")),
     # What AWQ and GPTQ checkpoints load as: float16 scales, and float16 activations unless bfloat16 is asked for.

@@ -108,6 +108,8 @@ def pack_compressed(weight, group):
     shape = (lambda grid: grid[0]) if group["weights"]["strategy"] == "tensor" else (lambda grid: grid[::rows])
     # The tool no longer knows act-order, so it is given the columns in stored order and they are put back afterwards.
     state = {"weight": exact(replace(weight, order=None)).float(), "weight_scale": shape(weight.scales).contiguous()}
+    if weight.row_scales is not None:
+        state |= {"weight_scale": weight.scales.float(), "weight_global_scale": 1 / weight.row_scales[0]}
     if weight.zeros is not None:
         state["weight_zero_point"] = (shape(weight.zeros).int() - 2 ** (weight.scheme.bits - 1)).to(torch.int8)
     tensors = compressor.compress(state, scheme)
@@ -205,6 +207,9 @@ class Layout:
         weight = replace(weight, scales=weight.scales[first], zeros=zeros)
         if self.scheme.element == "fp4":
             weight = replace(weight, scales=weight.scales.log2().round().exp2())
+        if self.scheme.element == "nvfp4":
+            row_scales = weight.row_scales[:1].log2().round().exp2().expand_as(weight.row_scales).contiguous()
+            weight = replace(weight, scales=weight.scales.clamp(min=2**-9), row_scales=row_scales)
         if not self.scheme.is_integer:  # tools differ on the sign of a zero
             weight.codes[weight.codes == 1 << self.scheme.bits - 1] = 0
         if self.reordered:  # a file does not tell the order within a group
@@ -231,6 +236,8 @@ def compressed(format, scheme, strategy, inputs=None, act_order=False):
     sizes = {"group_size": scheme.group_size} if strategy == "group" else {}
     if scheme.element == "fp4":
         sizes["scale_dtype"] = "torch.uint8"
+    if scheme.element == "nvfp4":
+        sizes = {"group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
     group = compressed_group(format, scheme.element, strategy, inputs, symmetric=scheme.symmetric, **sizes)
     declared = group | {"weights": group["weights"] | {"actorder": "group"}} if act_order else group
     rows = {"tensor": 1 << 30, "block": 128}.get(strategy, 1)
@@ -275,6 +282,7 @@ LAYOUTS = {
     "compressed-fp8dq-per_tensor": compressed("float-quantized", _FP8_TENSOR, "tensor", _dynamic("fp8", "tensor")),
     "compressed-fp8-block": compressed("float-quantized", Scheme("fp8", 128), "block"),
     "compressed-mxfp4": compressed("mxfp4-pack-quantized", Scheme("fp4", 32), "group"),
+    "compressed-nvfp4": compressed("nvfp4-pack-quantized", Scheme("nvfp4", 16), "tensor_group"),
     "fp8-per_tensor": fp8(_FP8_TENSOR, "tensor"),
     "fp8-static": fp8(Scheme("fp8"), "tensor", "static"),
     "fp8-per_row": fp8(_FP8_ROW, "channel"),

@@ -11,6 +11,7 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 import torch
 
@@ -70,12 +71,17 @@ def join(blocks: Sequence[Weight]) -> Weight:
     return Weight.join(blocks)
 
 
+def is_requantized(block: object, scheme: Scheme | None) -> TypeGuard[Weight]:
+    """Whether a checkpoint's block is to be rounded again: from 8 bits to 4, where its own error counts for little."""
+    return isinstance(block, Weight) and scheme is not None and block.scheme.bits > scheme.bits
+
+
 def as_asked(weight: Weight, scheme: Scheme | None, name: str) -> Weight:
     """A checkpoint's quantized weight, or an error if the caller asked for a different scheme."""
     if scheme not in (None, weight.scheme):
         raise ValueError(
             f"{name} is already {weight.scheme} in the checkpoint, and making it {scheme} would add one error to "
-            "the other. Leave out the config string, or give it with the float model."
+            "the other. Leave out the config string, or give it with a float or 8-bit model."
         )
     return weight
 

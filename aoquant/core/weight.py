@@ -87,8 +87,8 @@ class Weight:
         """The part of a matrix that multiplies some of the inputs, in their given order, with no value changed.
 
         A group that is cut becomes smaller groups with its scale. Where those would be too small for a kernel, as when
-        an act-order weight is cut by input, they are padded: the result then has more inputs than were asked for.
-        The extra ones come last, and must be given zeros, since a table of values need not hold a zero.
+        an act-order weight is cut by input, they are padded with zeros: the result then has more inputs than were
+        asked for. The extra ones come last, and must be given zeros, since iq4 has only a value near zero.
         """
         if self.codes.ndim != 2:
             raise ValueError("each expert may have its own column order, so cut them one at a time")
@@ -122,7 +122,10 @@ class Weight:
         positions = torch.arange(len(stored), device=stored.device) + (padding.cumsum(0) - padding).repeat_interleave(
             counts
         )
-        codes = self.zero_points()[:, source].repeat_interleave(size, 1)
+        neutral = self.zeros
+        if neutral is None:
+            neutral = self.scheme.element_type.encode(torch.zeros_like(self.scales, dtype=torch.float32))
+        codes = neutral[:, source].repeat_interleave(size, 1)
         codes[:, positions] = self.codes[:, stored]
         inputs = order.new_full(codes.shape[1:], -1).index_copy_(0, positions, order)
         inputs[inputs < 0] = torch.arange(len(stored), len(inputs), device=inputs.device)

@@ -22,6 +22,7 @@ from aoquant.formats.module_tensors import FormatError
 from aoquant.formats.mxfp4 import Mxfp4
 from aoquant.formats.native import Native, NativeWriter
 from aoquant.formats.quant_config import Settings, read_json
+from aoquant.formats.torchao import TorchAo
 
 __all__ = [
     "CONFIG_FILES",
@@ -52,6 +53,7 @@ _READERS: dict[str, type[Format]] = {
     "auto-round": AutoRound,
     "modelopt": modelopt.ModelOpt,
     "bitsandbytes": bitsandbytes.BitsAndBytes,
+    "torchao": TorchAo,
     Native.method: Native,
 }
 _WRITERS: dict[str, type[Writer]] = {
@@ -78,18 +80,24 @@ _QUANTIZED_ENDINGS = (
     "_scale_inv",
     "_proj_blocks",
     ".absmax",
+    "_qdata",
     ".weight_spec",
 )
 
 
 def detect(
-    folder: str | PathLike[str], quantization: str | None = None, keys: Collection[str] = (), *, warn: bool = True
+    folder: str | PathLike[str],
+    quantization: str | None = None,
+    keys: Collection[str] = (),
+    *,
+    metadata: Mapping[str, str] | None = None,
+    warn: bool = True,
 ) -> Format | None:
     """The format that a folder's `CONFIG_FILES` describe, or None for a float checkpoint.
 
     `quantization` is the user's `-q`, and is only checked. `keys` are the checkpoint's tensor names: with them,
     quantized tensors that have no config, or another format's config, are an error here, and unknown settings get
-    a warning unless `warn` is off.
+    a warning unless `warn` is off. `metadata` is that of the safetensors headers, where torchao describes its tensors.
     """
     asked = _requested_reader(quantization)
     sources = _sources(Path(folder))
@@ -111,6 +119,7 @@ def detect(
     settings = Settings(sources)
     by_file = "gptq" if "quantize_config.json" in sources else "awq" if "quant_config.json" in sources else ""
     found = _build(settings, asked, by_file)
+    found.metadata = metadata or {}
     if keys and found.expects_tensors and not found.has_tensors(keys):
         held = f"it has {example} instead" if example else "if its weights are float, remove the quantization config"
         raise settings.error(f"the method is {found.method}, but the checkpoint has no such tensors; {held}")

@@ -28,6 +28,7 @@ _KV_CACHE = "KV-cache scales are not used: the cache stays in float"
 _UNUSED = {
     **dict.fromkeys(("input_scale", "input_zero_point", "activation_scale", "act_scale"), _ACTIVATIONS),
     **dict.fromkeys(("input_global_scale", "output_scale", "output_zero_point"), _ACTIVATIONS),
+    **dict.fromkeys(("act_quant_scale", "act_quant_zero_point", "act_per_tensor_scale"), _ACTIVATIONS),
     **dict.fromkeys(("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale"), _KV_CACHE),
     **dict.fromkeys(("k_zero_point", "v_zero_point", "q_zero_point"), _KV_CACHE),
 }
@@ -54,6 +55,7 @@ class Format(ABC):
         self.expects_tensors = True  # False where the config quantizes no weight, only the KV cache
         self.notes: list[str] = []  # sentences for the report; `read` may add to them
         self.unread: list[str] = []  # the config's settings that are unknown, and so not followed
+        self.metadata: Mapping[str, str] = {}  # of the safetensors headers
         self._patterns = Patterns([], settings)
         self._overrides: list[Format] = []
         for key in ("rotation", "adapter"):
@@ -115,8 +117,6 @@ class Format(ABC):
         """
         own = {key: value for key, value in tensors.items() if key != "bias" and not self.unused(f"{module}.{key}")}
         stored = ModuleTensors(module, own)
-        if "weight_scale_2" in stored:
-            raise stored.error("weight_scale_2", "belongs to an NVFP4 weight, and that layout is not read")
         format = self.for_module(module)
         shape = tuple(format._shape(stored) if shape is None else shape)
         if len(shape) not in (2, 3) or min(shape) < 1:

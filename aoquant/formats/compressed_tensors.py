@@ -247,7 +247,7 @@ def _read_codes(stored: ModuleTensors, shape: tuple[int, ...], group: _ConfigGro
         return bits.unpack(words, scheme.bits, k)
     if scheme.element == "fp8":
         return stored.take("weight", shape, (torch.float8_e4m3fn,), layout).view(torch.uint8)
-    return _unsigned(stored, "weight", stored.take("weight", shape, (torch.int8,), layout), scheme.bits)
+    return groups.unsigned(stored, "weight", stored.take("weight", shape, (torch.int8,), layout), scheme.bits)
 
 
 def _read_zeros(
@@ -265,17 +265,12 @@ def _read_zeros(
             )
             zeros = bits.unpack(words.mT, scheme.bits, grid[-2]).mT.contiguous()
         else:
-            zeros = _unsigned(stored, suffix, stored.take(suffix, shape, (torch.int8,), layout).view(grid), scheme.bits)
+            zeros = groups.unsigned(
+                stored, suffix, stored.take(suffix, shape, (torch.int8,), layout).view(grid), scheme.bits
+            )
         if not scheme.symmetric:
             return zeros
         is_neutral = bool((zeros == scheme.element_type.midpoint).all())
     if not is_neutral:
         raise stored.error(suffix, "holds zero points, but the config says that the weights are symmetric")
     return None
-
-
-def _unsigned(stored: ModuleTensors, suffix: str, signed: Tensor, num_bits: int) -> Tensor:
-    codes = signed.view(torch.uint8) + (1 << num_bits - 1)
-    if num_bits < 8 and codes.max() >> num_bits:
-        raise stored.error(suffix, f"holds values that do not fit the {num_bits} bits that the config gives it")
-    return codes

@@ -1,4 +1,4 @@
-"""The FP8 reader: e4m3 weights with per-tensor, per-channel or block-wise scales, and MXFP4 experts beside them."""
+"""The FP8 reader: e4m3 weights with per-tensor, per-channel or block-wise scales, and fp4 ones beside them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
-from aoquant.formats import bits, groups, known_keys, module_names
+from aoquant.formats import bits, groups, known_keys, module_names, nvfp4
 from aoquant.formats.base import Format
 from aoquant.formats.module_tensors import ModuleTensors
 from aoquant.formats.mxfp4 import MXFP4
@@ -22,7 +22,7 @@ MX_BLOCK = (1, 32)
 
 class Fp8(Format):
     method = "fp8"
-    suffixes = frozenset({"weight", "weight_scale", "weight_scale_inv"})
+    suffixes = frozenset({"weight", "weight_scale", "weight_scale_inv", "weight_scale_2"})
     harmless = known_keys.FP8
     has_dynamic = True
 
@@ -64,12 +64,14 @@ class Fp8(Format):
         return super().has_tensors(keys) or not {f"{module}weight" for module in scaled}.isdisjoint(keys)
 
     def _shape(self, stored: ModuleTensors) -> Sequence[int]:
-        if not _is_fp4(stored):
+        if not (self._is_nvfp4(stored) or _is_fp4(stored)):
             return stored.peek("weight").shape
         *rows, pairs = stored.peek("weight", 2).shape
         return *rows, pairs * 2
 
     def _read(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight:
+        if self._is_nvfp4(stored):
+            return nvfp4.read(stored, shape, ("weight", "weight_scale", "weight_scale_2"))
         if _is_fp4(stored):
             return self._read_fp4(stored, shape)
         *experts, n, _ = shape
@@ -79,7 +81,9 @@ class Fp8(Format):
         if self.block:
             rows, columns = self.block
             blocks = (*experts, groups.count(n, rows), groups.count(shape[-1], columns))
-            scales = self._scales(stored, suffix, blocks, f"{layout} in blocks of {rows} by {columns}")
+            # ModelOpt keeps the axes inside a block, with a length of 1.
+            kept = (blocks[0], 1, blocks[1], 1) if stored.peek(suffix).ndim == 4 and not experts else blocks
+            scales = self._scales(stored, suffix, kept, f"{layout} in blocks of {rows} by {columns}").reshape(blocks)
             return Weight(Scheme("fp8", columns), codes, groups.repeat_rows(scales, rows, n))
         per_tensor = stored.peek(suffix).numel() == (experts[0] if experts else 1)
         expected = groups.channelwise_shape(stored.peek(suffix), shape, per_tensor)
@@ -87,6 +91,9 @@ class Fp8(Format):
         scales = groups.repeat_rows(scales.reshape(*experts, -1, 1), n if per_tensor else 1, n)
         scheme = Scheme("fp8", activation="fp8", per_tensor=per_tensor) if self.dynamic else Scheme("fp8")
         return Weight(scheme, codes, scales)
+
+    def _is_nvfp4(self, stored: ModuleTensors) -> bool:
+        return "weight_scale_2" in stored
 
     def _read_fp4(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight:
         *rows, k = shape

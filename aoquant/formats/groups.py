@@ -77,3 +77,11 @@ def split_g_idx(weight: Weight) -> tuple[Tensor, Tensor]:
         return weight.codes, (torch.arange(weight.in_features, device=weight.codes.device) // weight.group_size).int()
     inverse = weight.order.argsort()
     return weight.codes.gather(-1, inverse.expand_as(weight.codes)), (inverse // weight.group_size).int()
+
+
+def unsigned(stored: ModuleTensors, suffix: str, signed: Tensor, num_bits: int) -> Tensor:
+    """Two's complement integers as a `Weight`'s codes."""
+    codes = signed.view(torch.uint8) + (1 << num_bits - 1)
+    if num_bits < 8 and codes.max() >> num_bits:
+        raise stored.error(suffix, f"holds values that do not fit the {num_bits} bits that the config gives it")
+    return codes

@@ -54,7 +54,9 @@ FP8: Harmless = {
     "checkpoint_format": ("fp8", "float8_e4m3fn"),
     "scale_fmt": ("float", "float32", "ue8m0"),
 }
-MODELOPT: Harmless = _any("config_groups group_size kv_cache_quant_algo quant_library") | {
+MODELOPT: Harmless = {
+    **_any("config_groups group_size quant_library quantized_layers"),
+    **_any("kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported"),
     "has_zero_point": ("false",),
     "pre_quant_scale": ("false",),
 }
@@ -63,6 +65,8 @@ BITSANDBYTES: Harmless = _any(
     "bnb_4bit_quant_type bnb_4bit_use_double_quant llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight "
     "llm_int8_skip_modules llm_int8_threshold"
 )
+# Each tensor's own description is followed instead.
+TORCHAO: Harmless = _any("quant_type quant_type_kwargs include_input_output_embeddings untie_embedding_weights")
 COMPRESSED_TENSORS: Harmless = _any("quant_method format version quantization_status global_compression_ratio")
 _OBSERVED = _any("observer observer_kwargs scale_dtype zp_dtype")
 WEIGHTS: Harmless = _OBSERVED | {"dynamic": ("false",)}

@@ -1,9 +1,11 @@
-"""The reader of NVIDIA ModelOpt's FP8 and MXFP8 checkpoints, whose config may be in a file of its own."""
+"""The reader of NVIDIA ModelOpt's FP8, MXFP8 and NVFP4 checkpoints, whose config may be in a file of its own."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import torch
 
 from aoquant.core.weight import Weight
 from aoquant.formats import known_keys
@@ -16,7 +18,27 @@ _ALGORITHMS: dict[str, Mapping[str, object]] = {
     "FP8": {"activation_scheme": "static"},
     "FP8_PER_CHANNEL_PER_TOKEN": {"activation_scheme": "dynamic"},
     "MXFP8": {"weight_block_size": MX_BLOCK},
+    "FP8_PB_WO": {"weight_block_size": (128, 128)},
+    "NVFP4": {},
+    "W4A16_NVFP4": {},
 }
+_MIXED = "MIXED_PRECISION"
+
+
+class _Algorithm(Fp8):
+    """The reader of the layers of one `quant_algo`."""
+
+    def __init__(self, settings: Settings, name: str) -> None:
+        if name not in _ALGORITHMS:
+            problem = f"quant_algo {name!r:.60} is not read" if name else "quant_algo is missing"
+            raise settings.error(f"ModelOpt's {problem}. The algorithms are {', '.join(_ALGORITHMS)} and {_MIXED}.")
+        super().__init__(settings.under(_ALGORITHMS[name]))
+        self.name = name
+        if name == "NVFP4":
+            self._note_weight_only("fp4")
+
+    def _is_nvfp4(self, stored: ModuleTensors) -> bool:
+        return self.name.endswith("NVFP4")
 
 
 class ModelOpt(Fp8):
@@ -25,15 +47,41 @@ class ModelOpt(Fp8):
     has_dynamic = False
 
     def __init__(self, settings: Settings) -> None:
-        if (algorithm := settings.word("quant_algo").upper()) not in _ALGORITHMS:
-            problem = f"quant_algo {algorithm!r:.60} is not read" if algorithm else "quant_algo is missing"
-            raise settings.error(f"ModelOpt's {problem}. The algorithms are {', '.join(_ALGORITHMS)}.")
-        super().__init__(settings.under(_ALGORITHMS[algorithm]))
+        super().__init__(settings)
+        self._by_module: dict[str, str] = {}
+        names = [settings.word("quant_algo").upper()]
+        if names == [_MIXED]:
+            for module, values in settings.mapping("quantized_layers").items():
+                self._by_module[module] = settings.part(module, values, self.harmless).word("quant_algo").upper()
+            if not (names := sorted(set(self._by_module.values()))):
+                raise settings.error(f"ModelOpt's {_MIXED} needs quantized_layers, which is missing")
+        self._algorithms = {name: _Algorithm(settings, name) for name in names}
+        self.block = next((each.block for each in self._algorithms.values() if each.block), None)
+
+    def _shape(self, stored: ModuleTensors) -> Sequence[int]:
+        return self._candidates(stored)[0]._shape(stored)
 
     def _read(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight:
         if len(shape) == 3:
             raise FormatError(f"{stored.module} holds stacked experts, and ModelOpt's layout of those is not read")
-        return super()._read(stored, shape)
+        errors = []
+        for algorithm in self._candidates(stored):
+            try:
+                weight = algorithm._read(stored, shape)
+            except FormatError as error:
+                errors.append(error)
+                continue
+            for note in algorithm.notes:
+                self._note(note)
+            return weight
+        raise errors[0]
+
+    def _candidates(self, stored: ModuleTensors) -> list[_Algorithm]:
+        """The module's own algorithm. A config may name layers as an engine does, and then the tensors decide."""
+        if own := self._by_module.get(stored.module):
+            return [self._algorithms[own]]
+        is_packed = stored.peek("weight").dtype == torch.uint8
+        return sorted(self._algorithms.values(), key=lambda each: each._is_nvfp4(stored) != is_packed)
 
 
 def describes(config: Mapping[str, object]) -> bool:

@@ -20,6 +20,7 @@ from aoquant.formats.fp8 import Fp8
 from aoquant.formats.gptq import Gptq
 from aoquant.formats.groups import count
 from aoquant.formats.module_tensors import FormatError
+from aoquant.formats.nvfp4 import NVFP4
 
 _ROWS, _COLUMNS = 0, 1
 _ALIGNMENT = 128  # holds whole words and tiles of every layout
@@ -75,7 +76,7 @@ class Module:
         units["k"] = {*_PACK_FACTORS, _MXFP4_BLOCK}
         for suffix in shapes.keys() - {"weight_shape"}:
             stack, lengths = list(shapes[suffix][: len(self._stack)]), shapes[suffix][len(self._stack) :]
-            if stack != self._stack or suffix not in axis_labels:
+            if stack != self._stack or suffix not in axis_labels or len(lengths) > 3:
                 raise FormatError(f"{name}.{suffix} has a layout that cannot be sliced")
             self._axes[suffix] = [
                 self._axis(label, length, units.get(label, ()))
@@ -159,6 +160,7 @@ def _layout(format: Format) -> tuple[Mapping[str, str], set[int | None], set[int
         block_rows, group_sizes = [g.block_rows for g in format.groups], [g.scheme.group_size for g in format.groups]
     elif isinstance(format, Fp8):
         block_rows, group_sizes = ([size] for size in format.block or (None, None))
+        group_sizes.append(NVFP4.group_size)
     elif format.method != "mxfp4":
         axis_labels = {}
     return axis_labels, set(block_rows), set(group_sizes)

@@ -40,7 +40,8 @@ class Origin:
         self.model, self.folder = model, folder
         self.files = tensor_files.open_folder(folder / tensor_files.main_file(os.listdir(folder), str(folder)))
         # aoquant's loader has warned of unknown settings already.
-        self.format = formats.detect(folder, None, self.files.entries.keys(), warn=not loaded_state(model).source)
+        keys, warn = self.files.entries.keys(), not loaded_state(model).source
+        self.format = formats.detect(folder, None, keys, metadata=self.files.metadata, warn=warn)
         self._config = formats.read_json(folder / "config.json")
         transforms = getattr(model, WEIGHT_CONVERSIONS, None)
         self._names = Incoming(model, copy.deepcopy(transforms or get_model_conversion_mapping(model)))

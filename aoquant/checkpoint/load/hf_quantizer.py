@@ -124,7 +124,7 @@ class Quantizer(HfQuantizer):
             if thread_safety.config_is_stale(self.folder / "config.json", model.config):
                 raise file_stamps.changed_error(self.folder / "config.json")
             self.files = open_paths(paths)
-            self.format = formats.detect(self.folder, None, self.files.entries.keys())
+            self.format = formats.detect(self.folder, None, self.files.entries.keys(), metadata=self.files.metadata)
         else:
             raise ValueError("AoQuantConfig reads a checkpoint's files. For weights in memory, use apply_quant.")
         self.model, self.device_map = model, kwargs["device_map"]

@@ -66,8 +66,9 @@ def load(
     """Load a model one weight at a time, so that its float form never has to fit in memory.
 
     Args:
-        name: A hub name or a folder. AWQ, GPTQ, compressed-tensors, FP8 and MXFP4 checkpoints are detected.
+        name: A hub name or a folder. The format of a quantized checkpoint is detected.
         torchao_config: How to quantize float weights, as in `apply_quant`. So are `exclude`, `include` and `kernel`.
+            A 4-bit string also requantizes a checkpoint's 8-bit weights.
         method: As in `apply_quant`, with its `calibration`. Any but `"rtn"` needs the whole float model in memory.
         fast_generate: As in `apply_quant`: False keeps `model.generate` in transformers' own loop.
         quantization: The format that the checkpoint must have, such as `"awq"`. It is never required.
@@ -159,7 +160,10 @@ def run(
             os.path.relpath(path, folder): tensors.stamps[path] for path in tensors.stamps
         } | request.stamps
         request.folder = folder
-        request.opened = tensors, formats.detect(folder, quantization, tensors.entries.keys())
+        request.opened = (
+            tensors,
+            formats.detect(folder, quantization, tensors.entries.keys(), metadata=tensors.metadata),
+        )
         config.transformers_weights = main.name
         options.setdefault("use_kernels", False)  # they are code from the hub, and some read weights as plain floats
         try:

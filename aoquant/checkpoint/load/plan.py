@@ -49,6 +49,7 @@ class LoadPlan:
         self._reordered: dict[str, list[Weight | None]] = {}
         self._preloaded: dict[str, Tensor] | None = None  # shards that were read ahead of transformers' order
         self._filled: set[str] = set()
+        self._requantized: set[Scheme] = set()  # the checkpoint's schemes that were rounded again
         self._heap = Heap()
         if any(schemes.values()):
             self._choose(schemes, exclude, include)
@@ -110,17 +111,19 @@ class LoadPlan:
         if name not in self.quantized:
             return None
         source = self.sources[name]
-        if source.quantized:
-            return sum(source.files.entries[key].nbytes for key in source.keys)
+        stored = sum(source.files.entries[key].nbytes for key in source.keys)
+        if name not in self.schemes:
+            return stored
         *rows, columns = source.target.matrix_shape
         scheme = self.schemes[name]
         groups = -(-columns // (scheme.group_size or columns))
-        return math.prod(rows) * (columns * scheme.bits / 8 + groups * 4)
+        rounded = math.prod(rows) * (columns * scheme.bits / 8 + groups * (1 if scheme.has_tensor_scale else 4))
+        return min(stored, rounded) if source.quantized else rounded
 
     def weights(self, name: str, device: Device, spec: Spec | None = None) -> Iterator[Weight]:
         """A quantized parameter's matrix, or each expert's, or a rank's shards, converted to `spec` if it is given."""
         if name in self.cuts:
-            found = self._shard_reader(name, device).weights(self.schemes.get(name))
+            found = self._shard_reader(name, device).weights(self.schemes.get(name), self._requantized.add)
         else:
             found = self._unsharded_weights(name, device)
         for weight in found:
@@ -138,8 +141,12 @@ class LoadPlan:
 
     def _weight(self, name: str, blocks: list[Block]) -> Weight:
         source, scheme = self.sources[name], self.schemes.get(name)
-        if not source.quantized and scheme is not None:
-            floats = [block for block in blocks if isinstance(block, Tensor)]
+        for index, block in enumerate(blocks):
+            if lossless.is_requantized(block, scheme):
+                self._requantized.add(block.scheme)
+                blocks[index] = block.dequantize(source.target.dtype)
+        floats = [block for block in blocks if isinstance(block, Tensor)]
+        if len(floats) == len(blocks) and scheme is not None:
             matrix = floats[0] if len(floats) == 1 else torch.cat(floats)
             check_finite(matrix, name)
             return round_to_nearest(matrix, scheme)
@@ -267,8 +274,10 @@ class LoadPlan:
             )
 
     def notes(self) -> list[str]:
-        format = self.key_map.format
-        return list(dict.fromkeys([*(format.notes if format else ()), *self.key_map.notes]))
+        format, notes = self.key_map.format, list(self.key_map.notes)
+        if schemes := " and ".join(sorted(map(str, self._requantized))):
+            notes.append(f"the checkpoint's {schemes} weights were requantized to 4 bits, so they have both errors")
+        return list(dict.fromkeys([*(format.notes if format else ()), *notes]))
 
 
 def untie(model: Any, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from aoquant.checkpoint.load.sources import Block, Device, Source, check_finite, check_stored
+from aoquant.checkpoint.load.sources import Block, Device, Region, Source, Strip, check_finite, check_stored
 from aoquant.core import lossless
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
@@ -26,12 +26,30 @@ class ShardReader:
         self.region, self.packed = source.regions(device), source.quantized
         self.rows, self.columns = map(range, self.target.matrix_shape[-2:])
 
-    def weights(self, scheme: Scheme | None) -> Iterator[Weight]:
-        """The matrix's shard, or each local expert's. A float source is rounded to `scheme` as the whole would be."""
+    def weights(
+        self, scheme: Scheme | None, requantizing: Callable[[Scheme], None] = lambda scheme: None
+    ) -> Iterator[Weight]:
+        """The matrix's shard, or each local expert's. A float source is rounded to `scheme` as the whole would be.
+
+        So is an 8-bit one if the scheme has 4 bits, and `requantizing` is told of it.
+        """
+        if self.packed and scheme:
+            self.region = partial(self._requantizable, self.region, scheme, requantizing)
         for expert in self.cut.experts or [0]:
-            group_size = (scheme.group_size or len(self.columns)) if scheme and not self.packed else 1
+            group_size = (scheme.group_size or len(self.columns)) if scheme else 1
             convert = partial(self._rounded, scheme, cache(partial(self._amax, expert)))
             yield self._weight(expert, convert, group_size)
+
+    def _requantizable(
+        self, region: Region, scheme: Scheme, told: Callable[[Scheme], None], expert: int, rows: range, columns: range
+    ) -> Iterator[Strip]:
+        """A region with 8-bit blocks as floats, cut to the columns that were asked for, where new groups start."""
+        for row, column, block in region(expert, rows, columns):
+            if lossless.is_requantized(block, scheme):
+                told(block.scheme)
+                yield row, columns.start, self._float(block)[:, columns.start - column : columns.stop - column]
+            else:
+                yield row, column, block
 
     def floats(self) -> Tensor:
         """The parameter's shard, dequantized if need be."""
@@ -77,7 +95,7 @@ class ShardReader:
     def _rounded(self, scheme: Scheme | None, amax: Callable[[], Tensor], block: Block) -> Weight:
         if isinstance(block, Weight):
             return lossless.as_asked(block, scheme, self.target.name)
-        if scheme is None or self.packed:
+        if scheme is None:
             raise lossless.Unfit(lossless.SOME_FLOAT)
         if check_finite(block, self.target.name) >= _TINY and not (scheme.per_tensor or scheme.has_tensor_scale):
             return round_to_nearest(block, scheme)

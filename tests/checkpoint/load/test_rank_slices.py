@@ -75,6 +75,15 @@ def test_each_layout_gives_its_slice_from_a_part_of_the_file(tmp_path, bytes_rea
         assert whole or sum(bytes_read) < 0.75 * size
 
 
+@pytest.mark.parametrize("string", ["int4wo-256", "int4wo-per_row", "nvfp4wo", "nf4wo-64"])
+def test_8_bit_slices_are_requantized_as_the_whole_is(tmp_path, string):
+    layout = packers.LAYOUTS["fp8-block"]
+    weight = layout.weight(ROWS, COLUMNS)
+    source = source_of(tmp_path, layout.pack(weight), (ROWS, COLUMNS), layout.config)
+    for cut in CUTS:
+        assert_slice(source, cut, exact(round_to_nearest(weight.dequantize(), parse(string))), parse(string))
+
+
 @pytest.mark.parametrize("name", ["fp8-block", "fp8-per_row", "compressed-int4-asym", "compressed-fp8-block"])
 def test_stacks_are_read_an_expert_at_a_time(tmp_path, bytes_read, name):
     layout = packers.LAYOUTS[name]

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*does not know")
 ONE = {"num_hidden_layers": 1}
 ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "data_type": "int", "autoround_version": "0.10"}
 BLOCK = {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]}
+MIXED = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -47,6 +48,14 @@ def fp4(shape):
     packed = (codes[:, ::2] + 16 * codes[:, 1::2]).view(torch.int8)
     values = E2M1[codes.long()] * (exponents - 127.0).exp2().repeat_interleave(32, 1)
     return {".weight": packed, ".scale": exponents.view(torch.float8_e8m0fnu)}, values
+
+
+def nvfp4(shape):
+    codes, whole = torch.randint(16, shape, dtype=torch.uint8), torch.rand(()).add(0.5) * 2.0**-14
+    scales = torch.rand(shape[0], shape[1] // 16).mul(448).to(torch.float8_e4m3fn)
+    tensors = {".weight": codes[:, ::2] + 16 * codes[:, 1::2], ".weight_scale": scales, ".weight_scale_2": whole}
+    values = E2M1[codes.long()] * scales.float().repeat_interleave(16, 1) * whole
+    return tensors | {".input_scale": torch.tensor(0.1)}, values
 
 
 def int4_stack(shape):
@@ -148,8 +157,9 @@ def test_auto_round_overrides_with_negative_scales(key):
         (ROUND | {"sym": False}, "packing_format is missing"),
         (ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config is not read"),
         (ROUND | {"bits": 2}, "not 2"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'NVFP4' is not read"),
-        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "'MIXED_PRECISION' is not read"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "'NVFP4_AWQ' is not read"),
+        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "needs quantized_layers"),
+        (MIXED | {"quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, "'W4A8_AWQ' is not read"),
     ],
 )
 def test_what_is_not_read_is_called_that(config, message):
@@ -171,6 +181,7 @@ def test_modelopt_fp8(tmp_path, config):
     ("algorithm", "block", "dtype", "scheme"),
     [
         ("FP8_PER_CHANNEL_PER_TOKEN", (1, 1 << 20), torch.float32, "fp8dq-per_row"),
+        ("FP8_PB_WO", (128, 128), torch.float32, "fp8wo-128"),
         ("MXFP8", (1, 32), torch.uint8, "fp8wo-32"),
     ],
 )
@@ -181,20 +192,40 @@ def test_modelopt_without_a_side_file(tmp_path, algorithm, block, dtype, scheme)
 
 
 def test_a_side_file_counts_only_for_modelopts_tensors(tmp_path):
-    side_file(tmp_path, "NVFP4")
+    side_file(tmp_path, "INT4_AWQ")
     twin = float_checkpoint(tmp_path, **ONE)
     assert_loads(tmp_path, twin, 0)
     twin = llama(tmp_path, (128, 128), "weight_scale")
-    with pytest.raises(FormatError, match=r"hf_quant_config\.json.*'NVFP4' is not read"):
+    with pytest.raises(FormatError, match=r"hf_quant_config\.json.*'INT4_AWQ' is not read"):
         aoquant.load(tmp_path)
     edit_config(tmp_path, quantization_config=BLOCK)
     assert_loads(tmp_path, twin, 7)
 
 
-def test_nvfp4_experts_under_an_fp8_config_are_not_read():
-    tensors = {"weight": torch.zeros(8, 16, dtype=torch.uint8), "weight_scale_2": torch.tensor(1.0)}
-    with pytest.raises(FormatError, match=r"NVFP4.*not read"):
-        formats.from_config(BLOCK).read("mlp.experts.0.w1", tensors, (8, 32))
+@pytest.mark.parametrize("named", ["as stored", "as an engine does", "fp8"])
+def test_nvfp4_experts_and_head_beside_fp8_attention(tmp_path, named):
+    """Every expert's gate, up and down projection has its own tensor scale."""
+    layers = {}
+
+    def pack(module, shape):
+        if ".experts." in module or module == "lm_head":
+            layers[module] = {"quant_algo": "W4A16_NVFP4" if module == "lm_head" else "NVFP4", "group_size": 16}
+            return nvfp4(shape)
+        if "self_attn" in module:
+            layers[module] = {"quant_algo": "FP8"}
+            return fp8(shape, None, "weight_scale")
+
+    twin = repack(tmp_path, float_checkpoint(tmp_path, "qwen3_moe", **ONE), pack)
+    layers = {("" if named == "as stored" else "other.") + module: each for module, each in layers.items()}
+    plain = {"quant_method": "fp8", "activation_scheme": "static"}
+    edit_config(tmp_path, quantization_config=plain if named == "fp8" else MIXED | {"quantized_layers": layers})
+    assert assert_loads(tmp_path, twin, 4 + 2 + 1) == {"nvfp4wo", "fp8wo"}
+
+
+def test_nvfp4_without_its_tensor_scale_is_refused():
+    tensors = {suffix[1:]: tensor for suffix, tensor in nvfp4((8, 32))[0].items() if suffix != ".weight_scale_2"}
+    with pytest.raises(FormatError, match="weight_scale_2 is missing"):
+        formats.from_config({"quant_method": "modelopt", "quant_algo": "NVFP4"}).read("proj", tensors)
 
 
 @pytest.mark.parametrize("block", [[1, 32], None])
