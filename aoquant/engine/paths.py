@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from aoquant.engine import causal, families, graphs
+from aoquant.engine import causal, families, graphs, torch_runner
 from aoquant.engine.batch import Runner
 from aoquant.engine.fused import model as fused_model
 from aoquant.engine.fused.runner import FusedRunner
@@ -60,13 +60,13 @@ def why_not_fused(model: Any) -> str | None:
 def paged_runner(path: str, spec: ModelSpec, limits: Limits) -> PagedRunner:
     if path == "fused":
         return FusedRunner(spec, limits.max_num_seqs, limits.max_batch_tokens, limits.fp8_kv)
-    return TorchRunner(spec, True) if limits.fp8_kv else TorchRunner(spec)
+    return TorchRunner(spec, limits.fp8_kv)
 
 
 def _why_not_fp8(path: str, model: Any, reason: str) -> str | None:
     if path not in _PAGED:
         return f"only the fused and paged paths have one, and the path is {path} since {reason}"
-    return fused_model.why_not_layers(families.read(model), True) if path == "fused" else None
+    return (fused_model.why_not_layers if path == "fused" else torch_runner.why_not)(families.read(model), True)
 
 
 def fused_only(model: Any, limits: Limits) -> tuple[list[Runner], str]:

@@ -35,7 +35,7 @@ def runners(monkeypatch):
         path = "fused"
 
         def __init__(self, spec, *limits):
-            super().__init__(spec, *limits[2:] * limits[2])
+            super().__init__(spec, *limits[2:])
             made.append(weakref.ref(self))
 
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)

@@ -31,7 +31,7 @@ class ModelDrafter(Drafter):
     """`backlog` is the cost of reading, at the next draft, one token that was made without drafts."""
 
     def __init__(self, costs: Costs, backlog: float) -> None:
-        probe = costs.draft + costs.wait + costs.row
+        probe = costs.draft + costs.round + costs.row
         self._probe_after = probe / (_PROBE_SHARE - backlog) if backlog < _PROBE_SHARE else float("inf")
         self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
 

@@ -21,11 +21,12 @@ from aoquant.engine.speculation.options import Speculation
 from aoquant.engine.speculation.policy import Costs
 from aoquant.engine.speculation.speculator import Drafter, Outcome, Speculator
 from aoquant.engine.timing import bytes_per_step
+from aoquant.nn.tensor import QuantTensor
 from aoquant.utils.wording import one_line
 
 NEEDS_HOST = "the call's arguments need the host at each token"
 # In plain steps. A GPU's rows are nearly free, since a step waits for its weights, and a CPU's are not.
-_GPU, _CPU = Costs(row=0.025, wait=0.1), Costs(row=0.2)
+_GPU, _CPU, _CPU_FLOAT = Costs(row=0.025, round=0.1), Costs(row=0.16, round=0.1), Costs(row=0.08, round=0.7)
 _EXPERTS_ROW = 0.1  # more, since each token brings experts of its own
 _STATE_ROW = 0.02  # more, since each token's recurrent state is written
 _LAYER_FLOOR = 0.4  # a layer takes at least this share of a large layer's time, however small it is
@@ -103,7 +104,8 @@ def _start(engine: Engine, wanted: Speculation, kept: _Kept, stack: ExitStack) -
         helper = _assistant_engine(engine, wanted.assistant, kept, stack)
         own = cast(PagedRunner, helper.runner)
     engine.fit_pool(runner.spec.page_bytes / (runner.spec.page_bytes + own.spec.page_bytes))
-    costs = costs._replace(wait=2 * costs.wait, draft=kept.draft_costs[own])  # the drafts are read too
+    # The host also waits for these drafts.
+    costs = costs._replace(round=costs.round + _GPU.round * own.runs_ahead, draft=kept.draft_costs[own])
     if wanted.drafter == "mtp":
         assert kept.mtp is not None
         return mtp.MtpDrafter(runner, pool, kept.mtp, costs), costs
@@ -112,7 +114,8 @@ def _start(engine: Engine, wanted: Speculation, kept: _Kept, stack: ExitStack) -
 
 
 def _step_costs(spec: ModelSpec, runs_ahead: bool) -> Costs:
-    costs, has_experts = _GPU if runs_ahead else _CPU, any(isinstance(layer.mlp, Moe) for layer in spec.layers)
+    costs = _GPU if runs_ahead else _CPU if isinstance(spec.layers[0].mixer.output.weight, QuantTensor) else _CPU_FLOAT
+    has_experts = any(isinstance(layer.mlp, Moe) for layer in spec.layers)
     return costs._replace(row=costs.row + _EXPERTS_ROW * has_experts + _STATE_ROW * spec.is_recurrent)
 
 

@@ -19,7 +19,7 @@ class Costs(NamedTuple):
     """In plain steps of one request."""
 
     row: float  # of each further token in a step
-    wait: float = 0.0  # of reading a step's tokens before the next is queued
+    round: float = 0.0  # of having drafts at all: a GPU waits for the host, and a CPU leaves its kernels for one row
     draft: float = 0.0  # of the drafter's step, which makes one draft for every request
 
 
@@ -49,7 +49,7 @@ def choose(chances: Sequence[Sequence[float]], costs: Costs | None) -> list[int]
         best, kept, deepest = tokens / time, 0, 0
         for count, (negated, depth, _) in enumerate(ranked, 1):
             tokens, deepest = tokens - negated, max(deepest, depth)
-            rate = tokens / (time + costs.wait + costs.row * count + costs.draft * deepest)
+            rate = tokens / (time + costs.round + costs.row * count + costs.draft * deepest)
             if rate > best:
                 best, kept = rate, count
         del ranked[kept:]

@@ -143,7 +143,7 @@ def test_drafts_that_fail_die_down_and_the_engine_runs_ahead_again(drafter, ahea
 
 
 def test_the_drafts_follow_the_chances_and_the_batch():
-    costs = policy.Costs(row=0.025, wait=0.1)
+    costs = policy.Costs(row=0.025, round=0.1)
 
     def counts(chance, batch, costs=costs):
         return policy.choose([[chance**depth for depth in range(1, 8)]] * batch, costs)
