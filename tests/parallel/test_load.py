@@ -33,6 +33,7 @@ def test_quantized_checkpoints_give_their_float_twins_logits(world, tmp_path, la
         pytest.param("compressed-int8", "mixtral", 4, 2, marks=pytest.mark.slow),
         ("compressed-fp8-block", "qwen2", 3, 1),
         pytest.param("compressed-mxfp4", "llama", 4, 1, marks=pytest.mark.slow),
+        pytest.param("compressed-nvfp4", "qwen3_moe", 3, 1, marks=pytest.mark.slow),
         ("fp8-block", "qwen3_moe", 3, 1),
         pytest.param("fp8-static", "mixtral", 2, 1, marks=pytest.mark.slow),
     ],

@@ -2,6 +2,7 @@ import pytest
 
 from tests.parallel import cases
 from tests.parallel.world import FAMILIES, MORE_FAMILIES
+from tests.weights import TABLE_STRINGS
 
 STRINGS = ["int4wo-128", "int8wo", "fp8wo", None]
 
@@ -11,6 +12,11 @@ STRINGS = ["int4wo-128", "int8wo", "fp8wo", None]
 def test_logits_are_the_whole_models(world, family, size):
     for string in STRINGS if family == "llama" else [STRINGS[0], STRINGS[size - 1]]:
         world.run(size, cases.same_logits, family, string, 1, {})
+
+
+@pytest.mark.parametrize("string", TABLE_STRINGS)
+def test_tables_and_tensor_scales_are_split_with_their_experts(world, string):
+    world.run(3, cases.same_logits, "qwen2_moe", string, 1, {})
 
 
 @pytest.mark.parametrize("family", MORE_FAMILIES)

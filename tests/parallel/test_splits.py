@@ -5,7 +5,7 @@ from aoquant.core.scheme import Scheme, parse
 from aoquant.parallel import splits
 from tests.weights import exact, random_weight
 
-SCHEMES = [*map(parse, ["int4wo-128", "int4wo-per_row", "int8wo", "fp8dq-per_tensor"])]
+SCHEMES = [*map(parse, ["int4wo-128", "int4wo-per_row", "int8wo", "fp8dq-per_tensor", "nvfp4wo", "nf4wo-64"])]
 SCHEMES += [Scheme("int4", 32), Scheme("int4", 24), Scheme("fp8", 128), Scheme("fp4", 32)]
 
 
@@ -19,7 +19,7 @@ def test_columns_keep_every_value(scheme, reordered):
             part, expected = weight.columns(which), exact(weight)[:, which]
             assert torch.equal(exact(part)[:, : expected.shape[1]], expected)
             assert not exact(part)[:, expected.shape[1] :].any()
-            assert scheme.group_size == 24 or (part.scheme.group_size or 0) % 32 == 0
+            assert scheme.group_size in (16, 24) or (part.scheme.group_size or 0) % 32 == 0
 
 
 def test_a_cut_inside_a_group_makes_smaller_groups_and_no_padding():

@@ -16,7 +16,8 @@ from tests.weights import assert_product, exact
 WIDTH = 328
 INT4 = own("int4wo-128")
 SLOW = [
-    pytest.param(kind, id=str(kind), marks=pytest.mark.slow) for kind in (own("fp8wo"), own("int4wo-32"), ACT_ORDER)
+    pytest.param(kind, id=str(kind), marks=pytest.mark.slow)
+    for kind in (own("fp8wo"), own("int4wo-32"), own("nvfp4wo"), own("nf4wo-64"), ACT_ORDER)
 ]
 KINDS = pytest.mark.parametrize("kind", [pytest.param(INT4, id="int4"), *SLOW])
 
