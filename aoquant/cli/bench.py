@@ -150,6 +150,8 @@ def _measure(model: Any, string: str | None, args: argparse.Namespace) -> Iterat
         row: Row = about | found.to_dict() | {"path": engine.runner.path, "reason": engine.reason}
         row |= {"peak_memory_bytes": timing.peak_memory(device)}
         row["bytes_per_step"] = timing.bytes_per_step(model, batch_size)
+        length = input_len + output_len // 2  # at the median step
+        row["cache_bytes_per_step"] = timing.cache_bytes_per_step(model, batch_size, length, fp8_kv)
         rate = row["bytes_per_step"] / row["median_decode_latency"] if found.steps else None
         row |= {"bytes_per_second": rate, "bandwidth_share": rate / bandwidth if rate and bandwidth else None}
         _print_timing(found, args.log_decode_step)
@@ -175,7 +177,9 @@ def _print_memory(row: Row) -> None:
     if rate := row["bytes_per_second"]:
         share = row["bandwidth_share"]
         share = f"{share:.1%} of the memory bandwidth" if share else "--memory-bandwidth gives its share"
-        print(f"Bandwidth. a step reads {_gigabytes(row['bytes_per_step'])} GB: {rate / 1e9:.1f} GB/s, {share}")
+        cache = row["cache_bytes_per_step"]
+        more = "" if cache is None else f"; the cache adds {_gigabytes(cache)} GB"
+        print(f"Bandwidth. a step reads {_gigabytes(row['bytes_per_step'])} GB: {rate / 1e9:.1f} GB/s, {share}{more}")
     print(f"Path. {row['path']} on {row['device']}, because {row['reason']}", flush=True)
 
 

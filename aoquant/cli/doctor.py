@@ -1,4 +1,4 @@
-"""`aoquant doctor`: versions, devices, and which kernels can run on each."""
+"""`aoquant doctor`: versions, devices and which kernels can run on each, or how one model would run."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import argparse
 import platform
 from collections import defaultdict
 from importlib import metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from aoquant.cli import options
 from aoquant.core.scheme import STRINGS, Scheme
 from aoquant.version import __version__
 
@@ -24,9 +25,18 @@ _FEATURES = 512
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Each kernel that can run is also tried on one small bfloat16 matrix. A failure exits with 1."
+    add = parser.add_argument_group("model", "Say instead, from its config alone, how a model would run.").add_argument
+    add("--model", type=options.model_name, metavar="NAME", help="a hub name, a folder, or one of bench's shapes")
+    add("--dtype", type=str.lower, choices=options.DTYPES, default="auto", metavar="TYPE", help="default: the config's")
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--trust-remote-code", action="store_true", help="run the Python code that the model brings")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.model:
+        return _show_model(args)
+    if args.dtype != "auto" or args.revision or args.trust_remote_code:
+        raise ValueError("--dtype, --revision and --trust-remote-code describe a model. Name it with --model.")
     # Versions come before torch is imported, since they matter most when that fails.
     print(f"{'aoquant':<14}{__version__}")
     print(f"{'python':<14}{platform.python_version()} on {platform.system()} {platform.machine()}")
@@ -51,6 +61,41 @@ def run(args: argparse.Namespace) -> None:
         failed += _show_kernels(device)
     if failed:
         raise RuntimeError(f"{', '.join(failed)} failed the trial above. Use --kernel to choose another.")
+
+
+def _show_model(args: argparse.Namespace) -> None:
+    import torch
+
+    from aoquant.checkpoint.load.empty import empty_model
+    from aoquant.quantize.sizes import bytes_after
+
+    dtype = getattr(torch, options.DTYPES[args.dtype], None)
+    model, quantized = empty_model(args.model, dtype, revision=args.revision, trust_remote_code=args.trust_remote_code)
+    count = sum(parameter.numel() for parameter in model.parameters())
+    print(f"{'model':<14}{type(model).__name__}, {count:,} parameters, {str(model.dtype).removeprefix('torch.')}")
+    _show_paths(model)
+    if quantized:
+        print("\nThe checkpoint is quantized already. These are the sizes that its float original would have.")
+    print(f"\n{'string':<18}{'GB on a GPU':>12}{'GB on this CPU':>16}")
+    for scheme in (None, *_SCHEMES):
+        on_gpu, on_cpu = (bytes_after(model, scheme, on_gpu) / 1e9 for on_gpu in (True, False))
+        print(f"{scheme or 'none'!s:<18}{on_gpu:>12.3f}{on_cpu:>16.3f}", flush=True)
+
+
+def _show_paths(model: Any) -> None:
+    import torch
+
+    from aoquant.engine import causal, paths
+
+    try:
+        causal.check_model(model)
+    except ValueError as error:
+        return print(f"{'path':<14}none: {error}")
+    found = {name: paths.forecast(model, torch.device(kind)) for name, kind in (("GPU", "cuda"), ("CPU", "cpu"))}
+    for name, (path, reason) in found.items():
+        print(f"{'on a ' + name:<14}{path}, because {reason}")
+    loop = "on the fused step on a GPU" if found["GPU"][0] == "fused" else "in transformers' own loop"
+    print(f"{'':<14}These are the paths of Decoder for the quantized model. model.generate runs {loop}.")
 
 
 def _version(package: str) -> str:

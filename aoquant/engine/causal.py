@@ -23,7 +23,7 @@ from aoquant.utils.compat.torch import own_buffers, version_of
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version of transformers
 # Families whose own preparation of inputs and positions does nothing for text under a fixed rotary embedding.
 _USUAL_INPUTS = (
-    *("phi3", "phimoe", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"),
+    *("phi3", "phimoe", "gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe"),
     *("mamba", "mamba2", "falcon_mamba", "bamba", "falcon_h1", "nemotron_h", "zamba", "zamba2"),
 )
 _STATE_IN_MODULES = ("recurrent_gemma",)
@@ -56,7 +56,7 @@ def why_not_replaced(model: Any) -> str | None:
         return f"the model is spread over {', '.join(sorted(map(str, devices)))}"
     if model.training:
         return "the model is in training mode"
-    if torch.is_autocast_enabled(model.device.type):
+    if model.device.type != "meta" and torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
     if getattr(model, "peft_config", None):
         return "the model has adapters, which can be switched between calls"

@@ -85,6 +85,21 @@ def every(model: Any, limits: Limits, compile: bool | None) -> tuple[list[Runner
     return [_runner(name, model, limits) for name in names], reason
 
 
+def forecast(model: Any, device: torch.device) -> tuple[str, str]:
+    """The path that the model would take on `device` once it is quantized, and why. It may be on the meta device."""
+    names, reason = _choose(model, device, None, _why_never_fused)
+    return names[0], reason
+
+
+def _why_never_fused(model: Any) -> str | None:
+    """The part of `why_not_fused` that depends neither on the GPU nor on the weights."""
+    if reason := families.why_not(model):
+        return reason
+    if (spec := families.read(model)).dtype not in (torch.float16, torch.bfloat16):
+        return f"it needs float16 or bfloat16 activations, not {str(spec.dtype).removeprefix('torch.')}"
+    return fused_model.why_not_layers(spec)
+
+
 def _runner(path: str, model: Any, limits: Limits) -> Runner:
     if path in _PAGED:
         return paged_runner(path, families.read(model), limits)

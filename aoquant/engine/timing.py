@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
-from aoquant.engine import causal
+from aoquant.engine import causal, families
 from aoquant.engine.engine import Engine, raise_if_failed
 from aoquant.engine.pages import pages_for
 from aoquant.engine.request import NOT_FINITE, Request, Sampling
+from aoquant.engine.spec import Attention, GatedDelta
 from aoquant.models.structure import sites
 from aoquant.quantize.torchao_native import stored_bytes
 
@@ -116,8 +117,27 @@ def bytes_per_step(model: Any, batch_size: int) -> int:
         if isinstance(site.module, torch.nn.Embedding) or "tower" in (site.skip_reason or ""):
             shares[id(site.tensor)] = float(any(other.module is head for other in site.shared))
         elif top_k and site.tensor.ndim == 3 and not site.unsupported_reason:
-            shares[id(site.tensor)] = 1 - (1 - top_k / site.tensor.shape[0]) ** batch_size
+            share = 1 - (1 - top_k / site.tensor.shape[0]) ** batch_size
+            shares |= dict.fromkeys(map(id, site.module.parameters(recurse=False)), share)  # with their biases
     return round(sum(stored_bytes(parameter) * shares[id(parameter)] for parameter in model.parameters()))
+
+
+def cache_bytes_per_step(model: Any, batch_size: int, length: int, fp8_kv: bool = False) -> int | None:
+    """The cache that a decode step moves at `length` tokens, or None for a family that has no `ModelSpec`.
+
+    A layer reads the keys and values within its window, also if they are another layer's. A recurrent state is read
+    and written.
+    """
+    if families.why_not(model):
+        return None
+    spec, total = families.read(model), 0
+    for mixer in (layer.mixer for layer in spec.layers):
+        if isinstance(mixer, GatedDelta):
+            total += 2 * mixer.state_bytes
+        else:
+            values = 2 * mixer.num_kv_heads * mixer.head_dim if isinstance(mixer, Attention) else mixer.cached_values
+            total += min(length, mixer.window or length) * values * (1 if fp8_kv else spec.dtype.itemsize)
+    return batch_size * total
 
 
 def memory_bandwidth(device: torch.device) -> float | None:

@@ -4,10 +4,13 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant, report
-from aoquant.checkpoint.load.dummy import random_model
+from aoquant.checkpoint.load.dummy import find_config, random_model
+from aoquant.checkpoint.load.empty import empty_model
 from aoquant.engine.engine import Engine
-from aoquant.engine.timing import Timing, bytes_per_step, finish_batch, start_batch, time_batch
+from aoquant.engine.timing import Timing, bytes_per_step, cache_bytes_per_step, finish_batch, start_batch, time_batch
+from aoquant.models import shapes
 from tests.engine.batches import lively
+from tests.engine.families.tiny import config as tiny_config
 from tests.tiny_models import tiny, tokens
 
 
@@ -29,6 +32,43 @@ def test_a_step_reads_the_head_and_the_chosen_experts_but_no_table():
     assert bytes_per_step(tied, 1) == size(tied) - size(tied.transformer.wpe)
     llava = tiny("llava")
     assert bytes_per_step(llava, 1) == pytest.approx(size(llava.model.language_model), rel=0.01)
+
+
+# From each shape's sizes: billions of parameters and of those that a token uses, and its cache's bytes at 8,192 tokens
+PUBLISHED = {
+    "qwen3.5-9b": (8.95, 7.94, 8 * 8192 * 4096 + 24 * 2 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)),
+    "qwen3.8-27b": (26.90, 25.62, 16 * 8192 * 4096 + 48 * 2 * (48 * 128 * 128 * 4 + 10240 * 3 * 2)),
+    "qwen3.6-35b-a3b": (34.66, 2.95, 10 * 8192 * 2048 + 30 * 2 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)),
+    "gemma-4-31b": (30.70, 30.70, 10 * 8192 * 4 * 2048 + 50 * 1024 * 16 * 1024),
+    "gemma-4-26b-a4b": (25.23, 3.82, 5 * 8192 * 2 * 2048 + 25 * 1024 * 8 * 1024),
+    "gpt-oss-20b": (20.91, 3.61, 12 * (8192 + 128) * 8 * 256),
+    "glm-4.7-flash": (29.94, 3.58, 47 * 8192 * 576 * 2),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_bytes_of_a_built_in_shape(name):
+    (model, _), (total, active, cache) = empty_model(name), PUBLISHED[name]
+    assert model.num_parameters() / 1e9 == pytest.approx(total, abs=0.006)
+    assert bytes_per_step(model, 1) / 2e9 == pytest.approx(active, abs=0.006)
+    assert cache_bytes_per_step(model, 2, 8192) == 2 * cache
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_built_in_shape_is_built_and_timed(name, monkeypatch):
+    narrow = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 256, "num_hidden_layers": 6}
+    narrow |= {"moe_intermediate_size": 64} if "moe_intermediate_size" in shapes.SHAPES[name] else {}
+    monkeypatch.setitem(shapes.SHAPES, name, shapes.SHAPES[name] | narrow)
+    model = random_model(find_config(name, dummy=True), "int4wo-128", torch.device("cpu"))
+    assert len(time_batch(engine := Engine(model, 16), 2, 5, 3).steps) == 2 and engine.runner.path == "paged"
+
+
+def test_a_vision_language_config_gets_random_weights_too():
+    model = random_model(tiny_config("ministral3_vl"), "int8wo", torch.device("cpu"))
+    assert len(time_batch(engine := Engine(model, 16), 1, 5, 2).steps) == 1 and engine.runner.path == "paged"
+    assert cache_bytes_per_step(model, 1, 5, fp8_kv=True) == 2 * 5 * 2 * 2 * 32
+    assert cache_bytes_per_step(tiny("gpt2"), 1, 5) is None
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt2", "gpt_oss"])

@@ -54,8 +54,12 @@ def random_model(
 
     With an `ep_size` it is sharded across all ranks, and this process keeps its own shards.
     """
+    takes_images = (
+        type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
+    )
+    auto_class = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
     with init_empty_weights(include_buffers=False):
-        model: Any = transformers.AutoModelForCausalLM.from_config(
+        model: Any = auto_class.from_config(
             config, dtype=dtype or config.dtype or torch.bfloat16, trust_remote_code=trust_remote_code
         )
     model.tie_weights()
