@@ -28,6 +28,7 @@ _METHODS = {
     "best": (_STRING, "best"),
     "budgets": ("auto-28bit", "rtn"),
 }
+_FORMATS = ("compressed-tensors", "awq", "gptq")
 _GAPS = {"routing cannot be followed": "experts are only rounded"}
 _GAPS["outside the blocks or is shared"] = "shared weights and those outside the blocks are only rounded"
 
@@ -57,10 +58,10 @@ def cells(name):
     with warnings.catch_warnings(action="ignore"):
         gaps = {method: _calibration_gaps(model, *how) for method, how in _METHODS.items()}
         quantized = aoquant.apply_quant(copy.deepcopy(model).half(), _STRING)
-        written = [format for format in formats.WRITTEN if _exports(quantized, format)]
+        written = [format for format in _FORMATS if _exports(quantized, format)]
     methods = _listed([method for method in gaps if gaps[method] is not None], _METHODS)
     notes = sorted(set().union(*filter(None, gaps.values())))
-    return [*path_cells(model), "; ".join([methods, *notes]), _listed(written, formats.WRITTEN)]
+    return [*path_cells(model), "; ".join([methods, *notes]), _listed(written, _FORMATS)]
 
 
 def _calibration_gaps(model, string, method):

@@ -45,7 +45,7 @@ HYBRIDS = {
     "lfm2_moe": _HEADS
     | _EXPERTS
     | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts": 4},
-    "kimi_linear": _HEADS | _EXPERTS | _LINEAR | _LATENT | {"linear_head_dim": 32, "linear_num_heads": 2},
+    "kimi_linear": _HEADS | _EXPERTS | _LINEAR | _LATENT | {"linear_head_dim": 32, "linear_num_heads": 8},
     "olmo_hybrid": _HEADS | _LINEAR | _DELTA,
     "qwen3_next": _HEADS | _LINEAR | _DELTA | _EXPERTS | {"num_experts": 4, "head_dim": 16},
     "zaya": _HEADS
