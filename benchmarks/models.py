@@ -7,6 +7,7 @@ Each model has a process of its own, and with --cold an empty kernel cache. Deco
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -14,7 +15,7 @@ import statistics
 import tempfile
 import traceback
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from unittest import mock
 
@@ -33,6 +34,7 @@ from benchmarks.generate import PROMPT, rates, seconds
 TODAYS = ["qwen3.5-9b", "qwen3.6-35b-a3b", "qwen3.8-27b", "gemma-4-26b-a4b", "gemma-4-31b", "gpt-oss-20b"]
 TODAYS += ["glm-4.7-flash"]
 LONG_PROMPT, LONG_CONTEXT = 2048, 8192
+SPAWN = multiprocessing.get_context("spawn")
 
 
 def build(shape, string):
@@ -123,34 +125,35 @@ def measure(shape, args, ready, turn):
                     found[part] = PARTS[part](model)
                 except Exception:
                     found[part] = traceback.format_exc(-3)
-            del model
-            torch.cuda.empty_cache()
     return found
 
 
-def measure_bf16(shape):
-    model = build(shape, None)
-    seconds(model.generate, 1, PROMPT, 2)
-    short, long = (seconds(model.generate, 1, PROMPT, count) for count in (2, 18))
+def measure_bf16(shape, turn):
+    with turn:
+        model = build(shape, None)
+        seconds(model.generate, 1, PROMPT, 2)
+        short, long = (seconds(model.generate, 1, PROMPT, count) for count in (2, 18))
+        del model
+        gc.collect()
+        torch.cuda.empty_cache()
     return {"transformers bf16": {"decoding": round(16 / (long - short), 1)}}
 
 
 def in_new_processes(function, shapes, *arguments):
-    """Forked before this process has touched the GPU, so the imports are shared and nothing else is."""
-    with ProcessPoolExecutor(len(shapes), multiprocessing.get_context("fork")) as pool:
-        futures = {shape: pool.submit(function, shape, *arguments) for shape in shapes}
-    for shape, future in futures.items():
-        error = future.exception()
-        yield shape, {"error": "".join(traceback.format_exception(error))[-3000:]} if error else future.result()
+    with ProcessPoolExecutor(len(shapes), SPAWN) as pool:
+        futures = {pool.submit(function, shape, *arguments): shape for shape in shapes}
+        for future in as_completed(futures):
+            error = future.exception()
+            yield futures[future], {"error": "".join(traceback.format_exception(error))} if error else future.result()
 
 
 def measure_all(args):
-    with multiprocessing.get_context("fork").Manager() as manager:
+    with SPAWN.Manager() as manager:
         for first in range(0, len(args.shape) * (args.parts != ["bf16"]), args.together):
             shapes = args.shape[first : first + args.together]
             yield from in_new_processes(measure, shapes, args, manager.Barrier(len(shapes)), manager.Lock())
-    for shape in args.shape * ("bf16" in args.parts):
-        yield from in_new_processes(measure_bf16, [shape])
+        if "bf16" in args.parts:
+            yield from in_new_processes(measure_bf16, args.shape, manager.Lock())
 
 
 def main():

@@ -51,7 +51,7 @@ def grid(*shape, device, dtype=torch.bfloat16):
 
 
 def exact(x, weight):
-    return (x.double() @ weight.double().T).to(x.dtype)
+    return torch.cat([x.double() @ rows.double().T for rows in weight.split(8192)], 1).to(x.dtype)
 
 
 def assert_same_top(found, wanted, top_k):
@@ -164,5 +164,7 @@ def test_the_copy_is_left_out_when_memory_is_short(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "top_k"), [(1, 1), (4, 50), (32, 128)])
 def test_a_head_of_real_size(rows, top_k):
-    weight, x = (torch.randn(count, 2816, device="cuda").mul(60).round().bfloat16() / 1024 for count in (201_089, rows))
+    weight, x = (
+        torch.randn(n, 2816, device="cuda", dtype=torch.bfloat16).mul_(60).round_() / 1024 for n in (70_001, rows)
+    )
     assert_same_top(head_of(weight)(x, requests(rows, temperature=1.0, top_k=top_k)), exact(x, weight), top_k)
