@@ -13,10 +13,12 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import time
 import traceback
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -29,7 +31,7 @@ from aoquant.engine.fused.screened_head import SWITCH
 from aoquant.kernels.cuda.gemm.matmul import Matmul
 from aoquant.models.generate_state import record_fast_generate
 from aoquant.models.shapes import SHAPES
-from benchmarks.generate import PROMPT, rates, seconds
+from benchmarks.generate import LONG, PROMPT, SHORT, rates, seconds
 
 TODAYS = ["qwen3.5-9b", "qwen3.6-35b-a3b", "qwen3.8-27b", "gemma-4-26b-a4b", "gemma-4-31b", "gpt-oss-20b"]
 TODAYS += ["glm-4.7-flash"]
@@ -89,12 +91,29 @@ def profile(model, batch=1, length=PROMPT, count=40):
     return {role: [round(sum(times) / steps), round(statistics.mean(times), 1)] for role, times in spent.items()}
 
 
+def long_context(model, kv_cache_dtype):
+    """Through `Decoder`, by the times at which its streamer gets the tokens."""
+    decoder, ids = (
+        aoquant.Decoder(model, 32_768, kv_cache_dtype=kv_cache_dtype),
+        timing.random_prompts(model, 1, 32_000),
+    )
+    marks, streamer = [], SimpleNamespace(end=lambda: None)
+    streamer.put = lambda tokens: marks.append(time.perf_counter())
+    decoder.generate(ids, max_new_tokens=LONG, streamer=streamer)
+    return {
+        "decoding": round((LONG - SHORT) / (marks[LONG] - marks[SHORT]), 1),
+        "first token, s": round(marks[1] - marks[0], 2),
+    }
+
+
 PARTS = {
     "batch-1": batch_1,
     "int8-head": lambda model: rates(model.generate, 1, repeats=1),
     "batch-16": lambda model: rates(model.generate, 16, repeats=1),
     "context-8192": lambda model: rates(model.generate, 1, LONG_CONTEXT, repeats=1),
     "prompt-2048": prompt,
+    "32000-fp8": lambda model: long_context(model, "fp8"),
+    "32000": lambda model: long_context(model, "auto"),
     "profile": profile,
     "profile-batch-16": lambda model: profile(model, 16),
     "profile-prompt": lambda model: profile(model, 1, LONG_PROMPT, 1),
@@ -158,7 +177,7 @@ def measure_all(args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    usual = [*(part for part in PARTS if not part.startswith("profile")), "bf16"]
+    usual = [*(part for part in PARTS if not part.startswith(("profile", "32000"))), "bf16"]
     parser.add_argument("--shape", choices=SHAPES, nargs="+", default=TODAYS)
     parser.add_argument("--parts", choices=[*PARTS, "bf16"], nargs="+", default=usual)
     parser.add_argument("--torchao-config", default="int4wo-128")

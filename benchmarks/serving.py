@@ -5,6 +5,10 @@
 Prompts have 200 to 1,000 random tokens and share no prefix. Answers have 50 to 400, and are greedy and streamed, over
 HTTP on loopback. Each client sends its next request when the last has ended. `--simulate` needs no GPU: the model's
 steps only take an H100's time, so what it measures is the server's own work.
+
+    python -m benchmarks.serving --saturate 256 --torchao-config fp8dq --kv-cache-dtype fp8 --output FILE
+
+With `--saturate`, so many clients each send one prompt of 1,000 tokens at once, and get an answer of 1,000.
 """
 
 import argparse
@@ -28,17 +32,18 @@ from aoquant.models.shapes import SHAPES
 PROMPT_TOKENS, ANSWER_TOKENS = (200, 1000), (50, 400)
 WARM_UP = {1: 2, 8: 8, 64: 64}  # clients: requests
 LOADS = {1: 6, 8: 40, 64: 192}
+SATURATING = (1000, 1000), (1000, 1000)
 TINY = SHAPES["llama-3-8b"] | {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 1024}
 
 
-def random_prompt(rng, vocab_size):
-    return [rng.randrange(vocab_size) for _ in range(rng.randint(*PROMPT_TOKENS))]
+def random_prompt(rng, vocab_size, lengths=PROMPT_TOKENS):
+    return [rng.randrange(vocab_size) for _ in range(rng.randint(*lengths))]
 
 
-def random_request(rng, vocab_size):
+def random_request(rng, vocab_size, prompt=PROMPT_TOKENS, answer=ANSWER_TOKENS):
     """Its bytes, and how many tokens it asks for."""
-    fields = {"prompt": random_prompt(rng, vocab_size), "max_tokens": rng.randint(*ANSWER_TOKENS), "temperature": 0}
+    fields = {"prompt": random_prompt(rng, vocab_size, prompt), "max_tokens": rng.randint(*answer), "temperature": 0}
     body = json.dumps(fields | {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}})
     head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
     return (head + body).encode(), fields["max_tokens"]
@@ -94,9 +99,10 @@ def child(role, args):
 def server(args):
     """Its process and port, and what it says of itself."""
     line = [*child("simulate" if args.simulate else "serve", args), "--torchao-config", args.torchao_config]
+    line += ["--max-length", "2048", "--max-batch-size", str(max(args.saturate or [64])), "--max-requests", "1024"]
     start, log = time.perf_counter(), ""
     with subprocess.Popen(
-        [*line, "--max-length", "2048", "--max-batch-size", "64"], stderr=subprocess.PIPE, text=True
+        [*line, "--kv-cache-dtype", args.kv_cache_dtype], stderr=subprocess.PIPE, text=True
     ) as process:
 
         def show_log():
@@ -137,6 +143,8 @@ def main():
     parser.add_argument("--shape", choices=[*SHAPES, "tiny"], default="llama-3-8b")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--torchao-config", default="int4wo-128")
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--saturate", type=int, nargs="+", metavar="CLIENTS")
     parser.add_argument("--simulate", action="store_true", help="sleep for an H100's steps, with no model")
     parser.add_argument("--peer", action="store_true", help="then run transformers' generate_batch in bfloat16")
     parser.add_argument("--peer-timeout", type=float, default=120, metavar="SECONDS")
@@ -146,7 +154,7 @@ def main():
         args.shape, args.device = "tiny", "cpu"
     rng, vocab_size = random.Random(0), SHAPES.get(args.shape, TINY)["vocab_size"]
     results = {name: version(name) for name in ("torch", "transformers")}
-    results |= {"shape": args.shape, "scheme": args.torchao_config}
+    results |= {"shape": args.shape, "scheme": args.torchao_config, "kv_cache_dtype": args.kv_cache_dtype}
 
     def record(name, figures):
         results[name] = figures
@@ -155,7 +163,10 @@ def main():
 
     with server(args) as (process, port, facts):
         record("server", facts)
-        for load in (WARM_UP, LOADS):
+        for clients in args.saturate or []:
+            requests = [random_request(rng, vocab_size, *SATURATING) for _ in range(clients)]
+            record(f"{clients} at once", asyncio.run(measure(port, process, clients, requests)))
+        for load in () if args.saturate else (WARM_UP, LOADS):
             for clients, count in load.items():
                 requests = [random_request(rng, vocab_size) for _ in range(count)]
                 figures = asyncio.run(measure(port, process, clients, requests))
