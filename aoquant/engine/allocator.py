@@ -173,6 +173,7 @@ class Allocator:
     def _find_prefix(self, request: Request) -> tuple[int, int]:
         """How many pages can be reused, and how many the request has in common with an earlier one."""
         most = (request.length - 1) // PAGE_SIZE  # the last token is always computed, for its logits
+        most = 0 if request.has_unscored_prompt else most
         first = None if self._first_reuse is None else self._first_reuse.get(_identity(request))
         digests = digests_of(request, most)[: first[0] if first else most]
         reused = common = missing = 0

@@ -14,12 +14,13 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from aoquant.engine import paths
+from aoquant.engine import logprobs, paths
+from aoquant.engine.adjustments import Adjuster
 from aoquant.engine.batch import Batch, Chunk, Needs, Runner, needs_of
 from aoquant.engine.pages import PagePool, pages_for
 from aoquant.engine.request import Request
@@ -39,6 +40,7 @@ class _Queued(NamedTuple):
     sampled: Sampled
     decoding: bool
     has_drafts: bool
+    scores: logprobs.Scores | None
 
 
 class Engine:
@@ -226,17 +228,33 @@ class Engine:
         if self.speculator and batch.decoding and last is None:
             batch = self.speculator.add_drafts(batch, self._sampler)
             self._verifying = any(chunk.drafts for chunk in batch.chunks)
+        if not (batch.decoding or self.runner.paged):
+            logprobs.score_prompts(self.model, batch)
         logits = self.runner.forward(batch, last.sampled.tokens if last else None)
         if chunks := [chunk for chunk in batch.chunks if chunk.wants_logits]:
-            sampled = self._sampler.verify(logits, chunks) if self._verifying else self._sampler(logits, batch.sampled)
-            self._queued = _Queued(chunks, sampled, batch.decoding, self._verifying)
+            self._queued = self._sample(logits, batch, chunks, last)
+        if self.runner.paged:
+            logprobs.score_chunks(cast(paths.PagedRunner, self.runner), batch)
         self._verifying = False
         if self.speculator:
             self.speculator.observe(batch)
 
+    def _sample(self, logits: Tensor, batch: Batch, chunks: list[Chunk], last: _Queued | None) -> _Queued:
+        requests, adjusted = batch.sampled, logits
+        special = [each.sampling for each in requests if each.sampling and not each.sampling.is_plain]
+        if any(sampling.adjusts_logits for sampling in special):
+            tokens = last.sampled.tolist() if last else []
+            pending = {chunk.request: tokens[chunk.source] for chunk in chunks if chunk.source is not None}
+            adjusted = self._adjuster(logits, requests, pending)
+        sampled = self._sampler.verify(adjusted, chunks) if self._verifying else self._sampler(adjusted, requests)
+        scores = logprobs.of_sampled(logits, sampled.tokens, requests) if special else None
+        return _Queued(chunks, sampled, batch.decoding, self._verifying, scores)
+
     def _commit(self, queued: _Queued | None) -> None:
         if queued is None:
             return
+        if queued.scores:
+            queued.scores.record()
         tokens, scheduler, row = queued.sampled.tolist(), self.scheduler, 0
         self._changed += [chunk.request for chunk in queued.chunks if not chunk.request.finish_reason]
         for chunk in queued.chunks:
@@ -253,7 +271,7 @@ class Engine:
             return (yield)
         except BaseException as error:
             verifying, self._verifying = self._verifying, False
-            self._queued, self._sampler = None, Sampler()
+            self._queued, self._sampler, self._adjuster = None, Sampler(), Adjuster()
             self.scheduler.restart()
             # Lack of memory is the batch's fault, and later ones should not lose the runner for it.
             if isinstance(error, torch.OutOfMemoryError):
@@ -314,7 +332,7 @@ class Engine:
             kept_sequences=-(-self._retain // pages_for(self.limits.max_length)),
             repeatable=self._repeatable,
         )
-        self._sampler, self._prepared = Sampler(), False
+        self._sampler, self._adjuster, self._prepared = Sampler(), Adjuster(), False
 
     def _end(self) -> None:
         scheduler, last, self._queued = self.scheduler, self._queued, None

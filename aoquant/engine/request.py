@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,9 +13,32 @@ FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "not_finite", "
 NOT_FINITE = -1  # what the sampler gives in place of a token whose logits were NaN or infinite
 
 
+class Matcher(Protocol):
+    """One sequence's place in a grammar."""
+
+    def advance(self, tokens: list[int]) -> bytes:
+        """Take more tokens, and give a bit for each that may follow, the lowest first. A failure is a `ValueError`."""
+
+
+class Grammar(Protocol):
+    """What a request's new tokens must spell. It ends them by allowing only the request's end tokens."""
+
+    def start(self) -> Matcher: ...
+
+
+class Logprobs(NamedTuple):
+    """A token's log-probability, and the likeliest tokens in its place with theirs."""
+
+    own: float
+    top: list[tuple[int, float]]
+
+
 @dataclass(frozen=True)
 class Sampling:
-    """How a token is chosen. The steps apply in transformers' order: penalty, temperature, top-k, top-p, min-p."""
+    """How a token is chosen, and all else that reads or changes the logits.
+
+    The adjustments come first, and then transformers' order: repetition penalty, temperature, top-k, top-p, min-p.
+    """
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is all
@@ -22,6 +46,24 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None  # None takes one from torch's global generator when the request is added
+
+    # The adjustments. These penalties count only new tokens.
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # distinct ids within the vocabulary, and what each gains
+    grammar: Grammar | None = None
+
+    logprobs: int | None = None  # fill `Request.logprobs`, with so many of the likeliest tokens for each
+    scores_prompt: bool = False  # for the prompt's tokens too
+
+    @cached_property
+    def adjusts_logits(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.logit_bias or self.grammar)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the sampler alone does all that it asks. Only such a request gets drafts."""
+        return not (self.adjusts_logits or self.logprobs is not None or self.scores_prompt)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +100,9 @@ class Request:
     cached_tokens: int | None = field(default=None, init=False)  # of the prompt, found in the prefix cache
     drafted: int = field(default=0, init=False)  # drafts that were verified
     accepted: int = field(default=0, init=False)  # of those
+    logprobs: dict[int, Logprobs] = field(default_factory=dict, init=False)  # by position; the caller may take them out
+    scored: int = field(default=1, init=False)  # the prompt's first position that has none yet
+    grammar_error: str | None = field(default=None, init=False)  # why its grammar failed, which then ended it
 
     computed: int = field(default=0, init=False)  # tokens that are in the KV cache once the queued steps have run
     pending: int = field(default=0, init=False)  # tokens that queued steps sample, which are not in `tokens` yet
@@ -81,6 +126,10 @@ class Request:
     @property
     def new_tokens(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    @property
+    def has_unscored_prompt(self) -> bool:
+        return self.scored < self.prompt_length and self.sampling is not None and self.sampling.scores_prompt
 
     def cut_before(self, position: int) -> int:
         """The last position up to this one at which a chunk may end, which is not within a span of the media."""

@@ -82,6 +82,8 @@ class Scheduler:
 
     def most_drafts(self, request: Request) -> int:
         """How many drafts may follow a request's last token. None passes its end or the change to long RoPE."""
+        if request.sampling and not request.sampling.is_plain:
+            return 0
         most = request.prompt_length + request.max_new_tokens - 1
         if self._long_from and not request.long_rope:
             most = min(most, self._long_from)

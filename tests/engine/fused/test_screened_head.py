@@ -99,7 +99,9 @@ def test_a_nan_is_not_screened_out(marlin_device):
 def test_requests_that_may_look_past_a_top_k_get_the_float_head(marlin_device, screenings):
     weight, x = (grid(rows, HIDDEN, device=marlin_device) for rows in (300, 2))
     head = head_of(weight)
-    for other in None, Sampling(1.0, top_p=0.9), Sampling(1.0, top_k=200), Sampling(repetition_penalty=1.1):
+    others = [None, Sampling(1.0, top_p=0.9), Sampling(1.0, top_k=200), Sampling(repetition_penalty=1.1)]
+    others += [Sampling(frequency_penalty=1), Sampling(presence_penalty=-1), Sampling(logit_bias=((5, 9.0),))]
+    for other in *others, Sampling(grammar=object()), Sampling(logprobs=0):
         assert head(x, [*requests(1), Request([1], 1, other)]).equal(nn.functional.linear(x, weight))
     assert not screenings
 
