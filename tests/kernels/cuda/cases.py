@@ -32,7 +32,8 @@ def own(string):
     return Kind(STRINGS[string], scale_dtype(STRINGS[string]))
 
 
-OWN = list(dict.fromkeys(map(own, DISTINCT)))
+# To the kernels, these two are like others in the list below.
+OWN = list(dict.fromkeys(own(string) for string in DISTINCT if string not in ("int4wo-32-sym", "iq4wo-32")))
 ACT_ORDER = Kind(Scheme("int4", 128, symmetric=False), torch.float16, reordered=True)
 FROM_CHECKPOINTS = [
     ACT_ORDER,

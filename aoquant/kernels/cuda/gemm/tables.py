@@ -17,7 +17,9 @@ _LEAST_SMEM = 160 * 1024  # of an SM; with less, the pipeline needs it all
 
 def shared_steps(layout: Layout, gpu: Gpu, block_m: int) -> int:
     """How many of a record's eight k-steps a kernel with this many rows in a block looks up in shared memory."""
-    return 6 if layout.element is Element.TABLE and gpu.smem_bytes >= _LEAST_SMEM else 0
+    if layout.element is not Element.TABLE or gpu.smem_bytes < _LEAST_SMEM:
+        return 0
+    return 8 if block_m <= 64 else 6  # in taller blocks, reading x leaves less of shared memory's bandwidth
 
 
 def smem_bytes(layout: Layout, gpu: Gpu, block_m: int) -> int:
