@@ -82,3 +82,20 @@ def test_a_method_beats_rounding_on_new_inputs(string, method):
         assert_storable(weight)
         ours, plain = (x[1000:] @ (each.dequantize() - matrix).T for each in (weight, round_to_nearest(matrix, scheme)))
         assert ours.square().sum() < 0.95 * plain.square().sum()
+
+
+@pytest.mark.gpu
+@each_string
+def test_a_gpu_rounds_as_the_cpu_does_and_calibrates_as_well(string):
+    matrix, scheme, x = (
+        torch.randn(64, 577) * torch.logspace(-4, 1, 64).unsqueeze(1),
+        STRINGS[string],
+        torch.randn(900, 577),
+    )
+    assert round_to_nearest(matrix.cuda(), scheme).same_as(round_to_nearest(matrix, scheme))
+    errors = []
+    for device in ("cpu", "cuda"):
+        weight = quantize_stack("best", matrix[None].to(device), scheme, [InputStats.of(x.to(device))]).to("cpu")
+        assert_storable(weight)
+        errors.append((x @ (weight.dequantize()[0] - matrix).T).norm().item())
+    assert errors[1] == pytest.approx(errors[0], rel=0.05)
