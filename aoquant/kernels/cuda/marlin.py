@@ -48,9 +48,11 @@ class Marlin(Kernel):
             return f"it needs sm_80 or later, and this GPU is sm_{capability[0]}{capability[1]}"
         if dtype not in (torch.float16, torch.bfloat16):
             return f"it needs float16 or bfloat16 activations, not {str(dtype).removeprefix('torch.')}"
+        if reason := why_not_element(spec, packing.ELEMENTS):
+            return reason
         if Layout.of(spec).group_size % 16:
             return f"it needs a group size that 16 divides, not {spec.scheme.group_size}"
-        return why_not_element(spec, packing.ELEMENTS) or _why_not_compiled(device.index)
+        return _why_not_compiled(device.index)
 
     def caveat(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> str | None:
         if spec.scheme.activation is None:
