@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
-from aoquant.engine.module import static_cache
-from aoquant.engine.module.static_cache import LayerLayout, States
+from aoquant.engine import static_cache
 from aoquant.engine.settings import UnsupportedError
+from aoquant.engine.static_cache import LayerLayout, States
 from aoquant.models.hooks import has_other_hook, is_shard_hook
 from aoquant.nn import moe
 from aoquant.utils.compat import transformers as hf
@@ -24,7 +24,12 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by famil
 # Families whose own preparation of inputs and positions does nothing for text under a fixed rotary embedding.
 _USUAL_INPUTS = (
     *("phi3", "phimoe", "gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe"),
-    *("mamba", "mamba2", "falcon_mamba", "bamba", "falcon_h1", "nemotron_h", "zamba", "zamba2"),
+    *("mamba", "mamba2", "falcon_mamba", "bamba", "falcon_h1", "nemotron_h", "zamba", "zamba2", "inkling_text"),
+)
+# Families that transformers does not mark as compilable, but of which all that changes in a step is in the cache.
+_CAPTURED_ONLY = (
+    *("mamba", "falcon_mamba", "falcon_h1", "zamba", "zamba2", "zaya"),
+    *("inkling_text", "inkling2_text", "inkling2_loop_text"),
 )
 _STATE_IN_MODULES = ("recurrent_gemma",)
 _MASKING_ATTENTION = ("sdpa", "eager")
@@ -91,12 +96,12 @@ def _why_not_fixed_shapes(model: Any) -> str | None:
     if unknown := static_cache.unknown_layers(text):
         return f"{name} keeps other state than keys, values and states of a fixed size ({', '.join(unknown)})"
     own_inputs = _overrides(model, "prepare_inputs_for_generation") or _overrides(model, hf.PREPARE_POSITION_IDS)
-    if own_inputs and not (model.config.model_type in _USUAL_INPUTS and hf.is_from_transformers(type(model))):
+    is_own = hf.is_from_transformers(type(model))
+    if own_inputs and not (is_own and model.config.model_type in _USUAL_INPUTS):
         return f"{name} prepares each token's inputs in its own way"
-    if static_cache.has_fixed_state(text) and hf.is_from_transformers(type(model)):
-        return None  # all that changes from step to step is in the cache's tensors
-    takes_positions = "position_ids" in _parameters(model)
-    if not hf.can_compile_fullgraph(model) or not takes_positions or getattr(text, "alibi", False):
+    supported = hf.can_compile_fullgraph(model) or (is_own and model.config.model_type in _CAPTURED_ONLY)
+    placed = "position_ids" in _parameters(model) or static_cache.has_only_fixed_state(text)
+    if not (supported and placed) or getattr(text, "alibi", False):
         return f"transformers does not support a static cache for {name}"
     return None
 

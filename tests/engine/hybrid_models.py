@@ -18,6 +18,11 @@ _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_he
 _LATENT = {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16, "num_local_experts": 4}
 _ZAMBA = _HEADS | {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"], "mamba_d_state": 8}
 _ZAMBA |= {"tie_word_embeddings": True}  # which also ties its attention blocks
+_INKLING = (
+    _HEADS | _EXPERTS | {"head_dim": 16, "n_routed_experts": 4, "unpadded_vocab_size": VOCABULARY, "rel_extent": 8}
+)
+_INKLING |= {"swa_num_attention_heads": 8, "swa_num_key_value_heads": 2, "swa_head_dim": 16, "sliding_window_size": 5}
+_INKLING |= {"num_attention_heads": 8, "layer_types": ["hybrid_sliding", "hybrid"]}
 
 HYBRIDS = {
     "mamba": {"state_size": 8, "time_step_rank": 32},
@@ -59,6 +64,11 @@ HYBRIDS = {
     | _LINEAR
     | _LATENT
     | {"head_dim": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "n_group": 1, "topk_group": 1},
+    "inkling_text": _INKLING | {"logits_mup_width_multiplier": 1.0},
+    "inkling2_text": _INKLING,
+    "inkling2_loop_text": _INKLING
+    | {"num_hidden_layers": 4, "layer_types": _INKLING["layer_types"] * 2}
+    | {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "loop_gate_rank": 32, "n_layers_per_attn_res_block": 1},
     "lara_mini": _HEADS | _LINEAR | _DELTA | _EXPERTS | {"num_experts": 4, "head_dim": 16},
 }
 # Those whose state is outside transformers' common cache

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from aoquant import Decoder, apply_quant
-from aoquant.engine import paths
-from aoquant.engine.module import static_cache
+from aoquant.engine import paths, static_cache
 from tests.engine.batches import assert_as_transformers, padded
 from tests.engine.hybrid_models import HYBRIDS, UNCAPTURED, hybrid
+from tests.quantize.calibration import test_families as calibrated
 
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed")
 _WITH_LOGITS = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
@@ -57,6 +57,12 @@ def test_a_step_that_keeps_state_in_a_module_is_not_captured(in_place, recording
     with pytest.warns(UserWarning, match="layers.0.conv.steps changes from step to step"):
         assert_as_transformers(decoder, model, count=3)
     assert decoder.path == "plain"
+
+
+def test_layers_that_share_keys_and_values_are_captured(recordings):
+    model = calibrated.build("gemma3n")
+    model.generation_config.eos_token_id = None
+    assert_two_calls(model)
 
 
 def test_a_quantized_hybrid_is_captured(recordings):

@@ -98,6 +98,14 @@ def test_the_same_tokens_with_another_image_share_no_prefix_from_there_on(name):
         assert_same(decoder.generate(**inputs, **_WHOLE), model.generate(**inputs, **_WHOLE))
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_vl", "gemma4_vl"])
+def test_drafts_after_an_image_change_no_token(name):
+    model = vision_model(name)
+    inputs = with_media(model, [3, "image", 2, "image", 2])
+    found = Decoder(model).generate(**inputs, max_new_tokens=12, prompt_lookup_num_tokens=3)
+    assert torch.equal(found, model.generate(**inputs, max_new_tokens=12))
+
+
 def test_padding_on_the_right_and_several_answers_to_each_prompt():
     model = vision_model("qwen3_5_vl")
     inputs = with_media(model, [2, "image", 2], [1, "image", 6])

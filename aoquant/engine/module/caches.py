@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from aoquant.engine.module.static_cache import KV_LAYERS
+from aoquant.engine.static_cache import KV_LAYERS
 
 
 def keep_rows(cache: Any, rows: list[int]) -> bool:

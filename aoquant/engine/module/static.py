@@ -14,8 +14,8 @@ from torch import Tensor
 from aoquant.engine import causal, graphs
 from aoquant.engine.batch import Batch, Chunk
 from aoquant.engine.module import rows
-from aoquant.engine.module.static_cache import States
 from aoquant.engine.request import Request
+from aoquant.engine.static_cache import States
 from aoquant.utils.compat.torch import maybe_mark_dynamic
 
 SHORTEST_SPAN = 256

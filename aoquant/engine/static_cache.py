@@ -50,6 +50,10 @@ def has_fixed_state(config: Any) -> bool:
     return any(issubclass(kind, LinearAttentionLayer) for kind in layer_kinds(config))
 
 
+def has_only_fixed_state(config: Any) -> bool:
+    return layer_kinds(config) == {LinearAttentionLayer}
+
+
 def unknown_layers(config: Any) -> list[str]:
     """The names of the model's kinds of cache layer that have no view here."""
     return sorted(kind.__name__ for kind in layer_kinds(config) - _KNOWN_LAYERS)
@@ -134,5 +138,5 @@ class _StateLayer(_View, LinearAttentionLayer):
         """The column is the count."""
 
 
-class _HybridLayer(_KvLayer, _StateLayer):
-    pass
+class _HybridLayer(_KvLayer, _StateLayer):  # type: ignore[misc]
+    """A layer with attention beside its recurrence."""
