@@ -37,11 +37,20 @@ def _tables(module: nn.Module) -> list[dict[Any, Any]]:
     return [own_modules(module), own_parameters(module), own_buffers(module), *hook_tables(module)]
 
 
+def _text_modules(model: Any) -> list[nn.Module]:
+    """Towers are left out. They always run their own code, and some add hooks or attributes when they first do."""
+    body = model.base_model
+    if body is model or not hasattr(body, "language_model"):
+        return list(model.modules())
+    towers = {*body.modules()} - {body, *body.language_model.modules()}
+    return [module for module in model.modules() if module not in towers]
+
+
 class Snapshot:
     """It keeps the model's parts alive, but not the model itself."""
 
     def __init__(self, model: Any) -> None:
-        modules = list(model.modules())
+        modules = _text_modules(model)
         self._submodules, self._model = modules[1:], weakref.ref(model)
         self._classes = list({type(module) for module in modules})
         self._settings = [*map(vars, self._submodules), vars(model.config), vars(model.config.get_text_config())]

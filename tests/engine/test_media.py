@@ -130,8 +130,9 @@ def test_model_generate_takes_the_engine_and_hands_back_transformers_cache(name,
     torch.testing.assert_close(*following, atol=1e-4, rtol=1e-4)
 
 
-def test_text_and_images_in_turn_keep_one_engine(on_engine):
-    fast, own = on_engine("qwen3_5_vl")
+@pytest.mark.parametrize("name", ["qwen3_5_vl", "ministral3_vl"])
+def test_text_and_images_in_turn_keep_one_engine(name, on_engine):
+    fast, own = on_engine(name)
     runners = []
     for rows in ([[4], [6]], ROWS, [[5]]):
         inputs = with_media(own, *rows)
