@@ -72,7 +72,6 @@ def fill_table(words: np.ndarray, runs: Sequence[Run], num_tokens: int, num_runs
         return
     assert all(run.first + run.count <= num_tokens and 0 < len(run.writes) <= run.count for run in runs)
     if num_runs:
-        # The longest go first, so that their blocks start at once and on SMs of their own.
         runs = sorted(runs, key=lambda run: -run.count)
         chunks = accumulate((-(-run.count // CHUNK) * (run.count > 1) for run in runs), initial=0)
         entries[: len(runs)] = [(*run[:3], *run.writes, chunk) for run, chunk in zip(runs, chunks, strict=False)]

@@ -14,6 +14,7 @@ from aoquant.engine.fused import recurrent
 from aoquant.engine.fused.recurrent import Run
 from aoquant.engine.spec import GatedDelta
 from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual, add_rms_norm
+from aoquant.kernels.cuda.recurrent.delta import MAX_PENDING
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
 from tests.engine.families import tiny
@@ -180,6 +181,15 @@ def test_random_ragged_steps(marlin_device):
         bench.check(runs, first + rng.randrange(3), len(runs) + rng.choice([0, 40]))
 
 
+def test_any_number_of_pending_updates_is_read_by_every_kind_of_step(marlin_device):
+    bench = Bench(TINY, marlin_device)
+    for step in range(2 * MAX_PENDING + 1):
+        bench.check([(0, 1, 0 if step else None, [0])], 1)
+        bench.slots[1:3] = bench.slots[0]
+        bench.check([(0, 2, 1, [1]), (2, 1, 0, [3])], 3, 2)
+        bench.check([(0, 2, 2, [2, 4])], 2, drafts=True)
+
+
 def test_a_table_of_zeros_is_all_padding(marlin_device):
     bench = Bench(TINY, marlin_device)
     bench.check([], 3)
@@ -214,7 +224,7 @@ def test_it_matches_transformers(marlin_device, name):
     model = tiny.build(name, torch.float16).to(marlin_device).requires_grad_(False)
     block, own_layer = families.decoder_of(model).layers[0], families.read(model).layers[0]
     bench = Bench(Shape(hidden=len(own_layer.mixer_norm.weight), dtype=torch.float16), marlin_device, own_layer.mixer)
-    bench.norm, x = Norm(own_layer.mixer_norm.weight + 1, own_layer.mixer_norm.eps), bench.randn(45)
+    bench.norm, x = own_layer.mixer_norm, bench.randn(45)
     steps = [
         bench.run([(0, 35, None, [0])], Residual(x[:35]), 1),
         bench.run([(0, 5, 0, [1])], Residual(x[35:40]), 1),

@@ -26,14 +26,20 @@ enum Part { Q, K, V, Z, B, A };  // the order of args.inputs
 // S is [VALUE_DIM, KEY_DIM], in the order of the tensor cores' accumulators. A warp holds a band of 16 rows: in tile n,
 // lane 4g + t has columns 8n + 2t and the next, of row g and then of row g + 8.
 //
-// The last token's update may be pending: S = decay * tiles + deltas key^T. The next step applies it and stores the
-// tiles while it waits for its inputs, and so has little left to write when they come.
-constexpr int STATE_TILES = KEY_DIM / 8;
+// The last tokens' updates, S = decay * S + deltas key^T, may be pending. Whoever loads the tiles applies them. So a
+// sequence that stays in its slot writes its tiles only once in MAX_PENDING steps, and before its inputs come.
+constexpr int STATE_TILES = KEY_DIM / 8, BANDS = VALUE_DIM / 16, MAX_PENDING = Config::MAX_PENDING;
+struct Update {
+  float4 rows[BANDS][8];  // the deltas of rows g and g + 8, the decay, and a spare word
+  float2 key[KEY_DIM / 2];
+
+  INLINE float4 own_rows(int band) const { return rows[band][threadIdx.x % 32 / 4]; }
+};
 struct HeadState {
-  float4 tiles[VALUE_DIM / 16][STATE_TILES][32];
-  uint4 history[CONV_CHANNELS / 2];   // a pair of channels' last three inputs, oldest first, and a spare word
-  float4 updates[VALUE_DIM / 16][8];  // the deltas of rows g and g + 8, the decay, and 1 if they are pending
-  float2 key[KEY_DIM / 2];            // may be anything if they are not
+  float4 tiles[BANDS][STATE_TILES][32];
+  uint4 history[CONV_CHANNELS / 2];  // a pair of channels' last three inputs, oldest first, and a spare word
+  Update pending[MAX_PENDING];
+  int num_pending[BANDS * 8];  // a copy for each band, in a sector of its own
 };
 
 INLINE HeadState* head_state(const Args& args, u8* slot, int head) {
@@ -41,22 +47,20 @@ INLINE HeadState* head_state(const Args& args, u8* slot, int head) {
 }
 INLINE uint4 load_history(const HeadState* from, int pair) { return from ? __ldcg(from->history + pair) : uint4{}; }
 
-INLINE float4 no_update() { return {0, 0, 1, 0}; }
-INLINE float4 load_update(const HeadState* from, int band) {
-  return from ? __ldcg(&from->updates[band][threadIdx.x % 32 / 4]) : no_update();
-}
-INLINE void store_update(HeadState* to, int band, float4 update) {
-  if (threadIdx.x % 4 == 0) __stcg(&to->updates[band][threadIdx.x % 32 / 4], update);
+INLINE int load_num_pending(const HeadState* from, int band) { return from ? __ldcg(from->num_pending + band * 8) : 0; }
+INLINE void store_num_pending(HeadState* to, int band, int count) {
+  if (threadIdx.x % 32 < 8) __stcg(to->num_pending + band * 8 + threadIdx.x % 32, count);
 }
 
 struct StateRows {
+  static constexpr bool STREAMS = Config::HALF_SM;  // evict-first accesses were faster for few states, and not for many
   float tiles[STATE_TILES][4] = {};
 
   INLINE StateRows(const HeadState* from, int band) {
     if (!from) return;
     const float4* const first = from->tiles[band][0] + threadIdx.x % 32;
     UNROLL for (int n = 0; n < STATE_TILES; n++) {
-      const float4 own = __ldcg(first + n * 32);
+      const float4 own = STREAMS ? __ldcs(first + n * 32) : __ldcg(first + n * 32);
       tiles[n][0] = own.x;
       tiles[n][1] = own.y;
       tiles[n][2] = own.z;
@@ -74,7 +78,9 @@ struct StateRows {
   INLINE void store(HeadState* to, int band) const {
     float4* const first = to->tiles[band][0] + threadIdx.x % 32;
     UNROLL for (int n = 0; n < STATE_TILES; n++) {
-      __stcg(first + n * 32, float4{tiles[n][0], tiles[n][1], tiles[n][2], tiles[n][3]});
+      const float4 own = {tiles[n][0], tiles[n][1], tiles[n][2], tiles[n][3]};
+      if (STREAMS) __stcs(first + n * 32, own);
+      else __stcg(first + n * 32, own);
     }
   }
 };

@@ -19,9 +19,11 @@ from aoquant.kernels.cuda.runtime import Constant, Gpu, Launch, Launcher, Progra
 HEAD_DIMS, CONV_WIDTH = (32, 64, 128), 4
 CHUNK = 32  # tokens
 MAX_DRAFTS = 8  # tokens of one run in a decode step
+MAX_PENDING = 4  # updates that a slot keeps apart from its state
 MAX_HIDDEN_SIZE = 8192  # at which the decode kernel can hold the gates' weights
+_SCAN_STAGES = 3
 
-# A step with prompts has an entry for each run, and a decode step one for each row. An entry of zeros is padding.
+# A step with prompts has an entry for each run, longest first, and a decode step one for each row. Zeros are padding.
 RUN = Struct(
     "Run",
     first="i64",  # its first row
@@ -73,8 +75,8 @@ class Heads(NamedTuple):
     @property
     def head_bytes(self) -> list[int]:
         """Of each member of `HeadState` in delta.cuh."""
-        key_dim, value_dim = self.key_dim, self.value_dim
-        return [4 * key_dim * value_dim, 8 * (2 * key_dim + value_dim), 8 * value_dim, 4 * key_dim]
+        key_dim, value_dim, update = self.key_dim, self.value_dim, 8 * self.value_dim + 4 * self.key_dim
+        return [4 * key_dim * value_dim, 8 * (2 * key_dim + value_dim), MAX_PENDING * update, 2 * value_dim]
 
     @property
     def state_bytes(self) -> int:
@@ -101,7 +103,7 @@ class Decode(NamedTuple):
 
 
 def _program(source: Source, gpu: Gpu, bf16: bool, heads: Heads, **more: Constant) -> Program:
-    more |= {"NUM_KEY_HEADS": heads.num_key_heads, "GROUP": heads.group, "CHUNK": CHUNK}
+    more |= {"NUM_KEY_HEADS": heads.num_key_heads, "GROUP": heads.group, "CHUNK": CHUNK, "MAX_PENDING": MAX_PENDING}
     more |= {"KEY_DIM": heads.key_dim, "VALUE_DIM": heads.value_dim, "EPS": float(heads.eps)}
     more |= zip(("FLOAT_A_LOG", "FLOAT_DT_BIAS", "FLOAT_NORM"), heads.float32, strict=True)
     return source.program(gpu, bf16, **more)
@@ -116,18 +118,18 @@ def decode_launch(gpu: Gpu, bf16: bool, heads: Heads, step: Decode) -> Launch:
     return on_half_sm(gpu, launch) if gpu.prefers_half_sm(step.hidden_size, step.num_runs) else launch
 
 
-def prefill_launches(
-    gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int, num_runs: int, scan_warps: int = 4, num_stages: int = 3
-) -> list[Launch]:
+def prefill_launches(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int, num_runs: int) -> list[Launch]:
     sizes, qk_row = {"num_tokens": num_tokens, "num_runs": num_runs}, 4 * heads.key_dim + 16
     max_chunks = max(1, min((num_tokens + num_runs * (CHUNK - 1)) // CHUNK, num_tokens // 2))
     prepare_blocks, prepare_bytes = max_chunks * heads.num_key_heads, CHUNK * (qk_row + 8 * (CHUNK + 4))
-    scan_warps, width = min(scan_warps, heads.value_dim // 16), heads.num_value_heads * heads.value_dim
-    scan = _program(SCAN, gpu, bf16, heads, NUM_WARPS=scan_warps, NUM_STAGES=num_stages)
+    scan_warps, width = min(4, heads.value_dim // 16), heads.num_value_heads * heads.value_dim
+    scan = _program(SCAN, gpu, bf16, heads, NUM_WARPS=scan_warps, NUM_STAGES=_SCAN_STAGES)
+    scan_blocks = min(gpu.num_sms, num_runs * width // (16 * scan_warps))
     stage_bytes = CHUNK * (qk_row + (32 * scan_warps + 16) + (4 * CHUNK + 16))
+    scan_bytes = max(_SCAN_STAGES * stage_bytes, gpu.smem_per_block(2) + 512)  # over half, so one block an SM
     return [
         Launch(_program(PREPARE, gpu, bf16, heads), (prepare_blocks, 1), 128, sizes, prepare_bytes),
-        Launch(scan, (num_runs * width // (16 * scan_warps), 1), 32 * scan_warps, sizes, num_stages * stage_bytes),
+        Launch(scan, (scan_blocks, 1), 32 * scan_warps, sizes, scan_bytes),
         decode_launch(gpu, bf16, heads, Decode(num_runs, mixed=True)),
         Launch(_program(NORM, gpu, bf16, heads), (num_tokens, -(-width // 2048)), 128, sizes),
     ]
@@ -176,11 +178,13 @@ def read_state(heads: Heads, part: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
     """From a layer's bytes of a slot, the `[value heads, key_dim, value_dim]` state and the `[channels, 3]` history."""
     key_dim, value_dim, head_bytes = heads.key_dim, heads.value_dim, sum(heads.head_bytes)
     of_heads = part[: heads.num_value_heads * head_bytes].view(-1, head_bytes)
-    tiles, pairs, updates, key = of_heads.view(torch.float32).split_with_sizes([n // 4 for n in heads.head_bytes], 1)
+    tiles, pairs, updates, counts = of_heads.view(torch.float32).split_with_sizes([n // 4 for n in heads.head_bytes], 1)
     tiles = tiles.unflatten(1, (value_dim // 16, key_dim // 8, 8, 4, 2, 2)).permute(0, 2, 4, 6, 1, 5, 3)
-    state, deltas = tiles.reshape(-1, key_dim, value_dim), updates.unflatten(1, (-1, 8, 4))[..., :2].mT.flatten(1)
-    decay, pending = updates[:, 2, None, None], updates[:, 3, None, None]
-    state = torch.where(pending != 0, decay * state + key[:, :, None] * deltas[:, None], state)
+    state, counts = tiles.reshape(-1, key_dim, value_dim), counts.view(torch.int32)[:, :1, None]
+    for index, update in enumerate(updates.chunk(MAX_PENDING, 1)):
+        rows, key = update.tensor_split([2 * value_dim], 1)
+        deltas, decay = rows.unflatten(1, (-1, 8, 4))[..., :2].mT.flatten(1), rows[:, 2, None, None]
+        state = torch.where(index < counts, decay * state + key[:, :, None] * deltas[:, None], state)
     channels = pairs.view(dtype).unflatten(1, (-1, 4, 2)).mT.flatten(1, 2)[..., : CONV_WIDTH - 1]
     q, k, v = channels.split_with_sizes([key_dim, key_dim, value_dim], 1)
     return state, torch.cat([each.flatten(0, 1) for each in (q[:: heads.group], k[:: heads.group], v)])

@@ -1,6 +1,6 @@
 // The gated delta rule token by token. A block takes one value head of one run, and keeps its state in registers.
 //
-//   load the state, apply its pending update, and store it to the first token's slot
+//   load the state, apply its pending updates, and store it unless the first token's slot can take one more
 //   ── pdl_wait ──
 //   project_gates     b and a, as dot products with the residual stream
 //   stage_inputs      a thread for each pair of channels: the convolution and SiLU ─▶ shared memory
@@ -24,7 +24,7 @@ constexpr int ROW_VECTORS = Config::HIDDEN_SIZE / 8;
 constexpr int THREAD_VECTORS = PROJECTS ? (ROW_VECTORS + THREADS - 1) / THREADS : 1;
 constexpr int BLOCKS_PER_SM = MAX_TOKENS == 1 || Config::HALF_SM ? 2 : 1;
 constexpr int ROWS_AT_ONCE = MAX_TOKENS == 1 ? 1 : THREAD_VECTORS * BLOCKS_PER_SM <= 3 ? 4 : 2;  // as registers allow
-static_assert(Config::HIDDEN_SIZE % 8 == 0 && MAX_TOKENS % ROWS_AT_ONCE == 0 && KEY_DIM / 4 <= THREADS);
+static_assert(Config::HIDDEN_SIZE % 8 == 0 && MAX_TOKENS % ROWS_AT_ONCE == 0);
 
 struct Staged {
   float2 pairs[PAIRS];      // q | k | v | silu(z)
@@ -32,6 +32,7 @@ struct Staged {
   float2 outputs[VALUE_DIM / 2];
   float output_squares[NUM_WARPS];
   HeadState* write;
+  int place;  // of its update among that slot's pending ones
 };
 
 struct Work { int head, first, count; };
@@ -80,11 +81,21 @@ INLINE void stage_inputs(const Work& work, const Convolutions& convolutions, con
         history = {history.y, history.z, x, 0};
         HeadState* const write = staged[token].write;
         if (write) __stcg(write->history + pair, history);
-        if (write && pair / (KEY_DIM / 2) == K) __stcg(write->key + pair % (KEY_DIM / 2), value);
+        if (write && pair / (KEY_DIM / 2) == K) {
+          __stcg(write->pending[staged[token].place].key + pair % (KEY_DIM / 2), value);
+        }
       } else if (pair < PAIRS) {
         staged[token].pairs[pair] = {silu(low(x)), silu(high(x))};
       }
     }
+  }
+}
+
+INLINE void copy_pending(const HeadState& from, Update* to) {
+  constexpr int VECTORS = sizeof(from.pending) / 16;
+  UNROLL for (int first = 0; first < VECTORS; first += THREADS) {
+    const int vector = first + threadIdx.x;
+    if (vector < VECTORS) cp_async(smem_address(to) + 16 * vector, (const uint4*)from.pending + vector);
   }
 }
 
@@ -203,10 +214,13 @@ INLINE float4 advance(const StateRows& state, const Decay& decay_of, Staged& tok
   const float decay = fast_exp2(decay_of.log2_of(gates.y)), step = sigmoid(gates.x) * geometry.k_scale;
   const float* const v = (const float*)(token.pairs + KEY_DIM);
   const float4 update = {(v[row] - decay * geometry.k_scale * recalled.x) * step,
-                         (v[row + 8] - decay * geometry.k_scale * recalled.y) * step, decay, 1};
+                         (v[row + 8] - decay * geometry.k_scale * recalled.y) * step, decay, 0};
   const float2 output = {(decay * read.x + update.x * geometry.overlap) * geometry.q_scale,
                          (decay * read.y + update.y * geometry.overlap) * geometry.q_scale};
-  if (token.write) store_update(token.write, warp, update);
+  if (token.write) {
+    if (threadIdx.x % 4 == 0) __stcg(&token.write->pending[token.place].rows[warp][threadIdx.x % 32 / 4], update);
+    store_num_pending(token.write, warp, token.place + 1);
+  }
   const float squares = warp_sum<32, 4>(output.x * output.x + output.y * output.y);
   if (threadIdx.x % 4 < 2) ((float*)token.outputs)[row + threadIdx.x % 2 * 8] = threadIdx.x % 2 ? output.y : output.x;
   if (threadIdx.x % 32 == 0) token.output_squares[warp] = squares;
@@ -233,7 +247,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 aoquant_delta_decode(const __grid_constant__ Args args) {
   extern __shared__ float4 folded[];
   __shared__ Staged staged[MAX_TOKENS];
-  __shared__ float4 pending_key[KEY_DIM / 4];
+  __shared__ Update pending[MAX_PENDING];
   pdl_launch_dependents();
   const int index = blockIdx.x / NUM_HEADS, head = blockIdx.x % NUM_HEADS;
   if (index >= args.num_runs) return hold_half_sm();
@@ -251,22 +265,24 @@ aoquant_delta_decode(const __grid_constant__ Args args) {
   const HeadState* const read = head_state(args, run.read, head);
   const int thread = threadIdx.x, warp = thread / 32, pair = thread % (VALUE_DIM / 2);
   if (PROJECTS) copy_gate_weights(args, head, folded);
-  if (read && thread < KEY_DIM / 4) cp_async(smem_address(pending_key + thread), read->key + 2 * thread);
+  if (read) copy_pending(*read, pending);
   cp_async_commit();
   u8* const slot = thread < work.count ? args.runs[index + thread].write : nullptr;
   const Decay decay(args, head);
   const Convolutions convolutions(args, work, read);
   const float2 norm_weights = {weight_at<Config::FLOAT_NORM>(args.norm, 2 * pair),
                                weight_at<Config::FLOAT_NORM>(args.norm, 2 * pair + 1)};
-  float4 update = load_update(read, warp);
+  const int num_pending = load_num_pending(read, warp);
   StateRows state(read, warp);
   cp_async_wait<0>();
   if (PROJECTS) fold_gate_weights(folded);
-  if (thread < work.count) staged[thread].write = head_state(args, slot, head);
-  if (thread < KEY_DIM / 4 && !update.w) pending_key[thread] = {};
+  if (thread < work.count) {
+    staged[thread].write = head_state(args, slot, head);
+    staged[thread].place = thread == 0 && slot == run.read ? num_pending % MAX_PENDING : 0;
+  }
   __syncthreads();
-  state.apply(update, (const float2*)pending_key);
-  if (staged[0].write) state.store(staged[0].write, warp);
+  for (int i = 0; i < num_pending; i++) state.apply(pending[i].own_rows(warp), pending[i].key);
+  if (staged[0].write && staged[0].place == 0) state.store(staged[0].write, warp);
   const uint4* const residual = pinned(args.residual + (i64)work.first * ROW_VECTORS);
 
   pdl_wait();
@@ -276,7 +292,7 @@ aoquant_delta_decode(const __grid_constant__ Args args) {
   stage_inputs(work, convolutions, inputs, staged);
   __syncthreads();
   for (int token = 0;;) {
-    update = advance(state, decay, staged[token]);
+    const float4 update = advance(state, decay, staged[token]);
     if (++token == work.count) break;
     state.apply(update, staged[token - 1].pairs + KEY_DIM / 2);
     if (staged[token].write) state.store(staged[token].write, warp);

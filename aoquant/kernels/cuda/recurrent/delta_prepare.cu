@@ -9,7 +9,7 @@
 // The inverse is found by forward substitution in float32. Its entries stay within 1 even if all keys are alike, while
 // the powers of a Neumann series would grow to 1e8. Each decay is 2 to a power of at most 0, and none is divided by.
 //
-// It does not call pdl_launch_dependents: the scan's blocks would crowd onto the first SMs that have room.
+// It does not call pdl_launch_dependents: the scan's waiting blocks would take the shared memory of its own.
 #include "delta.cuh"
 
 constexpr int NUM_WARPS = 4, THREADS = NUM_WARPS * 32, SEGMENT = 8, SEGMENTS = CHUNK / SEGMENT;
@@ -137,7 +137,7 @@ INLINE void solve(const Args& args, const Chunk& chunk, int head, const Shared& 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) aoquant_delta_prepare(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 3) aoquant_delta_prepare(const __grid_constant__ Args args) {
   extern __shared__ uint4 smem[];
   Shared& shared = *(Shared*)smem;
   const int number = blockIdx.x / Config::NUM_KEY_HEADS, key_head = blockIdx.x % Config::NUM_KEY_HEADS;

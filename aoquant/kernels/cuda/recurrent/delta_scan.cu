@@ -9,6 +9,8 @@
 //   output    O = O * decay from the start + U P^T          ─▶ args.y, in place of V
 //   update    S = S * the whole decay + (U * decay to the end) K
 //
+// Two blocks on one SM take nearly twice as long, so each has its own, and takes pieces of the runs in turn.
+//
 // Config: NUM_WARPS, NUM_STAGES.
 #include "delta.cuh"
 
@@ -167,21 +169,15 @@ INLINE void store_history(const Args& args, const Work& work, const HeadState* r
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) aoquant_delta_scan(const __grid_constant__ Args args) {
-  extern __shared__ uint4 smem[];
-  Stage* const stages = (Stage*)smem;
-  pdl_launch_dependents();
-  pdl_wait();
-  const int block = blockIdx.x % (NUM_HEADS * HEAD_BLOCKS);
-  const Work work = {args.runs[blockIdx.x / (NUM_HEADS * HEAD_BLOCKS)], block / HEAD_BLOCKS,
-                     block % HEAD_BLOCKS * BLOCK_ROWS};
+INLINE void scan(const Args& args, const Work& work, Stage* stages) {
   const int count = work.run.count, band = work.first_row / 16 + threadIdx.x / 32;
-  if (count < 2) return;
   for (int stage = 0; stage < NUM_STAGES - 1; stage++) load_chunk(args, work, stage * CHUNK, stages[stage]);
   const HeadState* const read = head_state(args, work.run.read, work.head);
   HeadState* const write = head_state(args, work.run.write, work.head);
   StateRows state(read, band);
-  if (const float4 pending = load_update(read, band); pending.w) state.apply(pending, read->key);
+  for (int i = 0, pending = load_num_pending(read, band); i < pending; i++) {
+    state.apply(read->pending[i].own_rows(band), read->pending[i].key);
+  }
   if (work.first_row == 0) store_history(args, work, read, write);
   for (int start = 0, stage = 0, spare = NUM_STAGES - 1; start < count; start += CHUNK) {
     cp_async_wait<NUM_STAGES - 2>();
@@ -192,5 +188,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) aoquant_delta_scan(const _
     stage = stage + 1 == NUM_STAGES ? 0 : stage + 1;
   }
   state.store(write, band);
-  store_update(write, band, no_update());
+  store_num_pending(write, band, 0);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) aoquant_delta_scan(const __grid_constant__ Args args) {
+  extern __shared__ uint4 smem[];
+  constexpr int RUN_PIECES = NUM_HEADS * HEAD_BLOCKS;
+  pdl_launch_dependents();
+  pdl_wait();
+  for (int piece = blockIdx.x; piece < args.num_runs * RUN_PIECES; piece += gridDim.x) {
+    const Run run = args.runs[piece / RUN_PIECES];
+    if (run.count < 2) break;
+    scan(args, {run, piece / HEAD_BLOCKS % NUM_HEADS, piece % HEAD_BLOCKS * BLOCK_ROWS}, (Stage*)smem);
+    __syncthreads();
+  }
 }
