@@ -30,7 +30,7 @@ class AssistantDrafter(ModelDrafter):
     """Its `engine` must be paged and `running()`."""
 
     def __init__(self, engine: Engine, costs: Costs) -> None:
-        super().__init__(costs, costs.draft * costs.row)
+        super().__init__(costs, costs.draft * costs.row / 2)  # many tokens at once cost less each than a few
         self._engine = engine
         self._shadows: dict[Request, _Shadow] = {}
 

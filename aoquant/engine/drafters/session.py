@@ -29,7 +29,7 @@ NEEDS_HOST = "the call's arguments need the host at each token"
 _GPU, _CPU, _CPU_FLOAT = Costs(row=0.025, round=0.1), Costs(row=0.16, round=0.1), Costs(row=0.08, round=0.7)
 _EXPERTS_ROW = 0.1  # more, since each token brings experts of its own
 _STATE_ROW = 0.02  # more, since each token's recurrent state is written
-_LAYER_FLOOR = 0.4  # a layer takes at least this share of a large layer's time, however small it is
+_LAYER_FLOOR = 0.5  # a layer takes at least this share of a large layer's time, however small it is
 
 
 @dataclass
