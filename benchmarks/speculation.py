@@ -40,6 +40,7 @@ MTP_CASES = {
     "MTP, 4 positions": ({"use_mtp": True, "num_assistant_tokens": 3, **ALWAYS}, "plain"),
     "MTP, never accepted": ({"use_mtp": True}, "plain"),
 }
+ASSISTANTS = {"llama-3-8b": "llama-3.2-1b"}
 
 MODEL, ASSISTANT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 CODE = '''def read_scores(path):
@@ -64,8 +65,8 @@ ARTICLE = (
     "said that a decision on the rents would come next month."
 )
 TASKS = {
-    "editing code": f"Rename `totals` to `sums`, and give the whole function.\n\n```python\n{CODE}```",
-    "summarizing": f"Summarize this article in three sentences.\n\n{ARTICLE}",
+    "editing code": f"```python\n{CODE}```\n\nAdd type hints to this function, and a comment above the loop.",
+    "summarizing": f"{ARTICLE}\n\nSummarize the text above in two short sentences.",
     "open chat": "I have a free weekend and would like to learn something new. What do you suggest, and why?",
 }
 
@@ -101,6 +102,10 @@ class Rounds:
         self.decoder = aoquant.Decoder(model, PROMPT_TOKENS + NEW_TOKENS)
         self.prompt = timing.random_prompts(model, 1, PROMPT_TOKENS)
         self.cases = CASES | (MTP_CASES if model.config.model_type.startswith("qwen3_5") else {})
+        if small := ASSISTANTS.get(name):
+            options = {"assistant_model": random_model(find_config(small, dummy=True), string, device)}
+            self.cases[f"{small}, 4 positions"] = options | {"num_assistant_tokens": 3, **ALWAYS}, "plain"
+            self.cases[f"{small}, never accepted"] = options, "plain"
         for options, _ in self.cases.values():
             self.seconds(options, 24)
 
@@ -151,6 +156,7 @@ def acceptance(string, repeats, count):
             row |= {"same_tokens": tokens == runs["none"][0][2], "seconds": medians[name][0]}
             row |= {"speedup": medians["none"][0] / medians[name][0]}
             row |= {"speedup_by_cpu_time": medians["none"][1] / medians[name][1]}
+            row |= {"answer": tokenizer.decode(tokens)} if name == "none" else {}
             yield row | {key: getattr(outcome, key, None) for key in ("tokens_per_step", "drafted", "accepted")}
 
 

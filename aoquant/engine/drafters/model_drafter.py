@@ -14,7 +14,7 @@ from aoquant.engine.speculation.policy import Costs, Odds
 from aoquant.engine.speculation.speculator import Drafter
 
 _PRIOR = 0.75
-_PROBE_SHARE = 0.015  # of the time, for finding out whether drafts that did not pay have got better
+_PROBE_SHARE = 0.01  # of the time, for finding out whether drafts that did not pay have got better
 
 
 class _Record(Odds):

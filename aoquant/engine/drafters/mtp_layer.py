@@ -113,7 +113,7 @@ def read_tensors(model: Any) -> dict[str, Tensor]:
     if (origin := Origin.open(model, source_folder(model, offline=True))) is None:
         raise UnsupportedError("the MTP layer is read from the model's safetensors files, which were not found")
     layout = {old.format(n=config.num_hidden_layers): new for old, new in _LAYOUTS[config.model_type].items()}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for module, keys, quantized in origin.unused():
         prefix = next((old for old in layout if f"{module}.".startswith(f"{old}.")), None)
         if prefix and layout[prefix]:

@@ -1,4 +1,4 @@
-"""Turning speculation on for a running engine: the drafter, its share of the memory, and what a round costs."""
+"""Turning speculation on for a running engine: the drafter, and its share of the memory."""
 
 from __future__ import annotations
 
@@ -10,26 +10,18 @@ from weakref import WeakKeyDictionary
 
 from aoquant.engine import causal, families, paths
 from aoquant.engine.batch import MAX_VERIFIED, Runner
-from aoquant.engine.drafters import mtp, mtp_layer
+from aoquant.engine.drafters import costs, mtp, mtp_layer
 from aoquant.engine.drafters.assistant import AssistantDrafter
 from aoquant.engine.drafters.lookup import LookupDrafter
 from aoquant.engine.engine import Engine, NoRunnerError
 from aoquant.engine.paths import PagedRunner
 from aoquant.engine.settings import UnsupportedError
-from aoquant.engine.spec import ModelSpec, Moe
 from aoquant.engine.speculation.options import Speculation
 from aoquant.engine.speculation.policy import Costs
 from aoquant.engine.speculation.speculator import Drafter, Outcome, Speculator
-from aoquant.engine.timing import bytes_per_step
-from aoquant.nn.tensor import QuantTensor
 from aoquant.utils.wording import one_line
 
 NEEDS_HOST = "the call's arguments need the host at each token"
-# In plain steps. A GPU's rows are nearly free, since a step waits for its weights, and a CPU's are not.
-_GPU, _CPU, _CPU_FLOAT = Costs(row=0.025, round=0.1), Costs(row=0.16, round=0.1), Costs(row=0.08, round=0.7)
-_EXPERTS_ROW = 0.1  # more, since each token brings experts of its own
-_STATE_ROW = 0.02  # more, since each token's recurrent state is written
-_LAYER_FLOOR = 0.5  # a layer takes at least this share of a large layer's time, however small it is
 
 
 @dataclass
@@ -37,7 +29,7 @@ class _Kept:
     """What is dear to make, and lasts as long as the model's runner."""
 
     assistants: WeakKeyDictionary[Any, Engine] = field(default_factory=WeakKeyDictionary)
-    draft_costs: WeakKeyDictionary[Runner, float] = field(default_factory=WeakKeyDictionary)
+    costs: WeakKeyDictionary[Runner, Costs] = field(default_factory=WeakKeyDictionary)  # by the runner of the drafts
     mtp: mtp.MtpRunner | None = None
     mtp_has_prefixes: bool = False  # it has seen every step whose pages the prefix cache holds
 
@@ -60,7 +52,7 @@ def speculating(engine: Engine, wanted: Speculation | None, obstacle: str | None
     with ExitStack() as stack:
         try:
             if not (reason := obstacle or _why_not(engine, wanted)):
-                drafter, costs = _start(engine, wanted, kept, stack)
+                drafter, estimate = _start(engine, wanted, kept, stack)
         except Exception as error:
             known = isinstance(error, UnsupportedError)
             reason = str(error) if known else f"the drafter could not start ({one_line(error)})"
@@ -70,7 +62,7 @@ def speculating(engine: Engine, wanted: Speculation | None, obstacle: str | None
             return
         if wanted.drafter == "mtp" and not had_prefixes and (allocator := engine.scheduler.allocator):
             allocator.forget_prefixes()
-        speculator = engine.speculator = Speculator(drafter, wanted, costs, engine.scheduler, outcome)
+        speculator = engine.speculator = Speculator(drafter, wanted, estimate, engine.scheduler, outcome)
         try:
             yield outcome
             speculator.trim()
@@ -92,36 +84,30 @@ def _why_not(engine: Engine, wanted: Speculation) -> str | None:
 def _start(engine: Engine, wanted: Speculation, kept: _Kept, stack: ExitStack) -> tuple[Drafter, Costs]:
     runner, pool = cast(PagedRunner, engine.runner), engine.scheduler.pool
     assert pool is not None
-    if hasattr(runner, "prepare_drafts"):
-        runner.prepare_drafts()
-    costs = _step_costs(runner.spec, runner.runs_ahead)
+    if runner not in kept.costs:
+        if hasattr(runner, "prepare_drafts"):
+            runner.prepare_drafts()
+        kept.costs[runner] = costs.of_model(engine.model, runner)
     if wanted.drafter == "lookup":
-        return LookupDrafter(wanted.max_ngram), costs
+        return LookupDrafter(wanted.max_ngram), kept.costs[runner]
     if wanted.drafter == "mtp":
-        kept.mtp = kept.mtp or _mtp_runner(engine, kept)
-        own = kept.mtp.runner
-    else:
-        helper = _assistant_engine(engine, wanted.assistant, kept, stack)
-        own = cast(PagedRunner, helper.runner)
-    engine.fit_pool(runner.spec.page_bytes / (runner.spec.page_bytes + own.spec.page_bytes))
-    # The host also waits for these drafts.
-    costs = costs._replace(round=costs.round + _GPU.round * own.runs_ahead, draft=kept.draft_costs[own])
-    if wanted.drafter == "mtp":
-        assert kept.mtp is not None
-        return mtp.MtpDrafter(runner, pool, kept.mtp, costs), costs
-    helper.fit_pool(own.spec.page_bytes / (runner.spec.page_bytes + own.spec.page_bytes))
-    return AssistantDrafter(helper, costs), costs
+        layer = kept.mtp = kept.mtp or _mtp_runner(engine, kept)
+        engine.fit_pool(_share(engine, layer.runner))
+        return mtp.MtpDrafter(runner, pool, layer, kept.costs[layer.runner]), kept.costs[layer.runner]
+    helper = _assistant_engine(engine, wanted.assistant, kept, stack)
+    own = cast(PagedRunner, helper.runner)
+    if own not in kept.costs:
+        kept.costs[own] = costs.with_drafter(engine.model, runner, wanted.assistant, own)
+    engine.fit_pool(_share(engine, own))
+    helper.fit_pool(1 - _share(engine, own))
+    return AssistantDrafter(helper, kept.costs[own]), kept.costs[own]
 
 
-def _step_costs(spec: ModelSpec, runs_ahead: bool) -> Costs:
-    costs = _GPU if runs_ahead else _CPU if isinstance(spec.layers[0].mixer.output.weight, QuantTensor) else _CPU_FLOAT
-    has_experts = any(isinstance(layer.mlp, Moe) for layer in spec.layers)
-    return costs._replace(row=costs.row + _EXPERTS_ROW * has_experts + _STATE_ROW * spec.is_recurrent)
-
-
-def _draft_cost(model: Any, drafter: Any) -> float:
-    own, other = (len(families.read(each).layers) for each in (model, drafter))
-    return max(bytes_per_step(drafter, 1) / bytes_per_step(model, 1), _LAYER_FLOOR * other / own)
+def _share(engine: Engine, drafter: PagedRunner) -> float:
+    """The model's share of the memory, if the drafter's cache is to hold the same tokens."""
+    spec = cast(PagedRunner, engine.runner).spec
+    page_bytes = spec.page_bytes / (spec.dtype.itemsize if engine.limits.fp8_kv else 1)
+    return page_bytes / (page_bytes + drafter.spec.page_bytes)
 
 
 def _assistant_engine(engine: Engine, assistant: Any, kept: _Kept, stack: ExitStack) -> Engine:
@@ -138,8 +124,6 @@ def _assistant_engine(engine: Engine, assistant: Any, kept: _Kept, stack: ExitSt
         is_paged = False
     if not is_paged:
         raise UnsupportedError(f"the assistant cannot take the {engine.runner.path} path ({helper.reason})")
-    if helper.runner not in kept.draft_costs:
-        kept.draft_costs[helper.runner] = _draft_cost(engine.model, assistant)
     return helper
 
 
@@ -152,5 +136,5 @@ def _mtp_runner(engine: Engine, kept: _Kept) -> mtp.MtpRunner:
     limits = paths.Limits(engine.limits.max_length, mtp.MAX_SEQS, mtp.MAX_TOKENS)
     runner = paths.paged_runner(engine.runner.path, spec._replace(embed=cast(Any, layer.input)), limits)
     runner.prepare(layer.lm)
-    kept.draft_costs[runner] = _draft_cost(engine.model, layer.lm)
+    kept.costs[runner] = costs.with_drafter(engine.model, cast(PagedRunner, engine.runner), layer.lm, runner)
     return mtp.MtpRunner(runner, layer.input.hidden)

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from aoquant.engine.batch import MAX_DRAFTS
 from aoquant.engine.settings import DRAFTER_OPTIONS, UnsupportedError, number
 
@@ -52,7 +50,7 @@ def read(options: Mapping[str, Any], model: Any) -> Speculation | None:
 
 
 def _check_assistant(model: Any, assistant: Any) -> None:
-    if not isinstance(assistant, nn.Module) or not hasattr(assistant, "get_output_embeddings"):
+    if not all(hasattr(assistant, name) for name in ("config", "get_output_embeddings")):
         raise TypeError(f"assistant_model must be a causal transformers model, not {assistant!r:.60}")
     own, other = (each.config.get_text_config().vocab_size for each in (model, assistant))
     if own != other:
