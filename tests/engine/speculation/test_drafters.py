@@ -14,6 +14,7 @@ from aoquant.engine.drafters.assistant import AssistantDrafter
 from aoquant.engine.drafters.lookup import LookupDrafter
 from aoquant.engine.drafters.mtp import MtpDrafter
 from aoquant.engine.request import Request
+from tests.engine.media_prompts import with_media
 from tests.engine.speculation.models import ALWAYS, prompts, similar, terse
 
 pytestmark = pytest.mark.filterwarnings("error:.*(step failed|without drafts)")
@@ -116,3 +117,11 @@ def test_a_checkpoint_without_an_mtp_layer_says_so(tmp_path):
     shutil.rmtree(tmp_path / "model")
     with pytest.warns(UserWarning, match="files, which were not found"):
         decoder.generate([5], max_new_tokens=2, use_mtp=True)
+
+
+def test_mtp_after_an_image_changes_no_token(with_mtp):
+    model = with_mtp("qwen3_5_moe_vl").model
+    decoder, inputs = Decoder(model), with_media(model, [3, "image", 2])
+    expected = model.generate(**inputs, max_new_tokens=8)
+    assert torch.equal(decoder.generate(**inputs, max_new_tokens=8, use_mtp=True, **ALWAYS), expected)
+    assert decoder.speculation.drafted
