@@ -17,10 +17,12 @@ from aoquant.checkpoint.load.hf_quantizer import LoadRequest
 from aoquant.checkpoint.save import saver
 from aoquant.checkpoint.save.destination import require_other_folder
 from aoquant.checkpoint.save.export import Contents, Export, check_budget, parse_size
+from aoquant.checkpoint.save.gguf.writer import GgufExport, is_gguf, output_file
 from aoquant.core.budget import Budget, parse_budget
 from aoquant.core.scheme import parse
 from aoquant.core.spec import Spec
 from aoquant.hub.atomic import output_path
+from aoquant.hub.tokenizer import load_tokenizer
 from aoquant.models.origin import folder_of
 from aoquant.quantize.calibration import blocks, data
 from aoquant.quantize.report import report, uncalibrated
@@ -52,6 +54,9 @@ def convert(
     **options: Any,
 ) -> tuple[dict[str, Spec], list[str]]:
     """Write what `load` and then `save` would. Returns the weights' specs, and notes. `options` are `load`'s."""
+    choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include}
+    if is_gguf(format):
+        return _convert_to_gguf(name, output_file(folder), torchao_config, calibration, device, choices, options)
     destination = output_path(folder)
     require_other_folder(destination, name)
     saver.check_folder(destination, {}, 0)
@@ -61,21 +66,54 @@ def convert(
     if not (budget := parse_budget(torchao_config)):
         contents, notes = _lazy_contents(name, torchao_config, exclude, include, device, options)
     if calibrates:
-        choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include}
         # What the format cannot hold is refused before the long part.
         if budget:
             choices["check"] = partial(_check_budget, destination, budget, format, exclude, include)
         else:
             saver.check_folder(destination, saver.companions(contents.source), Export(contents, format).nbytes)
-        with blocks.using_gpu(device != "cpu"):
-            load_float = partial(loader.load, name, **options)
-            model = calibrated.load_and_apply(load_float, torchao_config, samples, device, move=False, **choices)
-        contents, notes = (
-            saver.contents_of(model, source=folder_of(model)),
-            [*report(model).notes, *uncalibrated(model)],
-        )
+        contents, notes = _calibrated_contents(name, torchao_config, samples, device, choices, options)
     notes += saver.write(contents, destination, format, max_shard_size, saver.companions(contents.source))
     return contents.specs, notes
+
+
+def _convert_to_gguf(
+    name: str | os.PathLike[str],
+    path: Path,
+    torchao_config: str | None,
+    calibration: Any,
+    device: str,
+    choices: dict[str, Any],
+    options: dict[str, Any],
+) -> tuple[dict[str, Spec], list[str]]:
+    if parse_budget(torchao_config):
+        raise formats.FormatError(
+            "a budget chooses among schemes that gguf cannot hold. Use 'int4wo-32-sym', 'iq4wo-32' or 'int8wo'."
+        )
+    calibrates = calibrated.needs_float_model(torchao_config, choices["method"], calibration)
+    samples = data.read(calibration)
+    contents, notes = _lazy_contents(name, torchao_config, choices["exclude"], choices["include"], device, options)
+    trusted = options.get("trust_remote_code", False)
+    tokenizer = contents.source and load_tokenizer(os.fspath(name), contents.source, trusted)
+    export = GgufExport(contents, tokenizer)
+    if calibrates:
+        export.check_room(path)
+        contents, notes = _calibrated_contents(name, torchao_config, samples, device, choices, options)
+        export = GgufExport(contents, tokenizer)
+    return contents.specs, notes + export.write(path)
+
+
+def _calibrated_contents(
+    name: str | os.PathLike[str],
+    torchao_config: str | None,
+    samples: Any,
+    device: str,
+    choices: dict[str, Any],
+    options: dict[str, Any],
+) -> tuple[Contents, list[str]]:
+    with blocks.using_gpu(device != "cpu"):
+        load_float = partial(loader.load, name, **options)
+        model = calibrated.load_and_apply(load_float, torchao_config, samples, device, move=False, **choices)
+    return saver.contents_of(model, source=folder_of(model)), [*report(model).notes, *uncalibrated(model)]
 
 
 def _check_budget(

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--format",
         metavar="NAME",
-        help="compressed-tensors, bitsandbytes, native, awq, gptq or gptq_v2 (default: the first that fits)",
+        help="compressed-tensors, bitsandbytes, native, awq, gptq, gptq_v2 or gguf (default: the first that fits)",
     )
     add("--max-shard-size", default="2GB", metavar="SIZE", help="also the memory that is needed (default: 2GB)")
     add = parser.add_argument_group("quantizing").add_argument
@@ -30,12 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from aoquant.checkpoint.convert import convert
+    from aoquant.checkpoint.save.gguf.writer import is_gguf, output_file
     from aoquant.hub.atomic import output_path
     from aoquant.quantize.calibration import journal, parse_method
 
     load_options = options.load_options(argparse.Namespace(**vars(args), kernel=None))
     device, _ = load_options.pop("device_map"), load_options.pop("kernel")
-    keeping = journal.keeping(output_path(args.output), partial(print, file=sys.stderr, flush=True))
+    file = output_file(args.output) if is_gguf(args.format) else None
+    folder = file.parent if file else output_path(args.output)
+    keeping = journal.keeping(folder, partial(print, file=sys.stderr, flush=True))
     with nullcontext() if parse_method(args.method) == "rtn" else keeping:
         specs, notes = convert(
             args.model,
@@ -50,8 +53,8 @@ def run(args: argparse.Namespace) -> None:
             **load_options,
         )
     schemes = Counter(str(spec.scheme) for spec in specs.values())
-    size = sum(path.stat().st_size for path in output_path(args.output).glob("model*.safetensors"))
+    size = sum(path.stat().st_size for path in ([file] if file else folder.glob("model*.safetensors")))
     counts = ", ".join(f"{count} weights in {scheme}" for scheme, count in schemes.items())
     for note in notes:
         print(f"note: {note}", file=sys.stderr)
-    print(f"Wrote {counts} ({size / 1e6:,.1f} MB in all) to {args.output}", file=sys.stderr)
+    print(f"Wrote {counts} ({size / 1e6:,.1f} MB in all) to {file or args.output}", file=sys.stderr)

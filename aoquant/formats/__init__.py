@@ -169,7 +169,7 @@ def written_name(format: str | None) -> str | None:
     if format is None:
         return None
     if (name := _canonical(format, _WRITERS)) is None:
-        raise FormatError(f"the format {format!r:.60} is not written. The formats are {', '.join(WRITTEN)}.")
+        raise FormatError(f"the format {format!r:.60} is not written. The formats are {', '.join(WRITTEN)}, gguf.")
     return name
 
 

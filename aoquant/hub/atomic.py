@@ -84,6 +84,17 @@ def replacing(folder: Path, obsolete: Callable[[Path], Iterable[str]]) -> Iterat
 
 
 @contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Where to write a file that takes the place of `path` on exit, once it is whole and on the disk."""
+    with _workspace(path.parent) as workspace:
+        (workspace / "new").mkdir()
+        yield (draft := workspace / "new" / path.name)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+
+
+@contextmanager
 def _workspace(folder: Path) -> Iterator[Path]:
     """The folder's workspace, locked, and cleared before and after."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]

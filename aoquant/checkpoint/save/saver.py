@@ -18,10 +18,12 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from aoquant.checkpoint.save.destination import Destination, has_other_vocabulary
 from aoquant.checkpoint.save.export import Contents, Export, parse_size
+from aoquant.checkpoint.save.gguf.writer import GgufExport, is_gguf, output_file
 from aoquant.core.weight import Weight
 from aoquant.hub import repo, text_repair
 from aoquant.hub.atomic import output_path, replacing, require_room, restore
 from aoquant.hub.model_config import clear_tie_flag
+from aoquant.hub.tokenizer import load_tokenizer
 from aoquant.models.origin import sole_branch_folder, source_folder
 from aoquant.models.structure import foreign_type, require_whole
 from aoquant.nn.tensor import QuantTensor
@@ -47,7 +49,8 @@ def save(
         model: Quantized by any of aoquant's calls. A model with no quantized weight is written in float.
         folder: Where to write. It is made if need be.
         format: `"compressed-tensors"`, `"bitsandbytes"`, `"native"`, `"awq"`, `"gptq"` or `"gptq_v2"`. The default is
-            the first of these that has the model's element types.
+            the first of these that has the model's element types. `"gguf"` writes one file for llama.cpp instead:
+            model.gguf in the folder, or `folder` itself if it ends in .gguf.
         tokenizer: A tokenizer or processor to write, instead of the files that the model was loaded with.
         max_shard_size: Such as `"2GB"`. It is also the memory that saving takes.
 
@@ -66,9 +69,17 @@ def save(
     source = source_folder(model)
     is_unknown = tokenizer is None and source is None and bool(model.name_or_path)
     latest = sole_branch_folder(model) if is_unknown else None
-    files = companions(source or latest)
-    extras = {name: path for name, path in files.items() if tokenizer is None or not repo.is_tokenizer_file(name)}
-    write(contents_of(model, source=source), folder, format, max_shard_size, extras, tokenizer)
+    contents = contents_of(model, source=source)
+    if is_gguf(format):
+        path = output_file(folder)
+        if tokenizer is None and (found := source or latest):
+            tokenizer = load_tokenizer(model.name_or_path, found)
+        for note in GgufExport(contents, tokenizer).write(path):
+            warnings.warn(f"{note}.", stacklevel=2)
+    else:
+        files = companions(source or latest)
+        extras = {name: path for name, path in files.items() if tokenizer is None or not repo.is_tokenizer_file(name)}
+        write(contents, folder, format, max_shard_size, extras, tokenizer)
     if latest:
         warnings.warn(
             f"the tokenizer that was saved is the latest of {model.name_or_path}, because the model's files are not in "

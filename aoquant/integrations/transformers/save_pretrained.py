@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from aoquant.checkpoint.save.destination import has_tokenizer
+from aoquant.checkpoint.save.gguf.writer import is_gguf
 from aoquant.checkpoint.save.saver import SHARD_SIZE, companions, contents_of, write
 from aoquant.hub import repo, text_repair
 from aoquant.hub.atomic import output_path, restore
@@ -54,6 +55,8 @@ def _save_pretrained(
 ) -> None:
     if push_to_hub or variant:
         raise ValueError("save_pretrained of a quantized model takes no variant or push_to_hub. Use model.push_to_hub.")
+    if is_gguf(format):
+        raise ValueError("save_pretrained writes a transformers checkpoint. Use aoquant.save(..., format='gguf').")
     if not is_main_process:
         return
     # Its callers often save a tokenizer of their own, before or after. So files that are there are kept, and the
