@@ -84,7 +84,7 @@ def test_refusals_leave_everything_as_it_was(refusal, tmp_path, monkeypatch):
     assert "compressed-tensors" in refusal(*flags, "--format", "awq")
     assert "donw_proj" in refusal(*flags, "--exclude", "donw_proj")
     monkeypatch.setattr("aoquant.checkpoint.load.loader.run", lambda *_, **__: pytest.fail("the model was opened"))
-    assert "The formats are" in refusal(*flags, "--format", "gguf")
+    assert "The formats are" in refusal(*flags, "--format", "exl2")
     assert "shard size" in refusal(*flags, "--max-shard-size", "0")
     assert "own folder" in refusal(*flags, "--output", "link")
     assert "is a file" in refusal(*flags, "--output", "float/config.json/out")

@@ -137,7 +137,7 @@ def test_the_names_of_written_formats():
         "awq",
         "compressed-tensors",
     ]
-    with pytest.raises(FormatError, match="'gguf' is not written"):
-        formats.written_name("gguf")
+    with pytest.raises(FormatError, match="'exl2' is not written"):
+        formats.written_name("exl2")
     with pytest.raises(FormatError, match="no quantized weights"):
         formats.plan("awq", {}, torch.float16)

@@ -265,7 +265,7 @@ def test_what_cannot_be_saved_is_refused_before_any_file(tmp_path):
         empty = tiny("llama")
     for arguments, options, error, message in (
         ([torch.nn.Linear(2, 2)], {}, TypeError, "takes a transformers model"),
-        ([model], {"format": "gguf"}, ValueError, "The formats are"),
+        ([model], {"format": "exl2"}, ValueError, "The formats are"),
         ([model], {"max_shard_size": "big"}, ValueError, "shard size"),
         ([model], {"tokenizer": "gpt2"}, TypeError, "loaded tokenizer"),
         ([tiny("llama")], {"format": "awq"}, ValueError, "no quantized weight"),
