@@ -13,6 +13,7 @@ from torch import Tensor
 from aoquant.engine.fused.moe import DenseMlp, SparseMlp
 from aoquant.engine.fused.projection import Projection
 from aoquant.engine.spec import LayerSpec, Mlp, Moe
+from aoquant.kernels.cuda.gemm.mailbox import Mailboxes
 from aoquant.kernels.cuda.moe.route import MoeRoute
 from aoquant.kernels.cuda.norm.act_and_mul import act_and_mul
 from aoquant.kernels.cuda.norm.rms_norm import Residual, add_rms_norm
@@ -39,7 +40,11 @@ class Kernels:
     """The workspaces that a model's layers share."""
 
     def __init__(self, like: Tensor) -> None:
-        self.route = MoeRoute(like.device)
+        self.route, self.mailboxes, self._like = MoeRoute(like.device), Mailboxes(), like
+
+    def begin_step(self, num_tokens: int) -> None:
+        """Optional, and faster. A launch without PDL, such as the embedding, must lie between it and the layers."""
+        self.mailboxes.refill(self._like if num_tokens == 1 else None)
 
 
 class Rest:
@@ -47,9 +52,14 @@ class Rest:
 
     def __init__(self, layer: LayerSpec, kernels: Kernels) -> None:
         self._layer, hidden_size = layer, layer.mixer.output.weight.shape[0]
-        self._output = Projection([layer.mixer.output], hidden_size)
+        self._output = Projection([layer.mixer.output], hidden_size, kernels.mailboxes)
         mlp = layer.mlp
-        self._mlp = DenseMlp(mlp) if isinstance(mlp, Mlp) else SparseMlp(mlp, kernels.route)
+        self._mlp = (
+            DenseMlp(mlp, kernels.mailboxes)
+            if isinstance(mlp, Mlp)
+            else SparseMlp(mlp, kernels.route, kernels.mailboxes)
+        )
+        kernels.mailboxes.size += 2 * hidden_size + self._mlp.hidden_values
         self.may_wait = isinstance(self._mlp, SparseMlp) and self._mlp.may_wait
         if extra := layer.per_layer_input:
             self._input_gate = Projection([extra.gate], hidden_size)

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from aoquant.core.spec import Spec
+from aoquant.kernels.cuda.gemm.mailbox import Mailboxes, is_mailbox
 from aoquant.kernels.cuda.gemm.matmul import FusedInputs, Matmul, pack_matrices
 from aoquant.kernels.cuda.gemm.packing import TILE_N
-from aoquant.kernels.cuda.gemm.problem import MAX_MATRICES
+from aoquant.kernels.cuda.gemm.problem import AHEAD, MAX_MATRICES
 from aoquant.kernels.cuda.marlin import Marlin
 from aoquant.kernels.cuda.norm.act_and_mul import act_and_mul
 from aoquant.kernels.cuda.norm.activation import Activation
@@ -25,22 +26,31 @@ class Projection:
 
     Where that cannot be (float weights, mixed schemes, a sum across ranks), the layers are called as they are.
     `hidden_size` is the model's, which is needed only where it is not the shorter side of the stacked weights.
+    With `mailboxes`, the results of `gated_after_norm` and `onto` go into one while there are any.
     """
 
-    def __init__(self, layers: Sequence[nn.Linear], hidden_size: int = 0) -> None:
-        self._layers, self._hidden_size = layers, hidden_size
+    def __init__(self, layers: Sequence[nn.Linear], hidden_size: int = 0, mailboxes: Mailboxes | None = None) -> None:
+        self._layers, self._hidden_size, self._mailboxes = layers, hidden_size, mailboxes
         weights: list[Any] = [layer.weight for layer in layers]
         self._widths = [weight.shape[0] for weight in weights]
         self._biases = [layer.bias for layer in layers]
         self._biased = any(bias is not None for bias in self._biases)
         spec = None if any(map(is_split, layers)) or len(layers) > MAX_MATRICES else _stacked(weights)
         self._key = spec.key if spec else None
-        self.codes: list[Tensor] = [weight.packed.codes for weight in weights] if spec else []
-        self.prefetch = b""  # weights of later kernels that its launch asks L2 for, from `pack_prefetch`
+        self.ahead = b""  # what its launch asks L2 for, from a later projection's `announce`
         if self._key:
             self._marlin, self._packed = weights[0].plan.kernel, weights[0].packed
             later = zip(weights[1:], self._biases[1:], accumulate(self._widths), strict=False)
             self._later = pack_matrices([(weight.packed, bias, first) for weight, bias, first in later])
+
+    def announce(self, count: int, first: int = 0, pace: int = 0) -> bytes:
+        """An `AHEAD` with which an earlier launch fetches this many records for each warp of this one's `gated`."""
+        if not self._key or sum(self._widths) % (2 * TILE_N):
+            return b""
+        weights: list[Any] = [layer.weight for layer in self._layers]
+        halves = [each.packed.codes for each in weights] if len(weights) == 2 else self._packed.codes.chunk(2)
+        sizes = dict(zip(("out_tiles", "k_tiles", "record_bytes"), halves[0].shape, strict=True))
+        return AHEAD.pack(codes=halves, **sizes, first=first, count=count, pace=pace)
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         matmul = self._matmul(x)
@@ -66,7 +76,9 @@ class Projection:
     ) -> tuple[Residual, Tensor]:
         if matmul := self._gated_matmul(residual.base, activation, norm=NormForm.of(residual, norm)):
             total, pending = residual.pack(norm)
-            return total, self._run(matmul, residual.base, pending=pending)
+            # What polls the result would read the new residual before this kernel has ended.
+            y = None if residual.pending else self._mailbox(matmul)
+            return total, self._run(matmul, residual.base, pending=pending, y=y)
         residual, x = add_rms_norm(residual, norm)
         return residual, self.gated(x, activation)
 
@@ -76,8 +88,12 @@ class Projection:
         if residual.takes_sums and not (weighted and self._biased):
             fused = {"residual": True, "scale": residual.scale, "weighted": weighted, "fp32_topk_weights": weighted}
             if matmul := self._matmul(x, **fused):
-                return residual._replace(base=self._run(matmul, x, residual=residual.base, topk_weights=row_weights))
+                y = self._run(matmul, x, residual=residual.base, topk_weights=row_weights, y=self._mailbox(matmul))
+                return residual._replace(base=y)
         return residual.plus(self(x)[0].contiguous(), row_weights)
+
+    def _mailbox(self, matmul: Matmul) -> Tensor | None:
+        return self._mailboxes.take(matmul.shape) if self._mailboxes else None
 
     def _apart(self, y: Tensor) -> Sequence[Tensor]:
         return y.split_with_sizes(self._widths, 1) if len(self._widths) > 1 else [y]
@@ -91,11 +107,12 @@ class Projection:
         """The one matmul with these fields of `Problem`, or None if there is none."""
         if not self._key:
             return None
-        own = {"merged": len(self._layers) > 1, "model_hidden_size": self._hidden_size}
+        polls_x = is_mailbox(x) and not ("norm" in fused and fused["norm"].parts)
+        own = {"merged": len(self._layers) > 1, "model_hidden_size": self._hidden_size, "polls_x": polls_x}
         return self._marlin.fused(self._key, x.dtype, x.get_device(), len(x), **own, **fused)
 
     def _run(self, matmul: Matmul, x: Tensor, **fused: Any) -> Tensor:
-        inputs = FusedInputs(more_matrices=self._later, prefetch=self.prefetch, **fused)
+        inputs = FusedInputs(more_matrices=self._later, ahead=self.ahead, **fused)
         return matmul(x, self._packed, self._biases[0], inputs)
 
 

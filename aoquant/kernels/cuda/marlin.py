@@ -111,7 +111,7 @@ class Marlin(Kernel):
 
     def _prepare_fused(self, key: str, dtype: torch.dtype, device: int, rows: int, **more: Any) -> Matmul | None:
         """A dense matmul with `more` of `Problem`'s fields, or None if the kernel for these rows cannot fuse them."""
-        problem = self._problem(key, dtype, device, rows, **more)
+        problem = self._problem(key, dtype, device, rows, specialized=True, **more)
         tiling = self._tiling(problem, device)
         return Matmul(problem, tiling, device, (rows, problem.n)) if plan.fuses(problem, tiling) else None
 
@@ -136,15 +136,17 @@ class Marlin(Kernel):
         """An MoE block's matmuls, or None if the kernels for this many slots cannot take the form."""
         slots, (tokens, top_k) = ids.numel(), ids
         common: dict[str, Any] = {"num_experts": experts, "fp32_topk_weights": fp32_topk_weights}
-        common |= {"shared_slots": form.shared_slots, "biased": form.biased}
+        common |= {"shared_slots": form.shared_slots, "biased": form.biased, "specialized": form.keeps_slots}
         own = {"activation": form.activation, "interleaved": form.interleaved, "norm": form.norm, "router": form.router}
-        first = self._problem(gate_up, dtype, device, slots, top_k=top_k, gated=True, **common, **own)
+        first = self._problem(
+            gate_up, dtype, device, slots, top_k=top_k, gated=True, polls_x=form.polls_x, **common, **own
+        )
         second = self._problem(down, dtype, device, slots, sum_top_k=top_k, **common)
         tilings, shape = plan.choose_pair(first, second, self._choose), [tokens, second.n]
         if form.router and not plan.fuses(first, tilings[0]):
             return None
         if isinstance(tilings[0], Gemv):
-            second = replace(second, residual=form.residual, scale=form.scale)
+            second = replace(second, residual=form.residual, scale=form.scale, polls_x=form.polls_hidden)
         elif form.shared_slots:
             return None
         elif form.keeps_slots:

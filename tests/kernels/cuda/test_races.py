@@ -28,7 +28,7 @@ def test_every_launch(marlin, kind):
 @pytest.mark.parametrize(
     ("source", "right", "wrong", "tiling"),
     [
-        ("gemv.cu", "  __syncthreads();\n  for (int output", "  for (int output", None),
+        ("gemv.cu", "  __syncthreads();\n  for (int item", "  for (int item", None),
         ("gemv.cu", "cp_async_wait<NUM_STAGES - 1>", "cp_async_wait<NUM_STAGES>", None),
         ("gemv.cu", "__syncwarp();\n    pipeline.load(", "pipeline.load(", None),
         (

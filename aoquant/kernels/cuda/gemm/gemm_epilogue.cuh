@@ -27,8 +27,8 @@ template <int M> struct Epilogue {
       const int stored = work.stored_tile(args, warp * WARP_TILES + tile);
       scale[tile] = ROW_SCALES && real ? ((const float2*)tile_at(args, stored).row_scales)[lane / 4] : float2{1, 1};
       const int row = (stored - work.expert * args.n_tiles) * 16 + lane / 4 * 2;
-      bias[tile].x = biased && (Config::GATED || row < args.n) ? bias_at(args, work.expert, row) : 0;
-      bias[tile].y = biased && (Config::GATED || row + 1 < args.n) ? bias_at(args, work.expert, row + 1) : 0;
+      bias[tile].x = biased && (Config::GATED || row < args.n) ? low(bias_bits(args, work.expert, row)) : 0;
+      bias[tile].y = biased && (Config::GATED || row + 1 < args.n) ? low(bias_bits(args, work.expert, row + 1)) : 0;
     }
     column = work.out_tile(warp * WARP_TILES) * 16 + lane / 4 * (Config::INTERLEAVED ? 1 : 2);
     UNROLL for (int i = 0; i < RESULTS; i++) {

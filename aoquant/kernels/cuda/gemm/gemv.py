@@ -7,11 +7,23 @@ from dataclasses import dataclass
 from aoquant.kernels.cuda.gemm import tables
 from aoquant.kernels.cuda.gemm.packing import TILE_K, Element
 from aoquant.kernels.cuda.gemm.problem import ARGS, Problem
-from aoquant.kernels.cuda.moe.router import RouterForm
 from aoquant.kernels.cuda.norm.rms_norm import NormForm
-from aoquant.kernels.cuda.runtime import Launch, Source, on_half_sm
+from aoquant.kernels.cuda.router import RouterForm
+from aoquant.kernels.cuda.runtime import Launch, Source, Struct, on_half_sm
 
 GEMV = Source(__file__, "gemv", ARGS)
+_SIZES = "m", "n", "k", "n_tiles", "k_tiles", "num_experts", "top_k", "num_blocks"
+
+
+def _without_sizes() -> Struct:
+    """`ARGS` with constants of `Config` in place of its sizes, under the same names."""
+    args = Struct(**{name: kind for name, kind in ARGS.fields.items() if name not in _SIZES})
+    constants = "".join(f"  static constexpr int {name} = Config::SIZE_{name.upper()};\n" for name in _SIZES)
+    args.declaration = args.declaration.replace("struct Args {\n", "struct Args {\n" + constants)
+    return args
+
+
+SPECIALIZED_GEMV = Source(__file__, "gemv", _without_sizes())
 
 
 @dataclass(frozen=True)
@@ -57,16 +69,22 @@ def smem_bytes(problem: Problem, tiling: Gemv) -> int:
     segments = -(-problem.out_tiles // (tiling.num_blocks // batch_size(problem))) * (2 if problem.gated else inputs)
     pipelines = tiling.num_warps * tiling.num_stages * layout.record_bytes + tables.smem_bytes(layout, problem.gpu, 1)
     x = rows * inputs * ((400 if _has_integer_x(problem) else 256) * layout.k_tiles + 64)
-    partials = (segments * tiling.team_warps + tiling.num_warps) * rows * 64
+    partials = (segments * tiling.team_warps + tiling.num_warps) * rows * 64 + segments * 16
     return pipelines + x + _scratch_bytes(problem, tiling) + partials
 
 
 def launch(problem: Problem, tiling: Gemv) -> Launch:
     layout, rows = problem.layout, 1 if problem.num_experts else problem.m
-    program = GEMV.program(
+    num_blocks = max(tiling.num_blocks, problem.gpu.num_sms if tiling.blocks_per_sm == 2 else 0)
+    sizes, constants = problem.sizes | {"m": rows * batch_size(problem), "num_blocks": num_blocks}, {}
+    if problem.specialized and problem.gpu.hopper:  # elsewhere, without PDL, launches cost far more than this saves
+        sizes, constants = {}, {f"SIZE_{name.upper()}": size for name, size in sizes.items()}
+    program = (SPECIALIZED_GEMV if constants else GEMV).program(
         problem.gpu,
         problem.bf16,
         **problem.config,
+        **constants,
+        POLLS_X=problem.polls_x,
         NUM_WARPS=tiling.num_warps,
         TEAM_WARPS=tiling.team_warps,
         NUM_STAGES=tiling.num_stages,
@@ -85,6 +103,5 @@ def launch(problem: Problem, tiling: Gemv) -> Launch:
         WEIGHTED=problem.weighted,
         RESIDUAL=problem.residual,
     )
-    sizes = problem.sizes | {"m": rows * batch_size(problem)}
-    whole = Launch(program, (tiling.num_blocks, 1), 32 * tiling.num_warps, sizes, smem_bytes(problem, tiling))
+    whole = Launch(program, (num_blocks, 1), 32 * tiling.num_warps, sizes, smem_bytes(problem, tiling))
     return tables.without_table(on_half_sm(problem.gpu, whole, problem.widens) if tiling.blocks_per_sm == 2 else whole)

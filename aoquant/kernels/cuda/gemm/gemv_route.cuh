@@ -56,10 +56,10 @@ INLINE void find_all_products(Products& products, const Routing& routing, const 
   UNROLL for (int i = 0; i <= LANE_EXPERTS; i++) products[i] = all[logit_of(i, threadIdx.x % 32)];
 }
 
-// Stages x, and calls `start` with the expert of `slot`. `spare` is shared memory that is free until then.
-// The next kernel reads the routing before its pdl_wait, so it may start only once that is written.
-template <typename Start>
-INLINE void stage_routed_x(const Args& args, const StagedX& x, Scratch& scratch, float* spare, int slot, Start start) {
+// Stages x, and gives the expert of `slot`. `spare` is shared memory that is free until then.
+// Later kernels read the routing and the board before they wait, so both are written by the time that this returns.
+template <typename Spare>  // a template, so that only the kernels that route compile it
+INLINE int stage_routed_x(const Args& args, const StagedX& x, Scratch& scratch, Spare spare, int slot) {
   const int lane = threadIdx.x % 32;
   const bool chooses = threadIdx.x >= THREADS - 32;  // the last warp has the least of x to stage
   const AddRmsNorm norm(args.pending[0], scratch.squares);
@@ -67,11 +67,11 @@ INLINE void stage_routed_x(const Args& args, const StagedX& x, Scratch& scratch,
   RouterRows<BLOCK_LOGITS> router;
   router.load(args.routing[0], blockIdx.x);
   TopK top(args.routing[0]);
-  pdl_wait();
   u64* const own_entries = args.board + blockIdx.x * BLOCK_LOGITS;
   const u64 last_entry = chooses ? published(own_entries) : 0;
   Row row;
-  norm.add(row, args.x, 0, blockIdx.x == 0);
+  load_x_row(args, row);
+  norm.add(row, 0, blockIdx.x == 0);
   input.normalize(row, norm);
   router.offer(input.values, scratch.dots);
   __syncthreads();
@@ -85,6 +85,9 @@ INLINE void stage_routed_x(const Args& args, const StagedX& x, Scratch& scratch,
   auto choose = [&] {
     top.choose([&](int i) { return products[i]; });
     if (lane == min(slot, TOP_K - 1)) scratch.id = slot < TOP_K ? top.chosen : NUM_EXPERTS + slot - TOP_K;
+    if (blockIdx.x > 0) return;
+    top.store(0, products[LANE_EXPERTS]);
+    __threadfence();
   };
   if (chooses) {
     if (poll_products(products, args.board, count, lane)) choose();
@@ -94,14 +97,8 @@ INLINE void stage_routed_x(const Args& args, const StagedX& x, Scratch& scratch,
   if (scratch.id < 0) {
     find_all_products(products, args.routing[0], input.values, scratch.dots, spare);
     if (chooses) choose();
+    __threadfence();
     __syncthreads();
   }
-  start(scratch.id);
-  if (!chooses) return;
-  if (blockIdx.x == 0) {
-    top.store(0, products[LANE_EXPERTS]);
-    __threadfence();
-    __syncwarp();
-  }
-  pdl_launch_dependents();
+  return scratch.id;
 }

@@ -2,20 +2,15 @@
 #pragma once
 #include "add_rms_norm.cuh"
 #include "gemv_input.cuh"
+#include "gemv_wait.cuh"
 
 constexpr int SHARED_SLOTS = Config::SHARED_SLOTS;
 constexpr int INPUTS = Config::SUM_TOP_K ? Config::SUM_TOP_K : 1;  // experts that a block reads, each with its row of x
 
 struct StagedX { u8* data; int row_bytes; };
 
-// A gated kernel lets the next one start only once all before it have ended.
-INLINE void wait_for_x() {
-  pdl_wait();
-  if (Config::GATED) pdl_launch_dependents();
-}
-
 // With experts the blocks are dealt out over args.m GEMVs, as evenly as can be.
-INLINE int batch_index(const Args& args) { return Config::MOE ? blockIdx.x * args.m / gridDim.x : 0; }
+INLINE int batch_index(const Args& args) { return Config::MOE ? blockIdx.x * args.m / (u32)args.num_blocks : 0; }
 
 // Where the columns of one k-step go. With act-order they are scattered, and `convert_in_place` follows.
 struct Step {
@@ -56,30 +51,28 @@ INLINE void convert_in_place(const Args& args, const StagedX& x, int rows) {
 // Waits for x and stages `rows` rows of it, each in the column order of its `expert`.
 template <typename Expert> INLINE void stage_x(const Args& args, const StagedX& x, int rows, Expert expert) {
   const int steps = args.k_tiles * 8, all_steps = rows * steps, lane = threadIdx.x % 32;
-  auto row_of = [&](int at) { return MAX_M * INPUTS == 1 ? 0 : at / steps; };
+  auto row_of = [&](u32 at) -> int { return MAX_M * INPUTS == 1 ? 0 : at / steps; };
   for (int base = threadIdx.x - lane; base < all_steps; base += 2 * THREADS) {
-    uint4 values[2][2];
+    uint4 values[4];
+    const uint4* from[4];
     Step own[2];
     UNROLL for (int i = 0; i < 2; i++) {
       const int at = base + i * THREADS + lane, row = row_of(at);
       if (at < all_steps) own[i].look_up(args, expert(row), at - row * steps);
-    }
-    wait_for_x();
-    UNROLL for (int i = 0; i < 2; i++) {
-      const int at = base + i * THREADS + lane, row = row_of(at), step = at - row * steps;
-      const u8* from = args.x + (Config::MOE ? (batch_index(args) * INPUTS + row) / args.top_k : row) * args.x_stride;
+      const int step = at - row * steps, x_row = Config::MOE ? (batch_index(args) * INPUTS + row) / args.top_k : row;
       UNROLL for (int h = 0; h < 2; h++) {
         const bool inside = at < all_steps && step * 16 + h * 8 < args.k;
-        values[i][h] = inside ? __ldcg((const uint4*)from + 2 * step + h) : uint4{};
+        from[2 * i + h] = inside ? (const uint4*)(args.x + x_row * args.x_stride) + 2 * step + h : nullptr;
       }
     }
+    load_x(values, from);
     UNROLL for (int i = 0; i < 2; i++) {
       if (base + i * THREADS >= all_steps) break;
       const int at = base + i * THREADS + lane, row = row_of(at);
-      own[i].store(x.data + row * x.row_bytes, at - row * steps, values[i][0], values[i][1], at < all_steps);
+      own[i].store(x.data + row * x.row_bytes, at - row * steps, values[2 * i], values[2 * i + 1], at < all_steps);
     }
   }
-  wait_for_x();  // for the warps that had nothing to load
+  if (!Config::POLLS_X) pdl_wait();  // for the warps that had nothing to load
   if (Config::ACT_ORDER && Config::INTEGER_X) convert_in_place(args, x, rows);
 }
 
@@ -88,38 +81,50 @@ INLINE void stage_normed_x(const Args& args, const StagedX& x, int rows, float* 
   constexpr int HELD = Config::HELD_STEPS;
   const int steps = args.k_tiles * 8, lane = threadIdx.x % 32;
   int row[HELD], step[HELD];
-  uint4 values[HELD][2], weights[HELD][2] = {};
+  uint4 values[2 * HELD], weights[2 * HELD] = {};
+  const uint4* from[2 * HELD];
   Step own[HELD];
-  auto load = [&](uint4* to, const void* from, int i) {
-    UNROLL for (int h = 0; h < 2; h++) {
-      to[h] = row[i] < rows && step[i] * 16 + h * 8 < args.k ? __ldcg((const uint4*)from + 2 * step[i] + h) : uint4{};
-    }
-  };
   UNROLL for (int i = 0; i < HELD; i++) {
     const int at = i * THREADS + threadIdx.x;
     row[i] = MAX_M == 1 ? at >= steps : at / steps;
     step[i] = at - row[i] * steps;
-    if (Config::NORM != WEIGHTLESS) load(weights[i], args.pending[0].norm_weights[3], i);
+    UNROLL for (int h = 0; h < 2; h++) {
+      const int vector = 2 * step[i] + h;
+      const bool inside = row[i] < rows && vector * 8 < args.k;
+      from[2 * i + h] = inside ? (const uint4*)(args.x + row[i] * args.x_stride) + vector : nullptr;
+      if (inside && Config::NORM != WEIGHTLESS) weights[2 * i + h] = __ldcg(args.pending[0].norm_weights[3] + vector);
+    }
     if (row[i] < rows) own[i].look_up(args, 0, step[i]);
   }
   auto warp_has = [&](int i) { return i * THREADS + (int)threadIdx.x - lane < rows * steps; };
-  wait_for_x();
-  UNROLL for (int i = 0; i < HELD; i++) load(values[i], args.x + row[i] * args.x_stride, i);
+  load_x(values, from);
   UNROLL for (int i = 0; i < HELD; i++) {
     if (!warp_has(i)) break;
-    const float sum = warp_sum<8>(dot(values[i][0], values[i][0]) + dot(values[i][1], values[i][1]));
+    const float sum = warp_sum<8>(dot(values[2 * i], values[2 * i]) + dot(values[2 * i + 1], values[2 * i + 1]));
     if (lane % 8 == 0) squares[(i * THREADS + threadIdx.x) / 8] = sum;
   }
   __syncthreads();
   UNROLL for (int i = 0; i < HELD; i++) {
     if (!warp_has(i)) break;
     float sum = 0;
-    for (int at = lane % 8; at < args.k_tiles && row[i] < rows; at += 8) sum += squares[row[i] * args.k_tiles + at];
+    for (int first = 0; first < args.k_tiles; first += 8) {
+      const int at = first + lane % 8;
+      if (at < args.k_tiles && row[i] < rows) sum += squares[row[i] * args.k_tiles + at];
+    }
     const float scale = rms_scale(warp_sum<8>(sum), args.k);
-    auto half = [&](int h) { return normed(values[i][h], scale, weights[i][h], Config::NORM != TIMES_WEIGHT); };
+    auto half = [&](int h) { return normed(values[2 * i + h], scale, weights[2 * i + h], Config::NORM != TIMES_WEIGHT); };
     own[i].store(x.data + row[i] * x.row_bytes, step[i], half(0), half(1), row[i] < rows);
   }
   if (Config::ACT_ORDER && Config::INTEGER_X) convert_in_place(args, x, rows);
+}
+
+INLINE void load_x_row(const Args& args, Row& row) {
+  const uint4* from[THREAD_VECTORS];
+  UNROLL for (int i = 0; i < THREAD_VECTORS; i++) {
+    const int vector = i * THREADS + threadIdx.x;
+    from[i] = vector < ROW_VECTORS ? (const uint4*)args.x + vector : nullptr;
+  }
+  load_x(row, from);
 }
 
 // Stages the one row that add_rms_norm.cuh has left in registers. The first half of each warp takes its k-steps.
@@ -139,11 +144,11 @@ INLINE void stage_row(const Args& args, const StagedX& x, const Row& row) {
 
 // The same for a residual with pending terms, which the last block stores: it always has tiles.
 INLINE void stage_summed_x(const Args& args, const StagedX& x, NormSquares& squares) {
-  static_assert(!HAS_PENDING || (MAX_M == 1 && !Config::ACT_ORDER));
+  static_assert(!HAS_PENDING || (MAX_M == 1 && !Config::ACT_ORDER && !Config::POLLS_X));
   const AddRmsNorm norm(args.pending[0], squares);
-  wait_for_x();
   Row row;
-  norm.add(row, args.x, 0, blockIdx.x == gridDim.x - 1);
+  load_x_row(args, row);
+  norm.add(row, 0, blockIdx.x == gridDim.x - 1);
   norm.normalize(row);
   stage_row(args, x, row);
 }

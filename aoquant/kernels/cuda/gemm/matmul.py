@@ -15,7 +15,7 @@ from aoquant.kernels.cuda.gemm.gemm import Gemm
 from aoquant.kernels.cuda.gemm.gemv import Gemv
 from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N
 from aoquant.kernels.cuda.gemm.plan import Cublas, Tiling, best_gemm
-from aoquant.kernels.cuda.gemm.problem import MATRIX, MAX_MATRICES, MAX_RANGES, RANGE, Problem
+from aoquant.kernels.cuda.gemm.problem import MATRIX, MAX_MATRICES, Problem
 from aoquant.kernels.cuda.runtime import Launch, bind
 from aoquant.utils.compat import torch as compat
 
@@ -31,7 +31,8 @@ class FusedInputs(NamedTuple):
     pending: bytes = b""
     routing: bytes = b""
     board: Tensor | None = None
-    prefetch: bytes = b""  # from `pack_prefetch`
+    ahead: bytes = b""
+    y: Tensor | None = None  # where the result goes, in place of a new tensor
 
 
 PLAIN = FusedInputs()
@@ -42,13 +43,6 @@ def pack_matrices(matrices: Sequence[tuple[Packed, Tensor | None, int]]) -> byte
     """Up to three matrices, each with its bias and its first row in the stack. The caller keeps the tensors alive."""
     given = [MATRIX.pack(codes=w.codes, row_scales=w.scales, bias=b, first_tile=n // TILE_N) for w, b, n in matrices]
     return b"".join(given) + MATRIX.pack(first_tile=2**31) * (MAX_MATRICES - 1 - len(given))
-
-
-def pack_prefetch(weights: Sequence[Tensor], most_bytes: float, pace: int = 0) -> bytes:
-    """Contiguous tensors that later kernels read, which share `most_bytes` of L2. The caller keeps them alive."""
-    weights = [each for each in weights if each.data_ptr() % 16 == 0 and 16 <= each.nbytes < 2**32][:MAX_RANGES]
-    fraction = min(1.0, most_bytes / max(1, sum(each.nbytes for each in weights)))
-    return b"".join(RANGE.pack(data=each, vectors=each.nbytes // 16, fraction=fraction, pace=pace) for each in weights)
 
 
 def launches(problem: Problem, tiling: Tiling) -> dict[str, Launch]:
@@ -90,7 +84,7 @@ class Matmul:
             bias = bias.contiguous()
         if self._matmul is None:
             return self._cublas(x, stride, packed, bias, fused)
-        out = y = x.new_empty(self.shape)
+        out = y = x.new_empty(self.shape) if fused.y is None else fused.y
         x, stride, x_scales = self._prepared(x, stride, packed, fused) if self._prepare else (x, stride, None)
         if self._sum:
             assert isinstance(self.tiling, Gemm)
@@ -113,7 +107,7 @@ class Matmul:
             pending=fused.pending,
             routing=fused.routing,
             board=fused.board,
-            prefetch=fused.prefetch,
+            ahead=fused.ahead,
         )
         if self._sum:
             self._sum(x=out, y=y)

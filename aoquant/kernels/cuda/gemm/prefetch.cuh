@@ -1,7 +1,5 @@
-// Asks L2 for weights that later kernels will read, at a time when memory would otherwise be idle.
-//
-// Each of up to four ranges is cut into eight chunks for each block, and the head of every chunk is fetched, so that all
-// blocks of the kernel that reads the range gain alike.
+// Asks L2 for the first records that each warp of a later gated GEMV will read, while memory would otherwise be idle.
+// Any later records would be evicted before their turn. The runs are those of `Work` in gemv.cu.
 #pragma once
 #include "ptx.cuh"
 
@@ -11,14 +9,16 @@ INLINE void prefetch_l2(const u8* from, u32 bytes) {
 #endif
 }
 
-INLINE void prefetch_later_weights(const Args& args, int lane) {  // by one warp
-  if (!HOPPER || !args.prefetch[0].vectors) return;
-  const Range range = args.prefetch[lane / 8];
-  const u32 chunks = 8 * gridDim.x, stride = (range.vectors + chunks - 1) / chunks;
-  const u32 first = (8 * blockIdx.x + lane % 8) * stride;
-  const u32 vectors = first < range.vectors ? min((u32)(stride * range.fraction), range.vectors - first) : 0;
-  for (int piece = 0; piece < 8; piece++) {
-    if (vectors && lane % 8 == piece) prefetch_l2(range.data + 16ull * first, 16 * vectors);
-    for (const i64 start = clock64(); clock64() - start < args.prefetch[0].pace;) {}
+INLINE void prefetch_later_weights(const Ahead& ahead, u32 lane) {  // by one warp
+  constexpr u32 RUNS = 16;
+  if (!HOPPER || !ahead.count || lane >= RUNS) return;
+  const u32 first_tile = blockIdx.x * ahead.out_tiles / gridDim.x;
+  const u32 records = ((blockIdx.x + 1) * ahead.out_tiles / gridDim.x - first_tile) * 2 * ahead.k_tiles;
+  const u32 run = (records + RUNS - 1) / RUNS, end = min(records, lane * run + min(run, ahead.first + ahead.count));
+  _Pragma("unroll 1") for (u32 record = lane * run + ahead.first; record < end; record++) {
+    const u32 segment = record / ahead.k_tiles;
+    const u64 at = (first_tile + segment / 2) * ahead.k_tiles + record % ahead.k_tiles;
+    prefetch_l2(ahead.codes[segment % 2] + at * ahead.record_bytes, ahead.record_bytes);
+    for (const i64 start = clock64(); clock64() - start < ahead.pace;) {}
   }
 }

@@ -6,16 +6,20 @@ from dataclasses import dataclass
 
 from aoquant.kernels.cuda.gemm import tables
 from aoquant.kernels.cuda.gemm.packing import Layout
-from aoquant.kernels.cuda.moe.router import ROUTING, RouterForm
 from aoquant.kernels.cuda.norm.activation import Activation
 from aoquant.kernels.cuda.norm.rms_norm import PENDING, NormForm
+from aoquant.kernels.cuda.router import ROUTING, RouterForm
 from aoquant.kernels.cuda.runtime import Constant, Gpu, Struct
 
-MAX_MATRICES, MAX_RANGES = 4, 4
+MAX_MATRICES = 4
 # One of the matrices that are multiplied as if they were stacked, wherever each lies.
 MATRIX = Struct("Matrix", codes="const u8*", row_scales="const float*", bias="const u16*", first_tile="i64")
-# Weights of a later kernel, in vectors of 16 bytes, of which this fraction is to be fetched into L2.
-RANGE = Struct("Range", data="const u8*", vectors="u32", fraction="float", pace="int")
+# A later gated matrix, of which each warp's run has `count` records fetched into L2, `pace` cycles apart.
+AHEAD = Struct(
+    "Ahead",
+    codes=("const u8*", 2),
+    **dict.fromkeys(["out_tiles", "k_tiles", "record_bytes", "first", "count", "pace"], "u32"),
+)
 ARGS = Struct(
     x="const u8*",
     x_stride="i64",  # in bytes
@@ -31,10 +35,11 @@ ARGS = Struct(
     pending=(PENDING, 1),  # x is the base of this residual
     routing=(ROUTING, 1),
     board="u64*",  # see gemv_route.cuh
-    prefetch=(RANGE, MAX_RANGES),
+    ahead=(AHEAD, 1),
     residual="const u16*",
     more_matrices=(MATRIX, MAX_MATRICES - 1),
     **dict.fromkeys(["m", "n", "k", "n_tiles", "k_tiles", "num_experts", "top_k"], "int"),  # k is a multiple of 8
+    num_blocks="int",  # of the GEMV
     max_m_blocks="int",  # that `routes` has room for
 )
 
@@ -63,6 +68,8 @@ class Problem:
     residual: bool = False  # add a residual in the epilogue
     scale: float = 1.0  # of the result, as it is added to that residual
     shared_slots: int = 0  # each token's last slots are this many equal slices of a shared expert
+    polls_x: bool = False  # x is a mailbox, which the GEMV polls
+    specialized: bool = False  # it runs so often that a GEMV is worth compiling for its very sizes
     model_hidden_size: int = 0  # where it is not the matrix's shorter side
 
     @property

@@ -52,10 +52,10 @@ INLINE int gated_tile(const Args& args, int out_tile, int part) {
   return Config::INTERLEAVED ? 2 * out_tile + part : out_tile + part * (args.n_tiles / 2);
 }
 // The bias of one row of an expert's matrix, or of the merged ones.
-INLINE float bias_at(const Args& args, int expert, int row) {
+INLINE u32 bias_bits(const Args& args, int expert, int row) {
   const Matrix matrix = matrix_of(args, row / 16);
   const i64 before = (i64)expert * args.n * (Config::GATED ? 2 : 1) - matrix.first_tile * 16;
-  return matrix.bias ? low(matrix.bias[before + row]) : 0;
+  return matrix.bias ? matrix.bias[before + row] : 0;
 }
 struct Tile { const u8* codes; const float* row_scales; };
 INLINE Tile tile_at(const Args& args, int tile) {

@@ -134,9 +134,8 @@ struct AddRmsNorm {
     if (Config::SCALAR_BYTES) fill_row(x, [&](int at) { return value_of(x, at) * scalar; });
   }
 
-  // Leaves the new residual in x, and its squares in `squares.last`. Of the blocks that take one token, one `stores`.
-  INLINE void add(Row& x, const void* base_row, int token, bool stores) const {
-    load_row(x, (const uint4*)base_row, 0);
+  // Turns the base in x into the new residual, and finds its squares. Of the blocks that take one token, one `stores`.
+  INLINE void add(Row& x, int token, bool stores) const {
     if (HAS_PENDING) {
       add_terms(x, token);
       store_row(pending.new_residual, token, x, stores);

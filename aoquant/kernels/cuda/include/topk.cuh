@@ -22,14 +22,18 @@ template <int COUNT> INLINE u32 largest_key(const u32 (&keys)[COUNT]) {
   UNROLL for (int i = 0; i < COUNT; i++) best = max(best, keys[i]);
   return __reduce_max_sync(~0u, best);
 }
+// The largest key that is less than `limit`. The subtraction wraps those keys around to the top.
+template <int COUNT> INLINE u32 largest_below(const u32 (&keys)[COUNT], u32 limit) {
+  u32 best[2] = {};
+  UNROLL for (int i = 0; i < COUNT; i++) best[i % 2] = max(best[i % 2], keys[i] - limit);
+  return __reduce_max_sync(~0u, max(best[0], best[1])) + limit;
+}
 // Removes one key of the value `best`, and gives its number.
-template <bool HOLDS_NUMBER, int COUNT> INLINE int take(u32 (&keys)[COUNT], u32 best, int lane) {
+template <int COUNT> INLINE int take(u32 (&keys)[COUNT], u32 best, int lane) {
   u32 found = 0;
   UNROLL for (int i = COUNT - 1; i >= 0; i--) found = keys[i] == best ? 0xffff - (i * 32 + lane) : found;
-  const int number = 0xffff - (HOLDS_NUMBER ? best & 0xffff : __reduce_max_sync(~0u, found));
-  UNROLL for (int i = 0; i < COUNT; i++) {
-    if (HOLDS_NUMBER ? keys[i] == best : i * 32 + lane == number) keys[i] = 0;
-  }
+  const int number = 0xffff - __reduce_max_sync(~0u, found);
+  UNROLL for (int i = 0; i < COUNT; i++) if (i * 32 + lane == number) keys[i] = 0;
   return number;
 }
 
@@ -41,12 +45,12 @@ INLINE void keep_top_groups(u32 (&keys)[LANE_EXPERTS], int lane) {
     u32 members[LANE_EXPERTS];
     UNROLL for (int i = 0; i < LANE_EXPERTS; i++) members[i] = (u32)(i * 32 + lane) / SIZE == group ? keys[i] : 0;
     const u32 best = largest_key(members);
-    take<false>(members, best, lane);
+    take(members, best, lane);
     const float sum = score_of(best) + score_of(largest_key(members));
     if (lane == group) group_keys[0] = key_of(__float_as_uint(sum));
   }
   UNROLL for (int i = 0; i < Config::TOP_GROUPS; i++) {
-    kept |= 1u << take<false>(group_keys, largest_key(group_keys), lane);
+    kept |= 1u << take(group_keys, largest_key(group_keys), lane);
   }
   UNROLL for (int i = 0; i < LANE_EXPERTS; i++) keys[i] = kept >> min((i * 32 + lane) / SIZE, 31) & 1 ? keys[i] : 0;
 }
@@ -98,9 +102,11 @@ struct TopK {
       if (!has(i)) keys[i] = 0;
     }
     if (Config::NUM_GROUPS > 1) keep_top_groups(keys, lane);
+    u32 key = 0;
     chosen = 0;
     UNROLL for (int rank = 0; rank < TOP_K; rank++) {
-      const int expert = take<SHORT_KEYS>(keys, largest_key(keys), lane);
+      key = SHORT_KEYS ? largest_below(keys, key) : largest_key(keys);
+      const int expert = SHORT_KEYS ? 0xffff - (key & 0xffff) : take(keys, key, lane);
       if (lane == rank) chosen = expert;
     }
   }

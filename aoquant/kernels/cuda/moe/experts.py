@@ -14,9 +14,9 @@ from aoquant.kernels.cuda.gemm.gemv import Gemv, block_logits
 from aoquant.kernels.cuda.gemm.matmul import PLAIN, FusedInputs, Matmul, pack_matrices
 from aoquant.kernels.cuda.gemm.plan import Tiling
 from aoquant.kernels.cuda.gemm.problem import Problem
-from aoquant.kernels.cuda.moe.router import RouterForm
 from aoquant.kernels.cuda.norm.activation import Activation
 from aoquant.kernels.cuda.norm.rms_norm import NormForm
+from aoquant.kernels.cuda.router import RouterForm
 from aoquant.kernels.cuda.runtime import Launch, Source, Struct, bind
 
 _ARGS = Struct(topk_ids="const i64*", routes="int*", m="int", num_experts="int", max_m_blocks="int")
@@ -26,7 +26,7 @@ MOE_SORT = Source(__file__, "moe_sort", _ARGS)
 def sort_launch(problem: Problem, block_m: int) -> Launch:
     program, threads = MOE_SORT.program(problem.gpu, True, BLOCK_M=block_m), min(1024, -(-problem.m // 32) * 32)
     sizes = {"m": problem.m, "num_experts": problem.num_experts, "max_m_blocks": max_m_blocks(problem, block_m)}
-    return Launch(program, (1, 1), threads, sizes, 4 * problem.num_experts + 4)
+    return Launch(program, (min(32, -(-problem.m // 1024)), 1), threads, sizes, 8 * problem.num_experts + 8)
 
 
 class GroupedMatmul(Matmul):
@@ -66,6 +66,8 @@ class ExpertsForm(NamedTuple):
     shared_slots: int = 0
     norm: NormForm | None = None
     router: RouterForm | None = None
+    polls_x: bool = False
+    polls_hidden: bool = False  # the first matmul's result is a mailbox
 
 
 class SwigluExperts(NamedTuple):
@@ -93,8 +95,9 @@ class SwigluExperts(NamedTuple):
         shared_expert: Sequence[bytes] = (b"", b""),
         biases: Sequence[Tensor | None] = (None, None),
         prologue: FusedInputs = PLAIN,  # of the first matmul
+        y: Tensor | None = None,
     ) -> Tensor:
         first = prologue._replace(topk_ids=topk_ids, routes=routes, more_matrices=shared_expert[0])
         hidden = self.gate_up(x, gate_up, biases[0], first)
-        fused = FusedInputs(topk_ids, routes, topk_weights, residual=residual, more_matrices=shared_expert[1])
+        fused = FusedInputs(topk_ids, routes, topk_weights, residual=residual, more_matrices=shared_expert[1], y=y)
         return self.down(hidden, down, biases[1], fused)

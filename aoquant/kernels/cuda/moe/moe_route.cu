@@ -22,7 +22,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) aoquant_moe_route(const __
   TopK top(args.routing[0]);
   pdl_wait();
   Row x;
-  norm.add(x, args.residual + token * args.residual_stride, token, block == 0);
+  load_row(x, (const uint4*)(args.residual + token * args.residual_stride), 0);
+  norm.add(x, token, block == 0);
   input.normalize(x, norm);
   store_row(args.y, token, x, block == 0);
 

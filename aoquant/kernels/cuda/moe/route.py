@@ -7,9 +7,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from aoquant.kernels.cuda.moe.router import ROUTING, Routed, Router, RouterForm, is_plain
 from aoquant.kernels.cuda.norm import rms_norm
 from aoquant.kernels.cuda.norm.rms_norm import Norm, NormProblem, Residual, add_rms_norm
+from aoquant.kernels.cuda.router import ROUTING, Routed, Router, RouterForm, is_plain
 from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Source, Struct, bind
 
 # In the one kernel each token reads the whole router. Past this many bytes in all, or tokens, a matmul is faster.

@@ -9,7 +9,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) aoquant_rms_norm(const __g
   const AddRmsNorm norm(args.pending[0], squares);
   pdl_wait();
   Row x;
-  norm.add(x, args.residual + token * args.residual_stride, token, true);
+  load_row(x, (const uint4*)(args.residual + token * args.residual_stride), 0);
+  norm.add(x, token, true);
   norm.normalize(x);
   store_row(args.y, token, x, Config::NORM != NO_NORM);
 }

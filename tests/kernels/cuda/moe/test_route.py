@@ -5,8 +5,8 @@ import torch
 
 from aoquant.kernels.cuda.moe import route
 from aoquant.kernels.cuda.moe.route import MoeRoute
-from aoquant.kernels.cuda.moe.router import Router
 from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual
+from aoquant.kernels.cuda.router import Router
 from tests.kernels.cuda.checks import assert_rounded, normal
 
 SLOW = pytest.mark.slow

@@ -14,11 +14,11 @@ from aoquant.kernels.cuda.attention.heads import HeadNorm, Heads
 from aoquant.kernels.cuda.gemm import auxiliary, plan
 from aoquant.kernels.cuda.head import screen
 from aoquant.kernels.cuda.moe import route
-from aoquant.kernels.cuda.moe.router import RouterForm
 from aoquant.kernels.cuda.norm import act_and_mul
 from aoquant.kernels.cuda.norm.activation import Activation
 from aoquant.kernels.cuda.norm.rms_norm import NormForm, NormKind, NormProblem
 from aoquant.kernels.cuda.recurrent import delta
+from aoquant.kernels.cuda.router import RouterForm
 from aoquant.kernels.cuda.runtime import compiler
 from aoquant.kernels.cuda.sampling import sample
 from tests.kernels.cuda.cases import ACT_ORDER, GPUS, KINDS, Kind, launches, own, problem
