@@ -24,7 +24,7 @@ class Chunk:
     start: int  # the position of the first, which is how many are in the KV cache before it
     count: int
     wants_logits: bool  # it ends with the request's last token
-    source: int | None = None  # if its one token is still on the device, that token's row among the last step's
+    source: int | None = None  # if its tokens are still on the device, the first one's row among the last step's
     # With recurrent layers: the slot whose state it goes on from, or None for zeros, and those that take the state
     # after each of its last tokens. One of those may be the slot that it reads.
     read_slot: int | None = None
@@ -38,9 +38,9 @@ class Chunk:
 
     @property
     def ids(self) -> list[int]:
-        """Its token ids, with a stand-in for one that has a `source`, and for those whose embeddings are replaced."""
+        """Its token ids, with stand-ins if it has a `source`, and for those whose embeddings are replaced."""
         if self.source is not None:
-            return [0]
+            return [0] * self.count
         ids = self.request.tokens[self.start : self.end]
         ids += self.drafts
         if media := self.request.media:

@@ -235,9 +235,9 @@ class Engine:
             self._queued = self._sample(logits, batch, chunks, last)
         if self.runner.paged:
             logprobs.score_chunks(cast(paths.PagedRunner, self.runner), batch)
-        self._verifying = False
+        verified, self._verifying = self._queued.sampled if self._queued and self._verifying else None, False
         if self.speculator:
-            self.speculator.observe(batch)
+            self.speculator.observe(batch, verified, self._sampler)
 
     def _sample(self, logits: Tensor, batch: Batch, chunks: list[Chunk], last: _Queued | None) -> _Queued:
         requests, adjusted = batch.sampled, logits

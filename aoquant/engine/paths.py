@@ -22,7 +22,7 @@ _PAGED = ("fused", "paged")
 
 
 class PagedRunner(Runner, Protocol):
-    """A runner of a spec. It may also have `prepare_drafts()`, which is called before any step with drafts."""
+    """A runner of a spec. It may also have `prepare_drafts()` and `become_drafter()`, as the fused one has."""
 
     spec: ModelSpec
 

@@ -52,6 +52,8 @@ class Sampler:
         self._rows: WeakKeyDictionary[Request, Row] = WeakKeyDictionary()
         self._unnoted: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # its first token that came with drafts
         self._kernels: dict[torch.dtype, SampleKernel | None] = {}
+        # A kernel keeps its last rows on the device, so each kind of fork has its own.
+        self._forks_kernels: dict[str, dict[torch.dtype, SampleKernel | None]] = {}
 
     def __call__(self, logits: Tensor, requests: Sequence[Request], ahead: int = 0) -> Sampled:
         """A token for each row, which is number `request.length - 1 + ahead` of its request: see `Request.pending`."""
@@ -59,7 +61,7 @@ class Sampler:
         rows = [self._rows.get(request) or self._admit(request, logits) for request in requests]
         return self._sample(logits, rows, [request.length - 1 + ahead for request in requests])
 
-    def verify(self, logits: Tensor, chunks: Sequence[Chunk]) -> Sampled:
+    def verify(self, logits: Tensor, chunks: Sequence[Chunk], ahead: int = 0) -> Sampled:
         """A token after each of the chunks' own, as if the drafts up to there had been sampled one by one."""
         self._note_accepted([chunk.request for chunk in chunks])
         rows: list[Row] = []
@@ -67,7 +69,7 @@ class Sampler:
         for chunk in chunks:
             request = chunk.request
             row = self._rows.get(request) or self._admit(request, logits)
-            positions += range(request.length - 1, request.length + len(chunk.drafts))
+            positions += range(request.length - 1 + ahead, request.length + len(chunk.drafts) + ahead)
             if row.flags is None or row.penalty == 1 or not chunk.drafts:
                 rows += [row] * chunk.num_logits
                 continue
@@ -78,11 +80,11 @@ class Sampler:
             self._unnoted[request] = len(request.tokens)
         return self._sample(logits, rows, positions)
 
-    def fork(self, requests: Sequence[Request]) -> Sampler:
+    def fork(self, requests: Sequence[Request], kind: str) -> Sampler:
         """A sampler that draws as this one would, and whose tokens this one does not note."""
         self._note_accepted(requests)
         twin = Sampler()
-        twin._kernels = self._kernels
+        twin._kernels = self._forks_kernels.setdefault(kind, {})
         for request in requests:
             if row := self._rows.get(request):
                 twin._rows[request] = row if row.flags is None else replace(row, flags=row.flags.clone())
@@ -90,8 +92,8 @@ class Sampler:
 
     def _note_accepted(self, requests: Sequence[Request]) -> None:
         for request in requests if self._unnoted else ():
-            if (start := self._unnoted.pop(request, None)) is not None:
-                flags = self._rows[request].flags
+            if self._unnoted.get(request, math.inf) < len(request.tokens):
+                start, flags = self._unnoted.pop(request), self._rows[request].flags
                 assert flags is not None
                 flags[upload(torch.tensor(request.tokens[start:], device="cpu"), flags.device)] |= SEEN
 

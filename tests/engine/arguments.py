@@ -30,10 +30,10 @@ class AheadRunner(TorchRunner):
     runs_ahead = True
 
     def forward(self, batch, previous):
-        chunks = [
-            chunk if chunk.source is None else replace(chunk, source=None, drafts=[int(previous[chunk.source])])
-            for chunk in batch.chunks
-        ]
+        chunks = [replace(chunk, source=None) for chunk in batch.chunks]
+        for chunk, source in zip(chunks, (each.source for each in batch.chunks), strict=True):
+            if source is not None:
+                chunk.drafts = previous[source : source + chunk.count].tolist()
         return super().forward(replace(batch, chunks=chunks), None)
 
 

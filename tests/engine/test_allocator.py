@@ -32,6 +32,7 @@ def test_a_chats_next_turn_goes_on_from_the_answer_or_from_the_prompt(name, devi
 def test_an_answer_that_passes_the_threshold_of_long_rope_is_transformers_own():
     model, prompt = tiny.build("phi3_longrope"), tokens(1, tiny.LONG_FROM - 4)
     options = {"max_new_tokens": 9, "return_dict_in_generate": True, "output_logits": True}
-    found, expected = Decoder(model).generate(prompt, **options), model.generate(prompt, **options)
+    # With a cache, transformers 5.17 loses the earlier tokens at the threshold. Later versions give the same as this.
+    found, expected = Decoder(model).generate(prompt, **options), model.generate(prompt, use_cache=False, **options)
     torch.testing.assert_close(torch.stack(found.logits), torch.stack(expected.logits), atol=1e-4, rtol=0)
     assert torch.equal(Decoder(model).generate(prompt, max_new_tokens=9), expected.sequences)

@@ -55,7 +55,9 @@ class AssistantDrafter(ModelDrafter):
             return scheduler.batch(own, True)
 
         if len(spare_slots) == len(chunks):
-            drafts = run_drafts(engine.runner, sampler, chunks, logits, next_batch)
+            sampler = sampler.fork(requests := [chunk.request for chunk in chunks], "drafts")
+            first = sampler(logits, requests), range(len(chunks))
+            drafts = run_drafts(engine.runner, sampler, chunks, first, next_batch)
             for shadow, written in zip(shadows, drafts, strict=True):
                 shadow.pages, shadow.written = shadow.request.pages, () if recurrent else written[:-1]
         else:  # its memory is short, so only the first draft is a real guess

@@ -36,18 +36,18 @@ def of_model(model: Any, runner: PagedRunner) -> Costs:
 def with_drafter(model: Any, runner: PagedRunner, drafter: Any, own: PagedRunner) -> Costs:
     """With a model as the drafter, which has its `own` runner."""
     costs, layers = of_model(model, runner), len(own.spec.layers) / len(runner.spec.layers)
-    draft = max(_bytes(drafter, own) / _bytes(model, runner), _LAYER_FLOOR * layers)
+    draft = max(_bytes(drafter, own, 0.25) / _bytes(model, runner), _LAYER_FLOOR * layers)
     if not runner.runs_ahead:
         return costs._replace(draft=draft)
     step = _step_seconds(model, runner)
     return costs._replace(round=costs.round + _WAIT / step, draft=max(draft, _QUEUE / step))  # drafts are read too
 
 
-def _bytes(model: Any, runner: PagedRunner) -> float:
-    """The fused step reads a float head's int8 copy."""
+def _bytes(model: Any, runner: PagedRunner, of_head: float = 0.5) -> float:
+    """The fused step reads a float head's int8 copy, or for drafts its int4 one."""
     head = runner.spec.head.weight
-    halved = runner.path == "fused" and not isinstance(head, QuantTensor)
-    return timing.bytes_per_step(model, 1) - (head.nbytes / 2 if halved else 0)
+    has_copy = runner.path == "fused" and not isinstance(head, QuantTensor)
+    return timing.bytes_per_step(model, 1) - (head.nbytes * (1 - of_head) if has_copy else 0)
 
 
 def _step_seconds(model: Any, runner: PagedRunner) -> float:

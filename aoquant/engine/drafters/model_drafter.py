@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
-
 from aoquant.engine.batch import Batch, Chunk, Runner
 from aoquant.engine.request import Request
-from aoquant.engine.sampler import Sampler
+from aoquant.engine.sampler import Sampled, Sampler
 from aoquant.engine.speculation.policy import Costs, Odds
 from aoquant.engine.speculation.speculator import Drafter
 
@@ -51,25 +49,27 @@ def run_drafts(
     runner: Runner,
     sampler: Sampler,
     chunks: Sequence[Chunk],
-    logits: Tensor,
+    first: tuple[Sampled, Sequence[int]],
     next_batch: Callable[[int, int], Batch],
 ) -> list[list[int]]:
-    """The drafts for chunks, the widest first, from the logits of the first draft of each.
+    """The drafts for chunks, the widest first, given the `first` draft of each and its row.
 
-    They are sampled with the noise that will verify them, so where the two models agree they draw the same tokens.
-    `next_batch(index, rows)` gives the step that reads draft `index` of the first so many, still without its ids.
+    `sampler` is a fork of the one that will verify them, so where the two models agree they draw the same tokens.
+    `next_batch(index, count)` gives the step that reads draft `index` of the first so many, still without its ids.
     """
-    requests = [chunk.request for chunk in chunks]
-    sampler = sampler.fork(requests)
-    steps = [sampler(logits, requests)]
+    requests, steps = [chunk.request for chunk in chunks], [first]
     for index in range(1, chunks[0].count - 1):
-        rows = sum(chunk.count - 1 > index for chunk in chunks)
-        batch, known = next_batch(index - 1, rows), None if runner.runs_ahead else steps[-1].tokens.tolist()
-        for row, chunk in enumerate(batch.chunks):
-            if known is None:
+        (last, rows), count = steps[-1], sum(chunk.count - 1 > index for chunk in chunks)
+        batch = next_batch(index - 1, count)
+        for row, chunk in zip(rows, batch.chunks, strict=False):
+            if runner.runs_ahead:
                 chunk.source = row
             else:
-                chunk.drafts = [known[row]]
-        steps.append(sampler(runner.forward(batch, steps[-1].tokens), requests[:rows], ahead=index))
-    columns = [step.tolist() for step in steps]
-    return [[max(column[row], 0) for column in columns[: chunk.count - 1]] for row, chunk in enumerate(chunks)]
+                chunk.drafts = [int(last.tokens[row])]
+        steps.append((sampler(runner.forward(batch, last.tokens), requests[:count], ahead=index), range(count)))
+    drafts: list[list[int]] = [[] for _ in chunks]
+    for sampled, rows in steps:
+        tokens = sampled.tolist()
+        for own, row in zip(drafts, rows, strict=False):
+            own.append(max(tokens[row], 0))
+    return drafts

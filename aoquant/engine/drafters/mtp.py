@@ -12,6 +12,7 @@ another request might share their pages, so that a step without drafts does not 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from aoquant.engine.drafters.model_drafter import ModelDrafter, run_drafts
 from aoquant.engine.pages import PagePool
 from aoquant.engine.paths import PagedRunner
 from aoquant.engine.request import Request
-from aoquant.engine.sampler import Sampler
+from aoquant.engine.sampler import Sampled, Sampler
 from aoquant.engine.speculation.policy import Costs
 
 MAX_TOKENS, MAX_SEQS = 512, 64  # in one step of the layer
@@ -53,6 +54,9 @@ class _Shadow:
         self._parts.append(hidden)
         self.end = start + len(hidden)
 
+    def since(self, start: int) -> Tensor:
+        return self._joined()[start - self.start :]
+
     def take(self, end: int, keep_from: int) -> Tensor:
         """The hidden states from `start` up to a position, after which only those from another still wait."""
         self.request.tokens += self.real.tokens[len(self.request.tokens) + 1 :]
@@ -72,8 +76,11 @@ class MtpDrafter(ModelDrafter):
         self._target, self._pool, self._runner, self._hidden = target, pool, own.runner, own.hidden
         self._shadows: dict[Request, _Shadow] = {}
         self._num_pages = 0
+        # While the layer's last step is a `look_ahead`: its drafts, and the row of each of its entries
+        self._ahead: tuple[Sampled, dict[tuple[_Shadow, int], int]] | None = None
 
     def observe(self, batch: Batch) -> None:
+        self._ahead = None
         self._flush_leavers()
         hidden, row = self._target.final_hidden()[: sum(chunk.count for chunk in batch.chunks)].clone(), 0
         self._num_pages, is_due = max(self._num_pages, batch.num_pages), not batch.decoding
@@ -85,33 +92,64 @@ class MtpDrafter(ModelDrafter):
         if is_due:
             self._flush(list(self._shadows.values()))
 
+    def look_ahead(self, chunks: Sequence[Chunk], sampled: Sampled, sampler: Sampler) -> None:
+        """Make the next first draft for every number of accepted ones, from the tokens on the device."""
+        if not self._runner.runs_ahead:
+            return
+        sources = accumulate((chunk.count for chunk in chunks), initial=0)
+        chosen = [(chunk, source) for chunk, source in zip(chunks, sources, strict=False) if chunk.drafts]
+        rows: dict[tuple[_Shadow, int], int] = {}
+        own, parts = [], []
+        for chunk, source in chosen:
+            shadow = self._shadows[chunk.request]
+            own.append(Chunk(shadow.request, chunk.start, chunk.count, True, source, num_logits=chunk.count))
+            parts.append(shadow.since(chunk.start))
+            for position in range(chunk.start, chunk.end):
+                rows[shadow, position] = len(rows)
+        logits, verified = self._forward(own, parts, True, sampled.tokens), [chunk for chunk, _ in chosen]
+        sampler = sampler.fork([chunk.request for chunk in verified], "look-ahead")
+        self._ahead = sampler.verify(logits, verified, ahead=1), rows
+
     def draft(self, chunks: Sequence[Chunk], sampler: Sampler) -> list[list[int]]:
         self._flush_leavers()
         self._num_pages = max(self._num_pages, self._pool.size)
-        shadows = [self._shadows[chunk.request] for chunk in chunks]
-        if sum(shadow.end - shadow.start for shadow in shadows) > MAX_TOKENS:
-            self._flush(shadows)
-        pairs = zip(shadows, chunks, strict=True)
-        own = [Chunk(shadow.request, shadow.start, chunk.start - shadow.start, True) for shadow, chunk in pairs]
-        parts = [shadow.take(chunk.end, chunk.end) for shadow, chunk in zip(shadows, own, strict=True)]
-        logits = self._forward(own, parts, all(chunk.count == 1 for chunk in own))
+        requests = [chunk.request for chunk in chunks]
+        shadows, ends = [self._shadows[request] for request in requests], [chunk.start for chunk in chunks]
+        sampler = sampler.fork(requests, "drafts")
+        lasts = [(shadow, end - 1) for shadow, end in zip(shadows, ends, strict=True)]
+        if self._ahead and all(last in self._ahead[1] for last in lasts):
+            first = self._ahead[0], (rows := [self._ahead[1][last] for last in lasts])
+            for shadow, end in zip(shadows, ends, strict=True):
+                shadow.take(end, end)
+        else:
+            logits, rows = self._catch_up(shadows, ends)
+            first = sampler(logits, requests), list(range(len(chunks)))
+        self._ahead = None
 
-        def next_batch(index: int, rows: int) -> Batch:
-            hidden, end = self._runner.final_hidden(), 0
-            if index:
-                self._hidden[:rows] = hidden[:rows]
-            else:
-                lasts = [hidden[(end := end + chunk.count) - 1] for chunk in own[:rows]]
-                torch.stack(lasts, out=self._hidden[:rows])
-            return Batch([Chunk(each.request, each.end + index, 1, True) for each in own[:rows]], True, self._num_pages)
+        def next_batch(index: int, count: int) -> Batch:
+            hidden = self._runner.final_hidden()
+            parts = [hidden[:count]] if index else [hidden[row : row + 1] for row in rows[:count]]
+            torch.cat(parts, out=self._hidden[:count])
+            own = [Chunk(shadow.request, end + index, 1, True) for shadow, end in zip(shadows, ends, strict=True)]
+            return Batch(own[:count], True, self._num_pages)
 
-        return run_drafts(self._runner, sampler, chunks, logits, next_batch)
+        return run_drafts(self._runner, sampler, chunks, first, next_batch)
 
     def trim(self) -> None:
         self._flush_leavers()
         self._flush(list(self._shadows.values()))
         self._shadows, self._num_pages = {}, min(self._pool.size, self._pool.retain)
         self._runner.shrink(self._num_pages)
+
+    def _catch_up(self, shadows: list[_Shadow], ends: list[int]) -> tuple[Tensor, list[int]]:
+        """Write the waiting entries up to these positions, and give the logits and the rows of the last ones."""
+        if sum(shadow.end - shadow.start for shadow in shadows) > MAX_TOKENS:
+            self._flush(shadows)
+        pairs = list(zip(shadows, ends, strict=True))
+        chunks = [Chunk(shadow.request, shadow.start, end - shadow.start, True) for shadow, end in pairs]
+        parts = [shadow.take(end, end) for shadow, end in pairs]
+        logits = self._forward(chunks, parts, all(chunk.count == 1 for chunk in chunks))
+        return logits, [end - 1 for end in accumulate(chunk.count for chunk in chunks)]
 
     def _flush_leavers(self) -> None:
         """Their pages may have new owners, whose entries must be written after these."""
@@ -137,6 +175,7 @@ class MtpDrafter(ModelDrafter):
         if chunks:
             self._forward(chunks, parts, False)
 
-    def _forward(self, chunks: list[Chunk], hidden: list[Tensor], decoding: bool) -> Tensor:
+    def _forward(self, chunks: list[Chunk], hidden: list[Tensor], decoding: bool, ids: Tensor | None = None) -> Tensor:
+        self._ahead = None
         torch.cat(hidden, out=self._hidden[: sum(chunk.count for chunk in chunks)])
-        return self._runner.forward(Batch(chunks, decoding, self._num_pages), None)
+        return self._runner.forward(Batch(chunks, decoding, self._num_pages), ids)

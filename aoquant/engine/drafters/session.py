@@ -85,8 +85,7 @@ def _start(engine: Engine, wanted: Speculation, kept: _Kept, stack: ExitStack) -
     runner, pool = cast(PagedRunner, engine.runner), engine.scheduler.pool
     assert pool is not None
     if runner not in kept.costs:
-        if hasattr(runner, "prepare_drafts"):
-            runner.prepare_drafts()
+        _prepare(runner, "prepare_drafts")
         kept.costs[runner] = costs.of_model(engine.model, runner)
     if wanted.drafter == "lookup":
         return LookupDrafter(wanted.max_ngram), kept.costs[runner]
@@ -97,10 +96,17 @@ def _start(engine: Engine, wanted: Speculation, kept: _Kept, stack: ExitStack) -
     helper = _assistant_engine(engine, wanted.assistant, kept, stack)
     own = cast(PagedRunner, helper.runner)
     if own not in kept.costs:
+        _prepare(own, "become_drafter")
         kept.costs[own] = costs.with_drafter(engine.model, runner, wanted.assistant, own)
     engine.fit_pool(_share(engine, own))
     helper.fit_pool(1 - _share(engine, own))
     return AssistantDrafter(helper, kept.costs[own]), kept.costs[own]
+
+
+def _prepare(runner: Runner, *steps: str) -> None:
+    """Only the fused runner has these methods."""
+    for name in steps:
+        getattr(runner, name, lambda: None)()
 
 
 def _share(engine: Engine, drafter: PagedRunner) -> float:
@@ -136,5 +142,6 @@ def _mtp_runner(engine: Engine, kept: _Kept) -> mtp.MtpRunner:
     limits = paths.Limits(engine.limits.max_length, mtp.MAX_SEQS, mtp.MAX_TOKENS)
     runner = paths.paged_runner(engine.runner.path, spec._replace(embed=cast(Any, layer.input)), limits)
     runner.prepare(layer.lm)
+    _prepare(runner, "become_drafter", "prepare_drafts")
     kept.costs[runner] = costs.with_drafter(engine.model, cast(PagedRunner, engine.runner), layer.lm, runner)
     return mtp.MtpRunner(runner, layer.input.hidden)

@@ -69,7 +69,7 @@ class InputBuffer:
         """Queue the copy. Nothing waits for the device."""
         chunks, cache = batch.chunks, self._cache
         cache.reserve(batch.num_pages, batch.num_window_pages, batch.num_slots)
-        sources = [chunk.source for chunk in chunks if chunk.source is not None]
+        sources = [chunk.source + at for chunk in chunks if chunk.source is not None for at in range(chunk.count)]
         table_words = sum(pages_for(chunk.end) for chunk in chunks) + 1  # the padding has one page
         layout = self._layout(shape, table_words * len(cache.kinds) + len(sources))
         tables_at = layout.parts[-1].stop

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from aoquant.engine import graphs, trial
 from aoquant.engine.batch import MAX_VERIFIED, Batch
+from aoquant.engine.fused import draft_head
 from aoquant.engine.fused.inputs import InputBuffer, Inputs, Shape
 from aoquant.engine.fused.kv_cache import KvCache, needs_of
 from aoquant.engine.fused.model import FusedModel
@@ -44,11 +45,13 @@ class FusedRunner:
         self._outputs: dict[Shape, Tensor] = {}  # of the graphs
         self._address = 0  # of the input buffer that the graphs read
         self._hidden: Tensor | None = None
-        self._head, self.needs = ScreenedHead(spec), needs_of(spec, fp8_kv)
+        self._head: ScreenedHead | draft_head.DraftHead = ScreenedHead(spec)
+        self.needs = needs_of(spec, fp8_kv)
 
     def prepare(self, model: Any) -> None:
         self._build()
         forward_of = partial(_trial_forward, fp8_kv=self._fp8_kv)
+        assert isinstance(self._head, ScreenedHead)
         self._head.prepare()
         with precompiling():
             trial.run(model, forward_of)
@@ -62,6 +65,14 @@ class FusedRunner:
             with precompiling():
                 self._ask_for_kernels(shapes)
             self._capture(shapes)
+
+    def become_drafter(self) -> None:
+        """Take a cheaper head, since from now on all the logits are only drafts."""
+        if draft_head.suits(self.spec):
+            self._head = draft_head.DraftHead(self.spec)
+            with precompiling():
+                for shape in *self._decode_shapes, *self._draft_shapes:
+                    self._head.warm(self._prompt_output[: shape.num_tokens])
 
     def warm_up(self, num_pages: int) -> None:
         """Capture the long steps too: beside a server's other threads, launching them takes longer."""

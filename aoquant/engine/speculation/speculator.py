@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from aoquant.engine.batch import MAX_VERIFIED, Batch, Chunk
 from aoquant.engine.request import Request
-from aoquant.engine.sampler import Sampler
+from aoquant.engine.sampler import Sampled, Sampler
 from aoquant.engine.scheduler import Scheduler
 from aoquant.engine.speculation import policy
 from aoquant.engine.speculation.options import Speculation
@@ -38,6 +38,9 @@ class Drafter:
 
     def observe(self, batch: Batch) -> None:
         """Take note of a step that has just been queued."""
+
+    def look_ahead(self, chunks: Sequence[Chunk], sampled: Sampled, sampler: Sampler) -> None:
+        """Give the device work for the time in which the host reads the tokens of a step with drafts."""
 
     def trim(self) -> None:
         """Free what only the requests so far needed, which have all left or are about to."""
@@ -110,9 +113,12 @@ class Speculator:
             chunk.drafts = own
         return scheduler.batch(batch.chunks, True)
 
-    def observe(self, batch: Batch) -> None:
+    def observe(self, batch: Batch, verified: Sampled | None, sampler: Sampler) -> None:
+        """Take note of a step that has just been queued, and of its tokens if it has drafts."""
         try:
             self._drafter.observe(batch)
+            if verified:
+                self._drafter.look_ahead([chunk for chunk in batch.chunks if chunk.wants_logits], verified, sampler)
         except Exception as error:
             self._drop(error)
 

@@ -13,9 +13,10 @@ from aoquant.engine.drafters import mtp_layer
 from aoquant.engine.drafters.assistant import AssistantDrafter
 from aoquant.engine.drafters.lookup import LookupDrafter
 from aoquant.engine.drafters.mtp import MtpDrafter
+from aoquant.engine.fused import draft_head
 from aoquant.engine.request import Request
 from tests.engine.media_prompts import with_media
-from tests.engine.speculation.models import ALWAYS, prompts, similar, terse
+from tests.engine.speculation.models import ALWAYS, Mtp, prompts, similar, terse
 
 pytestmark = pytest.mark.filterwarnings("error:.*(step failed|without drafts)")
 
@@ -125,3 +126,13 @@ def test_mtp_after_an_image_changes_no_token(with_mtp):
     expected = model.generate(**inputs, max_new_tokens=8)
     assert torch.equal(decoder.generate(**inputs, max_new_tokens=8, use_mtp=True, **ALWAYS), expected)
     assert decoder.speculation.drafted
+
+
+@pytest.mark.gpu
+def test_mtps_drafts_on_the_fused_step_are_the_layers_but_for_near_ties(tmp_path, rounds, monkeypatch):
+    monkeypatch.setattr(draft_head, "_LEAST_BYTES", 0)
+    own = Mtp("qwen3_5", tmp_path)
+    decoder = Decoder(aoquant.load(tmp_path, dtype=torch.float16, device_map="cuda:0"))
+    decoder.generate(prompts(), max_new_tokens=16, eos_token_id=None, use_mtp=True, num_assistant_tokens=3, **ALWAYS)
+    same = [drafts == own.drafts(tokens, len(drafts)) for tokens, drafts in rounds]
+    assert decoder.path == "fused" and len(same) > 15 and sum(same) >= len(same) - 2

@@ -10,6 +10,7 @@ from aoquant import Decoder, apply_quant
 from aoquant.engine.drafters.lookup import LookupDrafter
 from aoquant.engine.drafters.session import speculating
 from aoquant.engine.engine import Engine
+from aoquant.engine.fused import draft_head
 from aoquant.engine.request import Request, Sampling
 from aoquant.engine.speculation import options as speculation
 from aoquant.engine.speculation import policy, speculator
@@ -212,7 +213,8 @@ def test_a_failure_with_drafts_costs_only_the_drafts(owner, name, monkeypatch):
         *[("qwen3_5", "lookup"), ("qwen3_5", "mtp"), ("qwen3_5_moe", "mtp")],
     ],
 )
-def test_on_the_fused_step_every_token_is_the_models_choice_up_to_rounding(name, drafter, tmp_path):
+def test_on_the_fused_step_every_token_is_the_models_choice_up_to_rounding(name, drafter, tmp_path, monkeypatch):
+    monkeypatch.setattr(draft_head, "_LEAST_BYTES", 0)
     steady = {"dtype": torch.float16, "steady": "moe" in name}
     model = Mtp(name, tmp_path, **steady).model if drafter == "mtp" else terse(name, **steady)
     drafts = drafter_options(drafter, model.cuda())
