@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser, several=True)
     options.add_method_arguments(parser)
+    options.add_kv_cache_argument(parser)
     add = parser.add_argument_group("text").add_argument
     add("--text", required=True, metavar="FILE", help="plain text, JSON Lines or a JSON list; - is stdin")
     for flag, keywords in options.READING.items():
@@ -37,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.layers and args.kv_cache_dtype != "auto":
+        raise ValueError("the error after each block is not measured with an fp8 KV cache. Leave --layers out.")
     reading = {"format": args.input_format, "field": args.field, "encoding": args.encoding}
     with _rereadable(args.text) as path:
         # Every piece is read, so that a fault late in the file is found before a model is loaded.
@@ -73,6 +76,7 @@ def _results(args: argparse.Namespace, text: windows.TextFile) -> Iterator[tuple
     strings = list(dict.fromkeys(settings.pop("torchao_config") or [None]))
 
     from aoquant.checkpoint.load.loader import load
+    from aoquant.evaluation import kv_cache
     from aoquant.evaluation.quality import evaluate
     from aoquant.hub.repo import locate
     from aoquant.hub.tokenizer import load_tokenizer
@@ -100,6 +104,8 @@ def _results(args: argparse.Namespace, text: windows.TextFile) -> Iterator[tuple
             f"{args.reference or args.model} is quantized already. Give the float model as --model with "
             "--torchao-config, or as --reference to measure a quantized checkpoint."
         )
+    if fp8_kv := args.kv_cache_dtype != "auto":
+        kv_cache.check(reference)
     for string in strings:
         is_reference = string is None and not args.reference
         own = settings | (method if string in calibrated else {})
@@ -110,9 +116,11 @@ def _results(args: argparse.Namespace, text: windows.TextFile) -> Iterator[tuple
         if is_reference and len(strings) > 1 and not running.predicts_tokens(model):
             continue  # an embedding model has no metric without a reference
         choices: dict[str, Any] = {"tokenizer": tokenizer, "window": args.window, "limit": args.limit}
-        result = evaluate(model, text, reference=None if is_reference else reference, **choices)
+        against = None if is_reference and not fp8_kv else reference
+        result = evaluate(model, text, reference=against, kv_cache_dtype=args.kv_cache_dtype, **choices)
         del model
-        yield string or ("as saved" if found.coverage else "none"), found.bytes_after, result
+        name = string or ("as saved" if found.coverage else "none")
+        yield name + kv_cache.LABEL * fp8_kv, found.bytes_after, result
 
 
 def _table(rows: list[tuple[str, int, Evaluation]], layers: bool) -> str:

@@ -14,6 +14,8 @@ from torchao.core.config import AOBaseConfig
 
 from aoquant.checkpoint.load.loader import load
 from aoquant.core.budget import parse_budget
+from aoquant.engine.settings import is_fp8
+from aoquant.evaluation import kv_cache
 from aoquant.evaluation.comparison import Comparison, Trial, reference_quality
 from aoquant.evaluation.quality import Evaluation, evaluate
 from aoquant.evaluation.speed import Speed, measure
@@ -42,6 +44,7 @@ def compare(
     include: Patterns = None,
     kernel: str | None = None,
     compile: bool | None = None,
+    kv_cache_dtype: str = "auto",
     **load_options: Any,
 ) -> Comparison:
     """Try each config on a float model, which is left as it was, and measure its size, speed and quality.
@@ -54,27 +57,35 @@ def compare(
         texts: What quality is measured on, as in `evaluate`. So are `tokenizer`, `window` and `limit`.
         method: For every config, as in `apply_quant`. So are `calibration`, `exclude`, `include` and `kernel`.
         compile: As in `Decoder`.
+        kv_cache_dtype: As in `Decoder`, for every config. With `"fp8"`, the config `"none"` shows the cache's own cost.
     """
     if not isinstance(compile, bool | None):
         raise TypeError(f"compile must be True, False or None, not {compile!r:.60}")
-    candidates, method = _labelled(configs), parse_method(method)
+    if (fp8_kv := is_fp8(kv_cache_dtype)) and compile:
+        raise ValueError("a compiled step has no fp8 KV cache. Leave compile or kv_cache_dtype out.")
+    candidates, method = _labelled(configs, fp8_kv), parse_method(method)
     calibration = _calibration(candidates, method, calibration)
     choices: dict[str, Any] = {"method": method, "kernel": kernel}
     choices |= {"exclude": listed(exclude), "include": listed(include)}
     copies = _text_copies(texts, len(candidates))
     reference = _shallow_copy(_float_model(model, load_options))
+    if fp8_kv:
+        kv_cache.check(reference)
 
     def run_trial(label: str, config: Any) -> tuple[Trial, Speed]:
         """Quantize and measure one config. Its weights are freed on return, so only one set exists at a time."""
         if isinstance(config, nn.Module):
             quantized = _shallow_copy(config)
+        elif _is_none(config):
+            quantized = reference
         else:
             text = calibration if _needs_calibration(config, method) else None
             quantized = apply_quant(_shallow_copy(reference), config, calibration=text, **choices)
         quality = evaluate(quantized, next(copies), reference=reference, tokenizer=tokenizer, **scoring)
-        return _trial(label, quantized, quality, tokenizer, compile)
+        return _trial(label + kv_cache.LABEL * fp8_kv, quantized, quality, tokenizer, compile, fp8_kv)
 
-    scoring, results = {"window": window, "limit": limit}, []
+    scoring: dict[str, Any] = {"window": window, "limit": limit, "kv_cache_dtype": kv_cache_dtype}
+    results = []
     with progress("Comparing", len(candidates) + 1, "model") as bar:
         for label, config in candidates.items():
             try:
@@ -89,16 +100,20 @@ def compare(
     return Comparison([row for row, _ in results], list(_notes(results, method)))
 
 
-def _labelled(configs: Any) -> dict[str, Any]:
-    """Each config under a label of its own, checked. "none" is dropped, because the float model always has a row."""
+def _is_none(config: Any) -> bool:
+    return not (isinstance(config, nn.Module) or parse_budget(config) or any(parse_recipes(config).values()))
+
+
+def _labelled(configs: Any, keep_none: bool) -> dict[str, Any]:
+    """Each config under a label of its own, checked. The float model always has a row, so "none" may be dropped."""
     single = isinstance(configs, str | Mapping | nn.Module) or not isinstance(configs, Iterable)
     found: dict[str, Any] = {}
     for item in [configs] if single else configs:
         label, config = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
-        if not (isinstance(config, nn.Module) or parse_budget(config) or any(parse_recipes(config).values())):
+        if _is_none(config) and not keep_none:
             continue
         label = _label(config) if label is None else str(label)
-        if found.get(label) != config:
+        if label not in found or found[label] != config:
             found[_unique_label(label, found)] = config
     if not found:
         raise ValueError("there is nothing to compare the float model with. Give strings, as in ['int8wo', 'int4wo'].")
@@ -126,7 +141,7 @@ def _needs_calibration(config: Any, method: str) -> bool:
 
 def _calibration(candidates: Mapping[str, Any], method: str, calibration: Any) -> list[Any] | None:
     """The text, read once for all configs. A method or a text that none of them would use is refused."""
-    configs = [config for config in candidates.values() if not isinstance(config, nn.Module)]
+    configs = [config for config in candidates.values() if not isinstance(config, nn.Module) and not _is_none(config)]
     if not configs and (method != "rtn" or calibration is not None):
         raise ValueError("method= and calibration= are for config strings, and these models are quantized already.")
     used = any(_needs_calibration(config, method) for config in configs)
@@ -190,8 +205,10 @@ def _dtype_name(model: nn.Module) -> str:
     return str(max(model.parameters(), key=torch.numel).dtype).removeprefix("torch.")
 
 
-def _trial(label: str, model: Any, quality: Evaluation, tokenizer: Any, compile: bool | None) -> tuple[Trial, Speed]:
-    found, rates = report(model), measure(model, tokenizer, compile)
+def _trial(
+    label: str, model: Any, quality: Evaluation, tokenizer: Any, compile: bool | None, fp8_kv: bool = False
+) -> tuple[Trial, Speed]:
+    found, rates = report(model), measure(model, tokenizer, compile, fp8_kv)
     kernels = list(dict.fromkeys(weight.kernel for weight in found.weights if weight.kernel))
     return Trial(label, kernels, found.bytes_after, rates.input, rates.output, quality), rates
 

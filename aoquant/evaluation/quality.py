@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -15,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from aoquant.engine.settings import is_fp8
+from aoquant.evaluation.kv_cache import Fp8Logits
 from aoquant.models import running
 from aoquant.utils import windows
 from aoquant.utils.progress import progress
@@ -77,6 +80,7 @@ def evaluate(
     tokenizer: Any = None,
     window: int | None = None,
     limit: int | None = None,
+    kv_cache_dtype: str = "auto",
 ) -> Evaluation:
     """Measure a language model's perplexity, and how far it or an embedding model is from `reference`.
 
@@ -88,19 +92,23 @@ def evaluate(
         tokenizer: The default is the one in the files that the model was loaded from.
         window: Tokens that the model sees at once. The default is 2048, or the model's own limit if that is lower.
         limit: Stop after so many windows, or so many texts for an embedding model.
+        kv_cache_dtype: As in `Decoder`, for the model alone. With `"fp8"` the model may be its own reference.
     """
-    models = [model] if reference is None else [reference, model]
-    _check(models, window, limit)
+    models, fp8_kv = [model] if reference is None else [reference, model], is_fp8(kv_cache_dtype)
+    _check(models, window, limit, fp8_kv)
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         for each in models:
             stack.enter_context(running.evaluating(each))
-        metrics = _Accumulator(stack, models)
+        logits_of: list[Callable[[Tensor], Tensor]] = [partial(running.logits, each) for each in models]
+        if fp8_kv:
+            logits_of[-1] = Fp8Logits(model)
+        metrics = _Accumulator(stack, [] if fp8_kv else models)  # a runner does not call the model's blocks
         if running.predicts_tokens(model):
             length = _window_length(models, window)
             rows = windows.windows(texts, lambda: tokenizer or running.own_tokenizer(models[0]), length)
             for row in stack.enter_context(progress("Evaluating", limit, "window", islice(rows, limit))):
-                _score_window(row, models, metrics)
+                _score_window(row, models, logits_of, metrics)
         else:
             file = windows.as_file(texts)
             lines = read_texts(file.path, **file.options) if file else windows.items(texts)
@@ -110,11 +118,11 @@ def evaluate(
     return metrics.result()
 
 
-def _check(models: list[nn.Module], window: int | None, limit: int | None) -> None:
+def _check(models: list[nn.Module], window: int | None, limit: int | None, fp8_kv: bool) -> None:
     for model in models:
         if not isinstance(model, nn.Module):
             raise TypeError(f"evaluate takes loaded models, not a {type(model).__name__}. Load it with aoquant.load.")
-    if len(models) == 2 and models[0] is models[1]:
+    if len(models) == 2 and models[0] is models[1] and not fp8_kv:
         raise ValueError(
             "the reference is the model itself, since apply_quant works in place. Load the float model a second time, "
             "or quantize copy.deepcopy(model)."
@@ -191,11 +199,13 @@ class _Accumulator:
         return Evaluation(**figures, tokens=self.tokens, standard_errors=errors, samples=samples, layers=layers)
 
 
-def _score_window(token_ids: list[int], models: list[nn.Module], metrics: _Accumulator) -> None:
+def _score_window(
+    token_ids: list[int], models: list[nn.Module], logits_of: list[Callable[[Tensor], Tensor]], metrics: _Accumulator
+) -> None:
     ids = torch.tensor([token_ids])
     for model in models:
         running.check_ids(model, ids)
-    logits = [running.logits(model, ids)[0, :-1] for model in models]
+    logits = [each(ids)[0, :-1] for each in logits_of]
     if logits[0].shape != logits[-1].shape:
         raise ValueError(
             f"the reference has {logits[0].shape[-1]} tokens in its vocabulary and the model has "

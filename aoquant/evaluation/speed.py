@@ -33,18 +33,18 @@ class Speed:
     disturbed: bool = False  # by other work on the CPU
 
 
-def measure(model: Any, tokenizer: Any, compile: bool | None) -> Speed:
+def measure(model: Any, tokenizer: Any, compile: bool | None, fp8_kv: bool = False) -> Speed:
     """The median of a second's runs on random tokens, after one to warm up. The model must be in eval mode."""
     devices, start, used = _devices(model), time.perf_counter(), time.process_time()
     with torch.no_grad():
-        found = _measure(model, tokenizer, compile)
+        found = _measure(model, tokenizer, compile, fp8_kv)
     waited = time.process_time() - used < _BUSY * (time.perf_counter() - start)
     # Compiling and GPUs have waits of their own.
     disturbed = waited and not compile and devices == [torch.device("cpu")]
     return replace(found, how=f"{found.how}, on {' and '.join(map(timing.device_name, devices))}", disturbed=disturbed)
 
 
-def _measure(model: Any, tokenizer: Any, compile: bool | None) -> Speed:
+def _measure(model: Any, tokenizer: Any, compile: bool | None, fp8_kv: bool) -> Speed:
     room = running.context_limit(model) or _PROMPT + _ANSWER
     if not running.predicts_tokens(model):
         embedder = Embedder(model, tokenizer=tokenizer)
@@ -59,7 +59,7 @@ def _measure(model: Any, tokenizer: Any, compile: bool | None) -> Speed:
         return Speed(rate, None, f"one pass over {length} tokens; Decoder does not take a {type(model).__name__}")
     answer = max(2, min(_ANSWER, room // 2))
     prompt = min(_PROMPT, room - answer)
-    engine = Engine(model, prompt + answer, compile, max_num_seqs=1)
+    engine = Engine(model, prompt + answer, compile, max_num_seqs=1, fp8_kv=fp8_kv)
     runs = _repeat(lambda: timing.time_batch(engine, 1, prompt, answer))
     return Speed(
         prompt / statistics.median(run.prefill for run in runs),

@@ -36,6 +36,13 @@ def test_a_row_for_each_string(command, folder, text):
     assert rest[-1].split()[::2] == ["model.layers.1", f"{expected.layers['model.layers.1']:.2%}"]
 
 
+def test_an_fp8_kv_cache_is_measured_against_the_float_model(command, folder, text):
+    flags = "--kv-cache-dtype", "fp8", "--window", 64, "--json"
+    row, model = json.loads(command("eval", "--model", folder, "--text", text, *flags)[1]), aoquant.load(folder)
+    expected = aoquant.evaluate(model, text, reference=model, window=64, kv_cache_dtype="fp8")
+    assert row["config"] == "none + fp8 KV" and row["kl"] == expected.kl > 0
+
+
 def test_a_saved_checkpoint_against_its_reference_on_piped_text(command, folder, text, tmp_path, monkeypatch):
     aoquant.save(aoquant.load(folder, torchao_config="int4wo-64"), saved := tmp_path / "int4")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.read_bytes())))
@@ -79,8 +86,9 @@ def test_an_embedding_model(command, text, tmp_path):
         (b"fine", ["--torchao-config", "auto-4.5"], "A budget is bits a parameter"),
         (b"fine", ["--window", "1"], "at least 2"),
         (b"fine", ["--method", "gptq"], "--method needs a --torchao-config"),
+        (b"fine", ["--kv-cache-dtype", "fp8", "--layers"], "Leave --layers out"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_input_is_refused_before_loading(refusal, folder, tmp_path, content, flags, message):
     if content is not None:
