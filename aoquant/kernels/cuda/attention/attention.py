@@ -7,7 +7,8 @@ captured graph stays valid when the cache grows.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,8 @@ from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Source, Struct, 
 
 MAX_NEW_TOKENS = 8  # of one sequence in a decode step with drafts
 _MAX_SPLITS = 72  # blocks that share one head's pages
-_MERGE_LOADS = 16  # packets for each merging thread, past which blocks are kept back from the pages to merge
+_MERGE_LOADS = 16  # packets that a merging thread has in flight
+_WAITING_BYTES = 8192  # of pages in shared memory, for each warp of the decode kernel
 
 TOKEN = Struct(
     "Token",
@@ -61,24 +63,27 @@ class Layer(NamedTuple):
 
 
 def _decode_stages(gpu: Gpu, heads: Heads, new_tokens: int) -> tuple[int, int]:
-    """How many rounds wait in shared memory, about 8 KiB for each warp if that fits, and the bytes of `Shared`."""
+    """How many rounds wait in shared memory, as far as they fit, and the bytes of `Shared`."""
     slice_dim = min(heads.padded_dim, 128)
     tiles_bytes = 2 * PAGE_SIZE * slice_dim * heads.item_bytes
     rest = (8 + 2 * new_tokens) * (heads.padded_dim + 8) * 2 + 8192 * (heads.padded_dim > 128) + 512
     stage_bytes, partials_bytes = tiles_bytes + heads.scales_bytes, 8 * (slice_dim + 4) * 4
-    stages = max(1, min(8192 // tiles_bytes, (gpu.smem_per_block(1) - rest) // (8 * stage_bytes)))
+    stages = max(1, min(_WAITING_BYTES // tiles_bytes, (gpu.smem_per_block(1) - rest) // (8 * stage_bytes)))
     return stages, 8 * max(stages * stage_bytes, partials_bytes) + rest
 
 
-def decode_launch(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int, drafts: bool = False) -> Launch:
+def decode_launch(
+    gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int, drafts: bool = False, singles: bool = False
+) -> Launch:
+    """With `singles` it is for a step with prompts: `num_tokens` counts the tiles, and it takes those of one token."""
     pieces, new_tokens = num_tokens * heads.num_kv_heads * -(-heads.group // 8), MAX_NEW_TOKENS if drafts else 1
-    splits = max(1, min(gpu.num_sms // pieces, _MAX_SPLITS))
+    splits = 1 if singles else max(1, min(gpu.num_sms // pieces, _MAX_SPLITS))
     stages, smem_bytes = _decode_stages(gpu, heads, new_tokens)
     pipeline = {"STAGES": stages, "UNSPLIT_ROUNDS": stages + 1, "MERGE_LOADS": _MERGE_LOADS, "SMEM_BYTES": smem_bytes}
-    program = DECODE.program(gpu, bf16, **heads.config, **pipeline, NEW_TOKENS=new_tokens)
+    program = DECODE.program(gpu, bf16, **heads.config, **pipeline, NEW_TOKENS=new_tokens, SINGLES=singles)
     constants = {"num_tokens": num_tokens, "max_splits": splits, "may_split": pieces <= gpu.num_sms}
     launch = Launch(program, (pieces * splits, 1), 256, constants, smem_bytes)
-    return on_half_sm(gpu, launch) if gpu.prefers_half_sm(heads.hidden_size, num_tokens) else launch
+    return on_half_sm(gpu, launch) if gpu.prefers_half_sm(heads.hidden_size, num_tokens) and not singles else launch
 
 
 def rope_launch(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int) -> Launch:
@@ -117,7 +122,7 @@ def _tiling(gpu: Gpu, heads: Heads, num_tokens: int) -> Tiling:
     low, high = _TILINGS[heads.padded_dim]
     blocks_per_sm = gpu.smem_per_block(1) // high.smem_bytes(heads)
     fills = blocks_per_sm and num_tokens * heads.num_heads >= min(blocks_per_sm, 2) * high.block_m * gpu.num_sms
-    return high if fills or heads.group > low.block_m else low
+    return high if fills or heads.group > low.block_m or (gpu.hopper and low.block_m < 64) else low
 
 
 def tile_tokens(gpu: Gpu, heads: Heads, num_tokens: int) -> int:
@@ -125,11 +130,33 @@ def tile_tokens(gpu: Gpu, heads: Heads, num_tokens: int) -> int:
     return _tiling(gpu, heads, num_tokens).block_m // heads.group
 
 
+@cache
+def _wgmma(num_keys: int, num_values: int) -> str:
+    """The source of the prefill kernel's products, which is generated because wgmma names each of its registers."""
+
+    def function(name: str, n: int, a_in_registers: bool, adds: bool) -> str:
+        inputs = [f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']
+        sums = ", ".join(f"%{i}" for i in range(n // 2))
+        *a, b = (f"%{n // 2 + i}" for i in range(len(inputs) + 1))
+        operands = f"{{{', '.join(a)}}}, {b}, 1, 1, 1, 1" if a_in_registers else f"{a[0]}, {b}, {adds:d}, 1, 1, 0, 0"
+        outputs = ", ".join(f'"{"+" if adds else "="}f"(c[{i}])' for i in range(n // 2))
+        return (
+            f"INLINE void {name}(float* c, {'const u32*' if a_in_registers else 'u64'} a, u64 b) {{\n"
+            f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32." HALF "." HALF " {{{sums}}}, {operands};"\n'
+            f'               : {outputs} : {", ".join(inputs)}, "l"(b));\n}}\n'
+        )
+
+    keys = function("wgmma_first_keys", num_keys, False, False) + function("wgmma_keys", num_keys, False, True)
+    return keys + function("wgmma_values", num_values, True, True)
+
+
 def prefill_launch(gpu: Gpu, bf16: bool, heads: Heads, num_tokens: int, num_tiles: int) -> Launch:
     tiling = _tiling(gpu, heads, num_tokens)
     sizes = {name.upper(): size for name, size in tiling._asdict().items()}
     threads = tiling.block_m // (16 * tiling.m_tiles) * tiling.slices * 32
-    program = PREFILL.program(gpu, bf16, **heads.config, **sizes)
+    program = PREFILL.program(gpu, bf16, **heads.config, **sizes, SINGLES=heads.fp8)
+    header = _wgmma(tiling.block_n, heads.padded_dim // tiling.slices) if gpu.hopper else ""
+    program = replace(program, headers=(("prefill_wgmma.cuh", header),))
     return Launch(program, (num_tiles * heads.num_kv_heads, 1), threads, smem_bytes=tiling.smem_bytes(heads))
 
 
@@ -144,9 +171,14 @@ class PagedAttention:
         bf16, device = like.dtype == torch.bfloat16, like.get_device()
         self.gpu = gpu = Gpu.of(device)
 
-        def bind_prefill(heads: Heads, num_tokens: int, num_tiles: int) -> tuple[Launcher, Launcher]:
-            rope = bind(rope_launch(gpu, bf16, heads, num_tokens), device)
-            return rope, bind(prefill_launch(gpu, bf16, heads, num_tokens, num_tiles), device)
+        def bind_prefill(heads: Heads, num_tokens: int, num_tiles: int) -> list[Launcher]:
+            launches = [
+                rope_launch(gpu, bf16, heads, num_tokens),
+                prefill_launch(gpu, bf16, heads, num_tokens, num_tiles),
+            ]
+            if heads.fp8:  # converting a stage for one token would take longer than reading it
+                launches.append(decode_launch(gpu, bf16, heads, num_tiles, singles=True))
+            return [bind(launch, device) for launch in launches]
 
         self._decode_launcher = lru_cache(256)(lambda *key: bind(decode_launch(gpu, bf16, *key), device))
         self._prefill_launchers = lru_cache(256)(bind_prefill)
@@ -162,9 +194,8 @@ class PagedAttention:
     def prefill(self, layer: Layer, qkv: Sequence[Tensor], tokens: Tensor, tiles: Tensor) -> Tensor:
         """The same for any tokens, which `tiles` cover. All are written before any is read."""
         inputs, queries, y = _inputs(layer, qkv, tokens), _result(layer, qkv), _result(layer, qkv)
-        rope, attend = self._prefill_launchers(layer.heads, len(y), len(tiles))
-        rope(**inputs, queries=queries)
-        attend(**inputs, queries=queries, tiles=tiles, y=y)
+        for launcher in self._prefill_launchers(layer.heads, len(y), len(tiles)):
+            launcher(**inputs, queries=queries, tiles=tiles, y=y)
         return y
 
 

@@ -1,8 +1,8 @@
-// All of attention for a decode step: the norms, RoPE, the KV cache write, and the weighted sum of the values. A sequence
-// has one new token, or up to NEW_TOKENS in consecutive rows.
+// All of attention for a decode step: the norms, RoPE, the KV cache write, and the weighted sum of the values.
+// A sequence has one new token, or up to NEW_TOKENS in consecutive rows.
 //
 //   before the PDL wait:   find the piece ─▶ fetch the first pages, the norms' weights and the cosines
-//   after it:              new heads ─▶ rounds over the pages ─▶ merge the warps ─▶ merge the blocks, if there are several
+//   after it:              new heads ─▶ rounds over the pages ─▶ merge the warps ─▶ merge the blocks
 //
 // The new tokens are never read back from the cache. Each counts as one more partial result, and so does a sink.
 // See decode_piece.cuh for which block does what, decode_softmax.cuh for the rounds, and decode_merge.cuh for the end.
@@ -126,11 +126,12 @@ INLINE void attend(const Args& args, const Piece& piece, const Token& token, Sha
   NewHeads heads(args, piece, token, warp);
   heads.load_weights();
   softmax.start();
-  if (QUADS < 4) softmax.load<VALUE>(0);  // wider heads need the registers
+  constexpr bool VALUES_EARLY = QUADS < 4;  // wider heads need the registers
+  if (VALUES_EARLY) softmax.load<VALUE>(0);
 
   pdl_wait();
   heads.make(shared);
-  if (QUADS >= 4) softmax.load<VALUE>(0);
+  if (!VALUES_EARLY) softmax.load<VALUE>(0);
   __syncthreads();
   softmax.run(shared.queries[0]);
 
@@ -145,17 +146,24 @@ INLINE void attend(const Args& args, const Piece& piece, const Token& token, Sha
     if (i) output = Output(args, piece, index);
     const Merged merged = merge_warps(shared, piece, output.column, output.at);
     if (piece.splits == 1) output.store(merged);
-    else store_volatile(packet_of(args, piece, piece.block, index), merged.packet());
+    else store_volatile(piece.packets(args) + piece.block * MAX_OUTPUTS + index, merged.packet());
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) aoquant_decode_attention(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS, HOPPER || TEAM == 1 ? 2 : 1)
+aoquant_decode_attention(const __grid_constant__ Args args) {
   extern __shared__ __align__(128) u8 memory[];
   pdl_launch_dependents();
   Piece piece(args);
   if (piece.row >= args.num_tokens) return hold_half_sm();
+  if (Config::SINGLES) {  // a block for each tile; this step's earlier kernels have written the cache
+    const Tile tile = args.tiles[piece.row];
+    pdl_wait();
+    if (!is_single(args, tile)) return;
+    piece.row = tile.first_token;
+  }
 
-  // The tokens and the cache were written before the step's first kernel, which overlaps none.
+  // A decode step's tokens and cache were written before its first kernel, which overlaps none.
   const Token token = args.tokens[piece.row];
   piece.gather_rows(args, token);
   piece.split_pages();

@@ -58,13 +58,8 @@ struct Output {
   }
 };
 
-INLINE uint4* packet_of(const Args& args, const Piece& piece, int block, int output) {
-  return args.packets + piece.grid_index(args, block) * MAX_OUTPUTS + output;
-}
-
 // The merging blocks. Where they have threads to spare, several lanes share an output, and take its packets in turn.
 struct Mergers {
-  static constexpr int IN_FLIGHT = 8;
   int outputs, count, own, lane_bits = 0;
 
   INLINE Mergers(const Piece& piece) : outputs(piece.columns * OUTPUTS_PER_COLUMN) {
@@ -77,33 +72,36 @@ struct Mergers {
   }
   INLINE bool include_this_block() const { return own >= 0 && own < count; }
 
-  INLINE void receive(Merged& merged, const Args& args, const Piece& piece, int output, int first) const {
+  // Takes the packet at `from`, which is block `first`'s, and the thread's next ones.
+  INLINE void receive(Merged& merged, uint4* from, int first, int splits) const {
+    const uint4 nothing = Merged().packet();
     uint4 packets[IN_FLIGHT];
-    uint4* places[IN_FLIGHT];
-    auto exists = [&](int i) { return first + (i << lane_bits) < piece.splits; };
-    UNROLL for (int i = 0; i < IN_FLIGHT; i++) places[i] = packet_of(args, piece, first + (i << lane_bits), output);
+    const int count = (splits - first + (1 << lane_bits) - 1) >> lane_bits, step = MAX_OUTPUTS << lane_bits;
     for (bool arrived = false; !arrived;) {
-      UNROLL for (int i = 0; i < IN_FLIGHT; i++) packets[i] = exists(i) ? load_volatile(places[i]) : uint4{1, 1, 1, 1};
+      UNROLL for (int i = 0; i < IN_FLIGHT; i++) packets[i] = i < count ? load_volatile(from + i * step) : nothing;
       u32 least = 1;
       UNROLL for (int i = 0; i < 4 * IN_FLIGHT; i++) least = min(least, word_of(packets[i / 4], i % 4));
       arrived = least;
     }
-    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-      if (!exists(i)) break;
-      merged.add_packet(packets[i]);
-      *places[i] = {};
+    UNROLL for (int i = 0; i < IN_FLIGHT; i += 4) {
+      if (i >= count) break;
+      UNROLL for (int j = i; j < i + 4; j++) merged.add_packet(packets[j]);
+      UNROLL for (int j = i; j < i + 4; j++) {
+        if (j < count) from[j * step] = {};
+      }
     }
   }
 
   // A warp has `width` outputs side by side, once for each lane of an output.
   INLINE void merge(const Args& args, const Piece& piece) const {
     const int width = 32 >> lane_bits, lane = threadIdx.x % 32, turn = lane >> (5 - lane_bits);
+    uint4* const packets = piece.packets(args);
     for (int first = (own * WARPS + threadIdx.x / 32) * width; first < outputs; first += count * WARPS * width) {
       const int index = first + (lane & (width - 1));
       const Output output(args, piece, min(index, outputs - 1));
       Merged merged;
       for (int block = turn; block < piece.splits && index < outputs; block += IN_FLIGHT << lane_bits) {
-        receive(merged, args, piece, index, block);
+        receive(merged, packets + block * MAX_OUTPUTS + index, block, piece.splits);
       }
       for (int distance = width; distance < 32; distance *= 2) merged.add_from_lane(distance);
       if (turn == 0 && index < outputs) output.store(merged);

@@ -20,6 +20,7 @@ constexpr int HEADS = GROUP < 8 ? GROUP : 8, PIECES_PER_KV_HEAD = (GROUP + 7) / 
 constexpr int PIECES_PER_ROW = NUM_KV_HEADS * PIECES_PER_KV_HEAD;
 constexpr int NEW_TOKENS = Config::NEW_TOKENS, ROWS = NEW_TOKENS > 1 ? 8 / HEADS : 1, COLUMNS = ROWS * HEADS;
 constexpr int OUTPUTS_PER_COLUMN = HEAD_DIM / 4, MAX_OUTPUTS = COLUMNS * OUTPUTS_PER_COLUMN;  // of four values each
+constexpr int IN_FLIGHT = Config::MERGE_LOADS;
 static_assert(NEW_TOKENS == 1 || NEW_TOKENS == WARPS, "a warp takes the key of one new token");
 
 struct Piece {
@@ -63,7 +64,9 @@ struct Piece {
   // What is fetched before the wait is not worth splitting, since a merge costs more than its rounds.
   INLINE void split_pages() {
     const int start = max(oldest(0), 0) / PAGE_SIZE * PAGE_SIZE, count = max(cached - start, 1);
-    const int mergers = min(blocks * MAX_OUTPUTS / (THREADS * Config::MERGE_LOADS), blocks / 4);
+    // Enough blocks are kept back for a merging thread to have all its packets in flight at once.
+    const int lanes = blocks <= IN_FLIGHT ? 1 : blocks <= 2 * IN_FLIGHT + 1 ? 2 : blocks <= 5 * IN_FLIGHT ? 4 : 8;
+    const int mergers = min((columns * OUTPUTS_PER_COLUMN * lanes + THREADS - 1) / THREADS, blocks / 4);
     const int workers = count <= Config::UNSPLIT_ROUNDS * ROUND ? 1 : blocks - max(mergers - 1, 0);
     const int length = max(ROUND, (count + workers * PAGE_SIZE - 1) / (workers * PAGE_SIZE) * PAGE_SIZE);
     splits = (count + length - 1) / length;
@@ -76,10 +79,9 @@ struct Piece {
   INLINE int oldest(int column) const { return WINDOW ? position + row_in_piece(column) - WINDOW + 1 : 0; }
   INLINE int new_tokens() const { return earlier + rows; }
 
-  // Where one of the piece's blocks lies in the grid.
-  INLINE int grid_index(const Args& args, int its_block) const {
-    const int per_row = PIECES_PER_ROW * args.max_splits, first = row * per_row + blockIdx.x % per_row;
-    const int later_rows = ROWS > 1 ? its_block / args.max_splits : 0;
-    return first - blockIdx.x % args.max_splits + its_block + later_rows * (per_row - args.max_splits);
+  // Its blocks' packets, MAX_OUTPUTS each. Every block of the grid has room, and a piece takes that of its rows'.
+  INLINE uint4* packets(const Args& args) const {
+    const int in_row = blockIdx.x / args.max_splits % PIECES_PER_ROW;
+    return args.packets + (row * PIECES_PER_ROW + in_row * rows) * args.max_splits * MAX_OUTPUTS;
   }
 };

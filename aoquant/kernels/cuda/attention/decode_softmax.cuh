@@ -1,6 +1,6 @@
 // One warp's share of decode attention: its slice of every page that its team takes, under an online softmax.
 //
-//   cache ─ cp.async ─▶ STAGES rounds in shared memory ─ ldmatrix ─▶ one round in registers ─▶ tensor cores
+//   cache ─ cp.async ─▶ STAGES rounds in shared memory ─ ldmatrix ─▶ one in registers ─▶ tensor cores
 //
 // All of that is filled before the PDL wait. The piece's columns are the products' eight columns, and lane 4g + t keeps
 // columns 2t and 2t + 1. fp8 codes enter the products as they are: their scales multiply the scores and the weights.

@@ -34,6 +34,11 @@ INLINE i64 keys_offset(const Args& args, int kv_head) {
 }
 INLINE int scale_index(int kind, int slot) { return slot % 8 * 4 + (kind - KEY) * 2 + slot / 8; }
 
+// With SINGLES, the prefill kernel leaves such tiles to the decode kernel.
+INLINE bool is_single(const Args& args, const Tile& tile) {
+  return tile.count == 1 && args.tokens[tile.first_token].last_seen == args.tokens[tile.first_token].position;
+}
+
 // ---- scores and results ----
 
 // The product of a query and a key as the power of two that is its weight.

@@ -8,45 +8,31 @@
 //
 // Where a head's sums would not fit in a warp's registers, SLICES warps have the same rows, and each a slice of the
 // values. The tiles are read on the device, so one graph serves every mix of lengths.
-#include "prefill_stages.cuh"
+#include "prefill_products.cuh"
 
-constexpr int SUM_VECTORS = VECTORS / SLICES;
 // Without a cap, scores stay bare products until their scale and their shift can be one instruction.
 constexpr bool CAPPED = Config::SOFT_CAP != 0;
 constexpr float SCALE = CAPPED ? 1 : Config::SCALE * LOG2_E;
 constexpr float SLACK = 6 / SCALE;  // weights may reach 2^6 before the sums are faded, which is then rare
 static_assert(SCALE > 0);
 
-// One warp's rows. Lane 4g + t holds columns 2t and 2t + 1 of rows g and g + 8 of each product.
+// One warp's rows.
 struct Rows {
-  int first, slice, lane;
-  float sums[M_TILES][SUM_VECTORS][4] = {}, scores[M_TILES][BLOCK_N / 8][4];
-  float top[M_TILES][2], weights[M_TILES][2] = {};
+  int warp, lane;
+  Sums sums = {};
+  Scores scores;
+  float top[M_TILES][2], totals[M_TILES][2] = {};
 
-  INLINE Rows(int warp, int lane) : first(warp / SLICES * 16 * M_TILES), slice(warp % SLICES), lane(lane) {
+  INLINE Rows(int warp, int lane) : warp(warp), lane(lane) {
     UNROLL for (int i = 0; i < 2 * M_TILES; i++) top[i / 2][i % 2] = NO_SCORE;
   }
-  INLINE int row(int m, int half) const { return first + m * 16 + half * 8 + lane / 4; }
+  INLINE int row(int m, int half) const { return first_row(warp, m) + half * 8 + lane / 4; }
+  INLINE float& score(int m, int half, int j) { return scores[m][j / 2][half * 2 + j % 2]; }
 
-  INLINE void score(u32 queries, u32 keys) {
-    UNROLL for (int i = 0; i < M_TILES * BLOCK_N / 2; i++) scores[i / (BLOCK_N / 2)][i / 4 % (BLOCK_N / 8)][i % 4] = 0;
-    UNROLL for (int k = 0; k < VECTORS; k += 2) {
-      u32 a[M_TILES][4];
-      UNROLL for (int m = 0; m < M_TILES; m++) {
-        const uint4 q = ldmatrix_x4(fragment(queries, m * 16, k, first + lane % 16, lane / 16));
-        UNROLL for (int i = 0; i < 4; i++) a[m][i] = word_of(q, i);
-      }
-      UNROLL for (int n = 0; n < BLOCK_N / 8; n += 2) {
-        const uint4 b = ldmatrix_x4(fragment(keys, n * 8, k, lane / 16 * 8 + lane % 8, lane / 8 % 2));
-        UNROLL for (int m = 0; m < M_TILES; m++) {
-          mma(scores[m][n], a[m], b.x, b.y);
-          mma(scores[m][n + 1], a[m], b.z, b.w);
-        }
-      }
-    }
-    UNROLL for (int i = 0; i < (CAPPED ? M_TILES * BLOCK_N / 2 : 0); i++) {
-      float& score = scores[i / (BLOCK_N / 2)][i / 4 % (BLOCK_N / 8)][i % 4];
-      score = exponent_of(score);
+  INLINE void cap() {
+    UNROLL for (int i = 0; i < M_TILES * BLOCK_N / 2; i++) {
+      float& its = score(i / (BLOCK_N / 2), i % 2, i / 2 % (BLOCK_N / 4));
+      its = exponent_of(its);
     }
   }
 
@@ -57,18 +43,18 @@ struct Rows {
       const int last = last_seen[token] - key, oldest = position + token - WINDOW + 1 - key;
       UNROLL for (int j = 0; j < BLOCK_N / 4; j++) {
         const int column = j / 2 * 8 + j % 2;
-        if (column > last || (WINDOW && column < oldest)) scores[m][j / 2][half * 2 + j % 2] = __uint_as_float(0xff800000);
+        if (column > last || (WINDOW && column < oldest)) score(m, half, j) = __uint_as_float(0xff800000);
       }
     }
   }
 
   // The online softmax: scores become weights, and what was summed so far fades to match them.
-  INLINE void soften() {
+  INLINE void soften(Weights& weights) {
     float best[2 * M_TILES];
     bool grew = false;
     UNROLL for (int i = 0; i < 2 * M_TILES; i++) {
       best[i] = top[i / 2][i % 2];
-      UNROLL for (int j = 0; j < BLOCK_N / 4; j++) best[i] = fmaxf(best[i], scores[i / 2][j / 2][i % 2 * 2 + j % 2]);
+      UNROLL for (int j = 0; j < BLOCK_N / 4; j++) best[i] = fmaxf(best[i], score(i / 2, i % 2, j));
       grew |= best[i] > top[i / 2][i % 2] + SLACK;
     }
     if (__reduce_max_sync(~0u, (u32)grew)) {
@@ -77,10 +63,11 @@ struct Rows {
     UNROLL for (int i = 0; i < 2 * M_TILES; i++) {
       const int m = i / 2, half = i % 2;
       const float shift = top[m][half] * SCALE;
-      UNROLL for (int j = 0; j < BLOCK_N / 4; j++) {
-        float& score = scores[m][j / 2][half * 2 + j % 2];
-        score = fast_exp2(score * SCALE - shift);
-        weights[m][half] += score;
+      UNROLL for (int n = 0; n < BLOCK_N / 8; n++) {
+        const float even = fast_exp2(score(m, half, 2 * n) * SCALE - shift);
+        const float odd = fast_exp2(score(m, half, 2 * n + 1) * SCALE - shift);
+        totals[m][half] += even + odd;
+        weights[m][n / 2][n % 2 * 2 + half] = pair_of(even, odd);
       }
     }
   }
@@ -90,33 +77,17 @@ struct Rows {
     best = fmaxf(best, __shfl_xor_sync(~0u, best, 2));
     const float factor = fast_exp2((top[m][half] - best) * SCALE);
     top[m][half] = best;
-    weights[m][half] *= factor;
+    totals[m][half] *= factor;
     UNROLL for (int j = 0; j < 2 * SUM_VECTORS; j++) sums[m][j / 2][half * 2 + j % 2] *= factor;
-  }
-
-  INLINE void add(u32 values) {
-    UNROLL for (int k = 0; k < BLOCK_N / 8; k += 2) {
-      u32 a[M_TILES][4];
-      UNROLL for (int i = 0; i < 4 * M_TILES; i++) {
-        const float* const two = scores[i / 4][k + i % 4 / 2] + i % 2 * 2;
-        a[i / 4][i % 4] = pair_of(two[0], two[1]);
-      }
-      UNROLL for (int n = 0; n < SUM_VECTORS; n += 2) {
-        const uint4 b = ldmatrix_x4_trans(fragment(values + slice * SUM_VECTORS * 16, k * 8, n, lane % 16, lane / 16));
-        UNROLL for (int m = 0; m < M_TILES; m++) {
-          mma(sums[m][n], a[m], b.x, b.y);
-          mma(sums[m][n + 1], a[m], b.z, b.w);
-        }
-      }
-    }
   }
 
   // A row that saw nothing, as padding does, gives zeros.
   INLINE void store(const Args& args, const Tile& tile, int kv_head) const {
+    const int slice = slice_of(warp);
     UNROLL for (int i = 0; i < 2 * M_TILES; i++) {
       const int m = i / 2, half = i % 2, own = row(m, half), head = kv_head * GROUP + own % GROUP;
       const float sink = Config::SINKS ? fast_exp2(args.sinks[head] * LOG2_E - top[m][half] * SCALE) : 0;
-      const float total = warp_sum<4>(weights[m][half]) + sink, factor = total == 0 ? 0 : 1 / total;
+      const float total = warp_sum<4>(totals[m][half]) + sink, factor = total == 0 ? 0 : 1 / total;
       const bool real = own < (int)tile.count * GROUP;
       uint4* const to = (uint4*)(args.y + row_offset(tile, kv_head, own));
       const u32* const gates = (const u32*)(query_of(args, tile.first_token + own / GROUP, head) + HEAD_DIM);
@@ -139,33 +110,45 @@ struct Rows {
 
 extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 128 ? 2 : 1)
 aoquant_prefill_attention(const __grid_constant__ Args args) {
-  extern __shared__ __align__(128) u8 shared[];
+  extern __shared__ __align__(1024) u8 shared[];
+  __shared__ float4 scales[WARPS][FP8 ? SCALES_BYTES / 16 : 1];
   __shared__ int last_seen[BLOCK_M];
   const u32 memory = smem_address(shared);
-  const int kv_head = blockIdx.x % NUM_KV_HEADS;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), kv_head = blockIdx.x % NUM_KV_HEADS;
   const Tile tile = args.tiles[blockIdx.x / NUM_KV_HEADS];
   if (tile.count == 0) return;
   const Token* const tokens = args.tokens + tile.first_token;
+  if (Config::SINGLES && is_single(args, tile)) return pdl_wait();
   const int count = tile.count, position = tokens[0].position, seen_by_all = tokens[0].last_seen + 1;
   const int end = position < 0 ? 0 : tokens[count - 1].last_seen + 1;
   const int begin = WINDOW ? max(0, position - WINDOW + 1) / PAGE_SIZE * PAGE_SIZE : 0;
   for (int i = threadIdx.x; i < BLOCK_M; i += THREADS) last_seen[i] = tokens[min(i, count - 1)].last_seen;
-  Stages stages = {tokens[0].pages, keys_offset(args, kv_head), shared, end};
+  Stages stages = {tokens[0].pages, keys_offset(args, kv_head), shared, (float*)scales[warp], end};
   stages.look_up(begin);
 
   pdl_wait();
   pdl_launch_dependents();
   if (end) fetch_queries(args, tile, kv_head, memory);
   stages.fetch(begin, 0);
-  Rows rows(threadIdx.x / 32, threadIdx.x % 32);
+  stages.receive(begin, 0);
+  Rows rows(warp, threadIdx.x % 32);
+  const bool busy = HOPPER || first_row(warp, 0) < count * GROUP;  // a branch would hold up wgmma
   for (int first = begin, stage = 0; first < end; first += BLOCK_N, stage ^= 1) {
-    stages.wait(stage);
-    stages.fetch(first + BLOCK_N, stage ^ 1);
-    if (rows.first >= count * GROUP) continue;
-    rows.score(memory, stage_at(memory, stage, KEY));
-    if (first + BLOCK_N > seen_by_all || (WINDOW && end - first > WINDOW)) rows.mask(position, first, last_seen);
-    rows.soften();
-    rows.add(stage_at(memory, stage, VALUE));
+    __syncthreads();
+    if (!HOPPER) stages.fetch(first + BLOCK_N, stage ^ 1);
+    if (busy) {
+      multiply_keys(rows.scores, memory, memory + stage_at(stage, KEY), warp);
+      if (HOPPER) stages.fetch(first + BLOCK_N, stage ^ 1);
+      finish(rows.scores);
+      if (CAPPED) rows.cap();
+      const bool at_edge = first + BLOCK_N > seen_by_all || (WINDOW && end - first > WINDOW);
+      if (at_edge) rows.mask(position, first, last_seen);
+      Weights weights;
+      rows.soften(weights);
+      multiply_values(rows.sums, weights, memory + stage_at(stage, VALUE), warp);
+    }
+    stages.receive(first + BLOCK_N, stage ^ 1);
+    finish(rows.sums);
   }
   rows.store(args, tile, kv_head);
 }

@@ -1,9 +1,10 @@
-// The prefill kernel's shared memory, and how it is filled. Its rows have the swizzle that ldmatrix needs.
+// The prefill kernel's shared memory, and how it is filled.
 //
 //   | BLOCK_M queries | stage 0: BLOCK_N keys, BLOCK_N values | stage 1 |
 //
-// Sixteen fp8 codes become two vectors of 16-bit floats. They arrive in the place of the first, with their scale in
-// that of the second, and the thread that fetched them converts them there.
+// Each of these is cut into panels of 64 values of all its rows, with the swizzle that ldmatrix and wgmma need.
+// Sixteen fp8 codes become two vectors of 16-bit floats. They arrive in the place of one of the two, and the thread
+// that fetched them converts them there.
 #pragma once
 #include "fp8_cache.cuh"
 #include "heads.cuh"
@@ -13,16 +14,10 @@ constexpr int WARPS = BLOCK_M / (16 * M_TILES) * SLICES, THREADS = WARPS * 32;
 constexpr int VECTORS = PADDED_DIM / 8, ROW_BYTES = VECTORS * 16;
 static_assert(GROUP <= BLOCK_M, "a token's heads must fit in one block");
 
-INLINE u32 swizzled(u32 base, u32 row, u32 vector) {
-  return base + row * ROW_BYTES + vector / 8 * 128 + (vector ^ row) % 8 * 16;
+template <int ROWS> INLINE u32 swizzled(u32 row, u32 vector) {
+  return (vector / 8 * ROWS + row) * 128 + (vector ^ row) % 8 * 16;
 }
-// A lane's address in the 16 x 16 matrix at a constant row and vector, in a form that leaves most of it an immediate.
-INLINE u32 fragment(u32 base, int row, int vector, u32 lane_row, u32 lane_vector) {
-  return swizzled(base, lane_row, vector % 8 + lane_vector) + row * ROW_BYTES + vector / 8 * 128;
-}
-INLINE u32 stage_at(u32 memory, int stage, int kind) {
-  return memory + (BLOCK_M + (stage * 2 + kind - KEY) * BLOCK_N) * ROW_BYTES;
-}
+INLINE u32 stage_at(int stage, int kind) { return (BLOCK_M + (stage * 2 + kind - KEY) * BLOCK_N) * ROW_BYTES; }
 
 // Where a row's query and result lie, in values.
 INLINE i64 row_offset(const Tile& tile, int kv_head, int row) {
@@ -34,7 +29,7 @@ INLINE void fetch_queries(const Args& args, const Tile& tile, int kv_head, u32 m
     const int row = (i * THREADS + threadIdx.x) / VECTORS, vector = threadIdx.x % VECTORS;
     const bool inside = row < (int)tile.count * GROUP && vector * 8 < HEAD_DIM;
     const u16* const from = args.queries + (inside ? row_offset(tile, kv_head, row) + vector * 8 : 0);
-    cp_async_zfill(swizzled(memory, row, vector), from, inside);
+    cp_async_zfill(memory + swizzled<BLOCK_M>(row, vector), from, inside);
   }
 }
 
@@ -42,62 +37,71 @@ INLINE void fetch_queries(const Args& args, const Tile& tile, int kv_head, u32 m
 struct Stages {
   static constexpr int TOKENS = BLOCK_N / WARPS, CACHED_VECTORS = PADDED_DIM * ITEM_BYTES / 16;
   static constexpr int ACROSS = CACHED_VECTORS < 32 ? CACHED_VECTORS : 32, DOWN = 32 / ACROSS;
+  static constexpr int STEPS_ALONG = CACHED_VECTORS / ACROSS, STEPS = TOKENS / DOWN * STEPS_ALONG;
   static_assert(PAGE_SIZE % TOKENS == 0 && TOKENS % DOWN == 0);
   const u16* const* pages;
   i64 offset;  // from a page's address to the keys
   u8* shared;
+  float* scales;  // the warp's own copy of its page's
   int end;
   const u8* page;  // of the next stage to be fetched
 
-  static INLINE u32 first_row() { return threadIdx.x / 32 * TOKENS + threadIdx.x % 32 / ACROSS; }
-  template <typename Visit> static INLINE void for_each_vector(Visit visit) {
-    UNROLL for (int kind = KEY; kind <= VALUE; kind++) {
-      UNROLL for (int down = 0; down < TOKENS; down += DOWN) {
-        UNROLL for (int along = 0; along < CACHED_VECTORS; along += ACROSS) visit(kind, down, along);
-      }
-    }
-  }
-  static INLINE u32 place(u32 memory, int stage, int kind, int down, int along) {
-    const u32 vector = (along + threadIdx.x % ACROSS) * (FP8 ? 2 : 1);
-    return swizzled(stage_at(memory, stage, kind), first_row() + down, vector);
+  static INLINE u32 own_row() { return threadIdx.x / 32 * TOKENS + threadIdx.x % 32 / ACROSS; }
+  static INLINE int down(int step) { return step / STEPS_ALONG * DOWN; }
+  static INLINE int along(int step) { return step % STEPS_ALONG * ACROSS; }
+  // Codes take the first or the second of their two places, so that eight lanes use all the banks.
+  static INLINE bool takes_second() { return FP8 && threadIdx.x / 4 % 2 && ACROSS > 4; }
+  static INLINE u32 place(int stage, int kind, int step) {
+    const u32 vector = (along(step) + threadIdx.x % ACROSS) * (FP8 ? 2 : 1) + takes_second();
+    return stage_at(stage, kind) + swizzled<BLOCK_N>(own_row() + down(step), vector);
   }
 
   INLINE void look_up(int first) {
-    page = (const u8*)pages[(u32)min(first + (int)first_row(), max(end - 1, 0)) / PAGE_SIZE];
+    page = (const u8*)pages[(u32)min(first + (int)own_row(), max(end - 1, 0)) / PAGE_SIZE];
   }
 
   // The tokens from `end` on may hold NaN, which no weight would hide, so they arrive as zeros.
   INLINE void fetch(int first, int stage) {
-    const int slot = first_row() % PAGE_SIZE, at = threadIdx.x % ACROSS * 16, count = end - first - first_row();
-    const u8* const from = pinned(page + offset + slot * SLOT_BYTES + at);
-    if (first < end) {
-      for_each_vector([&](int kind, int down, int along) {
-        const u32 to = place(smem_address(shared), stage, kind, down, along);
-        const bool inside = down < count && at + along * 16 < SLOT_BYTES;
-        cp_async_zfill(to, from + (kind - KEY) * TO_VALUES + down * SLOT_BYTES + along * 16, inside);
-        if (FP8) cp_async_zfill(to ^ 16, page + offset + TO_SCALES + (slot + down) % 8 * 16, inside);
-      });
+    if (first >= end) return;
+    const int at = threadIdx.x % ACROSS * 16, count = end - first - own_row(), lane = threadIdx.x % 32;
+    const u8* const from = pinned(page + offset + own_row() % PAGE_SIZE * SLOT_BYTES + at);
+    UNROLL for (int i = 0; i < 2 * STEPS; i++) {
+      const int step = i % STEPS, later = i / STEPS * TO_VALUES + down(step) * SLOT_BYTES + along(step) * 16;
+      const bool inside = down(step) < count && at + along(step) * 16 < SLOT_BYTES;
+      cp_async_zfill(smem_address(shared) + place(stage, KEY + i / STEPS, step), from + later, inside);
     }
+    if (FP8 && lane < 8) cp_async(smem_address(scales + lane * 4), page + offset + TO_SCALES + lane * 16);
     cp_async_commit();
     look_up(first + BLOCK_N);
   }
 
-  INLINE void wait(int stage) const {
-    cp_async_wait<0>();
-    if constexpr (FP8) {
-      for_each_vector([&](int kind, int down, int along) {
-        const u32 at = place(0, stage, kind, down, along);
-        uint4 *const near = (uint4*)(shared + at), *const far = (uint4*)(shared + (at ^ 16));
-        const uint4 codes = *near;
-        const float scale = ((const float*)far)[scale_index(kind, (first_row() + down) % PAGE_SIZE) % 4];
-        auto two_words = [=](u32 early, u32 late) {
-          return uint4{e4m3_dequantized<0>(early, scale), e4m3_dequantized<2>(early, scale),
-                       e4m3_dequantized<0>(late, scale), e4m3_dequantized<2>(late, scale)};
-        };
-        *near = two_words(codes.x, codes.y);
-        *far = HEAD_DIM % 16 && (along + threadIdx.x % ACROSS + 1) * 16 > HEAD_DIM ? uint4{} : two_words(codes.z, codes.w);
-      });
+  INLINE void convert(int first, int stage, int kind) const {
+    uint4 codes[STEPS];
+    float its_scales[STEPS];
+    UNROLL for (int step = 0; step < STEPS; step++) {
+      const int row = own_row() + down(step);
+      codes[step] = *(const uint4*)(shared + place(stage, kind, step));
+      its_scales[step] = first + row < end ? scales[scale_index(kind, row % PAGE_SIZE)] : 0;
     }
-    __syncthreads();
+    UNROLL for (int i = 0; i < 2 * STEPS; i++) {
+      const int step = i / 2, second = i % 2 ^ takes_second();
+      const u32 early = second ? codes[step].z : codes[step].x, late = second ? codes[step].w : codes[step].y;
+      const bool inside = HEAD_DIM % 16 == 0 || ((along(step) + threadIdx.x % ACROSS) * 2 + second) * 8 < HEAD_DIM;
+      const float scale = inside ? its_scales[step] : 0;
+      *(uint4*)(shared + (place(stage, kind, step) ^ i % 2 * 16)) = {
+          e4m3_dequantized<0>(early, scale), e4m3_dequantized<2>(early, scale),
+          e4m3_dequantized<0>(late, scale), e4m3_dequantized<2>(late, scale)};
+    }
+  }
+
+  // After this and a barrier, the stage may be read.
+  INLINE void receive(int first, int stage) const {
+    cp_async_wait<0>();
+    if (FP8 && first < end) {
+      __syncwarp();
+      convert(first, stage, KEY);
+      convert(first, stage, VALUE);
+    }
+    if (HOPPER) fence_proxy_async();
   }
 };

@@ -1,10 +1,13 @@
 """The norms, RoPE, the paged KV cache and attention against float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from aoquant.kernels.cuda.attention import fp8_cache
 from aoquant.kernels.cuda.attention.heads import HeadNorm, Heads
+from aoquant.kernels.cuda.runtime import Gpu
 from tests.kernels.cuda.attention.sequences import Sequences
 
 PLAIN, PLUS_ONE, BARE = HeadNorm(1e-6), HeadNorm(0.1, plus_one=True), HeadNorm(0.2, weighted=False)
@@ -24,10 +27,10 @@ HEADS = {
 QUICK = list(HEADS)[:4]
 
 
-def cases(quick):
+def cases(quick, names=HEADS):
     """The emulator builds a kernel in a second or two, so it takes only a few by default. A GPU takes all."""
-    emulated = [pytest.param("emulated", name, marks=[] if name in quick else pytest.mark.slow) for name in HEADS]
-    both = emulated + [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in HEADS]
+    emulated = [pytest.param("emulated", name, marks=[] if name in quick else pytest.mark.slow) for name in names]
+    both = emulated + [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in names]
     return pytest.mark.parametrize(("marlin_device", "name"), both, indirect=["marlin_device"])
 
 
@@ -56,7 +59,7 @@ def test_decoding_after_a_context_that_blocks_share(marlin_device, name, length)
     own.check_cache()
 
 
-@cases(["gated-256", "fp8"])
+@cases(["fp8"])
 def test_drafts(marlin_device, name):
     own = Sequences(*HEADS[name], marlin_device, [15, 415, 94])
     own.preload(1, 400)
@@ -69,7 +72,7 @@ def test_drafts(marlin_device, name):
     own.check_cache()
 
 
-@cases(["fp8"])
+@cases([])
 def test_a_layer_that_shares_keys_and_values(marlin_device, name):
     own = Sequences(*HEADS[name], marlin_device, [23, 6])
     own.check_step([(0, 0, 20), (1, 0, 5)], False, 2, shared=True)
@@ -97,11 +100,9 @@ def test_more_rounds_than_a_warp_looks_up_at_once(marlin_device, name):
         own.check_step([(0, length + 1, length + 3)], True, 2, drafts=True)
 
 
-@cases(["fp8"])
+@cases(["fp8"], ["fp8", "fp8-192", "fp8-512"])
 def test_the_fp8_cache_has_the_bits_of_its_definition(marlin_device, name):
     heads, dtype = HEADS[name]
-    if not heads.fp8 or heads.norms[2]:
-        pytest.skip("needs values that go to an fp8 cache as they are")
     own = Sequences(heads, dtype, marlin_device, [40])
     values = own.inputs[0][:, -own.widths[2] :]
     values *= 2 ** torch.randint_like(values, -14, 4) * 2 ** torch.randint_like(values[:, :1], 0, 9)
@@ -133,7 +134,11 @@ def test_a_nan_is_not_hidden(marlin_device, name):
     ],
     ids=["full", "fp8", "window", "256", "512"],
 )
-def test_long_prompts_and_many_sequences(heads):
+@pytest.mark.parametrize("own_code", [True, False], ids=["own code", "older code"])
+def test_long_prompts_and_many_sequences(heads, own_code, monkeypatch):
+    if not own_code:
+        older = replace(Gpu.of(0), hopper=False, smem_bytes=100 * 1024)
+        monkeypatch.setattr(Gpu, "of", lambda index: older)
     own = Sequences(heads, torch.bfloat16, torch.device("cuda", 0), [1301, *range(2, 42)])
     own.check_step([(0, 0, 1300), *((index, 0, index) for index in range(1, 41))], False, 50)
     own.check_step([(0, 1300, 1301), *((index, index, index + 1) for index in range(1, 41))], True, 7)
