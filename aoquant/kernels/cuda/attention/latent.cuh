@@ -23,16 +23,35 @@ INLINE int split_length(const Args& args, int seen) {
   return ((u32)max(seen - 1, 0) / (args.max_splits * SPLIT_UNIT) + 1) * SPLIT_UNIT;
 }
 
+// Vectors in shared memory that belong to one thread. Plain loads would wait for room in the little that is left of L1,
+// and hold up the other kernel on the SM meanwhile.
+struct Slots {
+  uint4* first;
+
+  INLINE Slots(uint4* memory) : first(memory + threadIdx.x) {}
+  INLINE void fetch(int slot, const void* from, bool inside) const {
+    cp_async_zfill(smem_address(first + slot * THREADS), from, inside);
+  }
+  INLINE uint4 operator[](int slot) const { return first[slot * THREADS]; }
+};
+
+INLINE void wait_for_copies() {
+  cp_async_commit();
+  cp_async_wait<0>();
+}
+
 // Sixteen rows of a row-major matrix by 32 columns, as the A operands of two products. Lane 4g + t holds eight
 // neighbouring columns of rows 2g and 2g + 1, so it needs the same eight of column g of B, and gets results in pairs.
 struct WeightFragment {
   uint4 even, odd;
 
-  template <int ROWS, int COLUMNS> INLINE void load(const u16* matrix, int first_row, int first_column, int lane) {
-    const int row = first_row + lane / 4 * 2, column = first_column + lane % 4 * 8;
-    const bool inside = row < ROWS && column < COLUMNS;
-    even = inside ? __ldcg((const uint4*)(matrix + row * COLUMNS + column)) : uint4{};
-    odd = inside ? __ldcg((const uint4*)(matrix + (row + 1) * COLUMNS + column)) : uint4{};
+  // Into the thread's slots `slot` and `slot + 1`.
+  template <int ROWS, int COLUMNS>
+  static INLINE void fetch(const Slots& slots, int slot, const u16* matrix, int first_row, int first_column) {
+    const int row = first_row + threadIdx.x % 32 / 4 * 2, column = first_column + threadIdx.x % 4 * 8;
+    UNROLL for (int i = 0; i < 2; i++) {
+      slots.fetch(slot + i, matrix + (row + i) * COLUMNS + column, row < ROWS && column < COLUMNS);
+    }
   }
   INLINE void multiply(float* sums, const uint4& x) const {
     const u32 near[4] = {even.x, odd.x, even.y, odd.y}, far[4] = {even.z, odd.z, even.w, odd.w};

@@ -21,6 +21,7 @@ MAX_RANK, MAX_NOPE_DIM, MAX_ROPE_DIM = 512, 256, 64
 _MAX_SPLITS = 64  # blocks that share one token's pages
 _FEW_TOKENS = 32  # up to here a step with prompts runs as a decode step does, which splits a long prefix
 _THREADS = 256
+_SLOT_BYTES = 16 * _THREADS  # one of each thread's `Slots`
 
 _ARGS = Struct(
     "Args",
@@ -89,7 +90,8 @@ def _queries_launch(gpu: Gpu, bf16: bool, heads: LatentHeads, num_tokens: int, a
     norm: dict[str, Constant] = {"EPS": float(heads.eps), "PLUS_ONE": heads.plus_one, "INTERLEAVED": heads.interleaved}
     program = _program(QUERIES, gpu, bf16, heads, **norm, NOPE_DIM=heads.nope_dim, COLUMN_TILES=column_tiles)
     absorbing = column_tiles and -(-num_tokens // (8 * column_tiles)) * heads.num_heads * -(-heads.rank // 128)
-    return Launch(program, (num_tokens + absorbing, 1), _THREADS, {"num_tokens": num_tokens})
+    smem_bytes = absorbs * (2 * -(-heads.nope_dim // 32) + column_tiles) * _SLOT_BYTES
+    return Launch(program, (num_tokens + absorbing, 1), _THREADS, {"num_tokens": num_tokens}, smem_bytes)
 
 
 def _attention_launch(gpu: Gpu, bf16: bool, heads: LatentHeads, num_tokens: int, num_tiles: int) -> Launch:
@@ -97,7 +99,7 @@ def _attention_launch(gpu: Gpu, bf16: bool, heads: LatentHeads, num_tokens: int,
     wgmma = gpu.hopper and num_tiles > 0 and heads.rank % 128 == 0
     block_m, tokens = 64 if wgmma else 32, tile_tokens(heads) if num_tiles else 1
     stage_bytes = block_m * 128 * -(-(heads.rank + heads.rope_dim) // 64)
-    smem_bytes = 3 * stage_bytes + 9216 if wgmma else 2 * stage_bytes + 23168  # with each form's `Exchange`
+    smem_bytes = 3 * stage_bytes + 9216 if wgmma else 2 * stage_bytes + 27264  # with each form's `Exchange`
     pieces = (num_tiles or num_tokens) * -(-tokens * heads.num_heads // block_m)
     splits = 1 if num_tiles else max(1, min(gpu.num_sms // pieces, _MAX_SPLITS))
     blocks_per_sm = 2 if smem_bytes <= gpu.smem_per_block(2) and not wgmma else 1
@@ -114,7 +116,7 @@ def _values_launch(gpu: Gpu, bf16: bool, heads: LatentHeads, num_tokens: int, sp
     program = _program(VALUES, gpu, bf16, heads, **tiling, VALUE_DIM=heads.value_dim)
     blocks = -(-num_tokens // block_tokens) * heads.num_heads * -(-head_tiles // tiles)
     constants = {"num_tokens": num_tokens, "max_splits": splits}
-    return Launch(program, (blocks, 1), _THREADS, constants, 8 * block_tokens * tiles * 64)
+    return Launch(program, (blocks, 1), _THREADS, constants, 16 * _SLOT_BYTES + 8 * block_tokens * tiles * 64)
 
 
 def launches(gpu: Gpu, bf16: bool, heads: LatentHeads, num_tokens: int, num_tiles: int) -> list[Launch]:

@@ -16,6 +16,7 @@ struct Exchange {
   float scores[4][ROWS][PITCH];
   u16 weights[ROWS][PITCH];
   float fades[ROWS];
+  RowSoftmax<8> softmaxes[THREADS];  // which the registers have no room for
 };
 
 struct Scorer {
@@ -45,7 +46,8 @@ struct Scorer {
   }
 };
 
-INLINE void soften(RowSoftmax<8>& softmax, Exchange& exchange, int first) {
+INLINE void soften(Exchange& exchange, int first) {
+  RowSoftmax<8> softmax = exchange.softmaxes[threadIdx.x];
   const int row = threadIdx.x / 8, column = threadIdx.x % 8 * 4;
   float scores[4] = {};
   UNROLL for (int quarter = 0; quarter < 4; quarter++) {
@@ -59,6 +61,7 @@ INLINE void soften(RowSoftmax<8>& softmax, Exchange& exchange, int first) {
   const float fade = softmax.soften<4>(score, [&](int i) { return first + column + i; });
   *(uint2*)(exchange.weights[row] + column) = {pair_of(scores[0], scores[1]), pair_of(scores[2], scores[3])};
   if (column == 0) exchange.fades[row] = fade;
+  exchange.softmaxes[threadIdx.x] = softmax;
 }
 
 INLINE void add_values(float (&sums)[2][32], u32 panel, const Exchange& exchange, int lane) {
@@ -86,17 +89,17 @@ INLINE void attend(const Args& args, const Work& work, u8* shared) {
   const u32 stages = smem_address(shared);
   Exchange& exchange = *(Exchange*)(shared + 2 * STAGE_BYTES);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, row = threadIdx.x / 8;
-  RowSoftmax<8> softmax(work.token_of(args, row));
+  exchange.softmaxes[threadIdx.x] = work.token_of(args, row);
   const u16* const first_key = work.key(args, work.page(work.begin + row), row);
   const u16* page = work.page(work.begin + ROWS + row);
   const bool early = work.begin + row < work.settled || !first_key;
   if (early) fetch_row(stages, row, first_key, args.queries);
+  work.prefetch(args, work.begin + ROWS);
 
   pdl_wait();
   if (!early) fetch_row(stages, row, first_key, args.queries);
   fetch_row(stages + STAGE_BYTES, row, work.query(args, row), args.queries);
-  cp_async_commit();
-  cp_async_wait<0>();
+  wait_for_copies();
   __syncthreads();
   Scorer scorer = {warp % 2 * 16, warp / 2, lane};
   scorer.load(stages + STAGE_BYTES);
@@ -112,13 +115,14 @@ INLINE void attend(const Args& args, const Work& work, u8* shared) {
     }
     UNROLL for (int key = 0; key < ROWS; key += 16) scorer.score(stages + stage * STAGE_BYTES, key, exchange);
     __syncthreads();
-    soften(softmax, exchange, first);
+    soften(exchange, first);
     __syncthreads();
     if (warp * 64 < RANK) add_values(sums, stages + stage * STAGE_BYTES + warp * PANEL_BYTES, exchange, lane);
   }
 
   // The scores' memory is free by now, while slower warps may still be reading the fades.
   float* const totals = exchange.scores[0][0];
+  const RowSoftmax<8> softmax = exchange.softmaxes[threadIdx.x];
   const float total = softmax.total();
   if (lane % 8 == 0) totals[row] = total;
   if (!Config::TILED && lane % 8 == 0 && row < work.num_rows) {

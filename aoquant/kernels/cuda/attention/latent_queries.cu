@@ -3,13 +3,13 @@
 //
 //   blocks:  | one for each token: norm, RoPE, cache | for each 8 * COLUMN_TILES tokens and each head: absorb |
 //
-// A warp that absorbs holds 16 rows of `args.weights`, [head][RANK][NOPE_DIM], in registers. With PDL it fetches them
+// A warp that absorbs takes 16 rows of `args.weights`, [head][RANK][NOPE_DIM]. With PDL it fetches them
 // while the kernel before still runs. With no COLUMN_TILES, cuBLAS absorbs.
 #include "latent.cuh"
 
 constexpr int NOPE_DIM = Config::NOPE_DIM, HEAD_DIM = NOPE_DIM + ROPE_DIM, COLUMN_TILES = Config::COLUMN_TILES;
 constexpr int BLOCKS_PER_HEAD = (RANK + WARPS * 16 - 1) / (WARPS * 16);
-static_assert(NOPE_DIM % 8 == 0 && NOPE_DIM <= 256, "the weights are held in registers");
+static_assert(NOPE_DIM % 8 == 0 && NOPE_DIM <= 256, "a warp fetches 32 of a query's values");
 static_assert(ROPE_DIM <= 64, "a lane turns one pair");
 
 // A lane's pair of a rotary part. The result is always stored as two halves, as transformers stores it.
@@ -69,23 +69,30 @@ INLINE void turn_queries(const Args& args, i64 row, u32 cos_sin, int warp, int l
   }
 }
 
-// The tokens are the products' columns.
-INLINE void absorb(const Args& args, int first_token, int head, int first_output, int lane) {
+// The tokens are the products' columns. Warp k fetches step k of them for all warps, into slots after the weights'.
+INLINE void absorb(const Args& args, uint4* memory, int first_token, int head, int first_output) {
   constexpr int STEPS = (NOPE_DIM + 31) / 32;
-  const int g = lane / 4, t = lane % 4;
-  WeightFragment weights[STEPS];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const Slots slots(memory);
   UNROLL for (int k = 0; k < STEPS; k++) {
-    weights[k].load<RANK, NOPE_DIM>(args.weights + head * RANK * NOPE_DIM, first_output, k * 32, lane);
+    WeightFragment::fetch<RANK, NOPE_DIM>(slots, 2 * k, args.weights + head * RANK * NOPE_DIM, first_output, k * 32);
   }
+  cp_async_commit();
   pdl_wait();
-  float sums[COLUMN_TILES ? COLUMN_TILES : 1][4] = {};
   UNROLL for (int n = 0; n < COLUMN_TILES; n++) {
-    const int token = first_token + n * 8 + g;
-    const uint4* const query = (const uint4*)(args.q + token * args.q_stride + head * HEAD_DIM);
-    UNROLL for (int k = 0; k < STEPS; k++) {
-      const bool inside = token < args.num_tokens && k * 4 + t < NOPE_DIM / 8;
-      weights[k].multiply(sums[n], inside ? __ldcg(query + k * 4 + t) : uint4{});
-    }
+    const int token = first_token + n * 8 + g, column = warp * 32 + t * 8;
+    const bool inside = token < args.num_tokens && column < NOPE_DIM;
+    slots.fetch(2 * STEPS + n, args.q + token * args.q_stride + head * HEAD_DIM + column, inside);
+  }
+  cp_async_commit();
+  cp_async_wait<1>();
+  WeightFragment weights[STEPS];
+  UNROLL for (int k = 0; k < STEPS; k++) weights[k] = {slots[2 * k], slots[2 * k + 1]};
+  cp_async_wait<0>();
+  __syncthreads();
+  float sums[COLUMN_TILES ? COLUMN_TILES : 1][4] = {};
+  UNROLL for (int i = 0; i < COLUMN_TILES * STEPS; i++) {
+    weights[i % STEPS].multiply(sums[i / STEPS], memory[(2 * STEPS + i / STEPS) * THREADS + i % STEPS * 32 + lane]);
   }
   UNROLL for (int i = 0; i < 2 * COLUMN_TILES; i++) {
     const int token = first_token + i / 2 * 8 + 2 * t + i % 2, output = first_output + 2 * g;
@@ -95,6 +102,7 @@ INLINE void absorb(const Args& args, int first_token, int head, int first_output
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) aoquant_latent_queries(const __grid_constant__ Args args) {
+  extern __shared__ uint4 memory[];
   pdl_launch_dependents();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   if (blockIdx.x < args.num_tokens) {
@@ -107,5 +115,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) aoquant_latent_queries(
   const int block = blockIdx.x - args.num_tokens;
   const int first_token = block / (NUM_HEADS * BLOCKS_PER_HEAD) * 8 * COLUMN_TILES;
   if (COLUMN_TILES == 0 || first_token >= args.num_tokens) return hold_half_sm();
-  absorb(args, first_token, block / BLOCKS_PER_HEAD % NUM_HEADS, (block % BLOCKS_PER_HEAD * WARPS + warp) * 16, lane);
+  const int head = block / BLOCKS_PER_HEAD % NUM_HEADS;
+  absorb(args, memory, first_token, head, (block % BLOCKS_PER_HEAD * WARPS + warp) * 16);
 }

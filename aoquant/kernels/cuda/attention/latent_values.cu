@@ -9,23 +9,24 @@
 
 constexpr int VALUE_DIM = Config::VALUE_DIM, TILES = Config::TILES, SHARERS = Config::SHARERS;
 constexpr int COLUMN_TILES = Config::COLUMN_TILES, BLOCK_TOKENS = COLUMN_TILES * 8 / SHARERS;
-constexpr int BLOCKS_PER_HEAD = (VALUE_DIM + TILES * 16 - 1) / (TILES * 16), IN_FLIGHT = 4;
+constexpr int BLOCKS_PER_HEAD = (VALUE_DIM + TILES * 16 - 1) / (TILES * 16), IN_FLIGHT = 8;
 static_assert(VALUE_DIM % 2 == 0 && 8 % SHARERS == 0);
+static_assert(2 * TILES <= IN_FLIGHT, "the weights pass through the splits' slots");
 
 // A lane's two vectors of one column: the weighted sum of its splits.
 struct Column {
   float sums[16] = {}, top = NO_SCORE, total = 0;
 
   // Adds the splits `first`, `first + SHARERS` and so on, whose loads are all in flight together.
-  INLINE void add(const uint4* parts, const float* log_sums, int first, int splits, int vector) {
-    uint4 values[IN_FLIGHT][2];
+  INLINE void add(const Slots& slots, const uint4* parts, const float* log_sums, int first, int splits) {
+    const int vector = threadIdx.x / 32 * 8 + threadIdx.x % 4;
     float logs[IN_FLIGHT], best = top;
     UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
       const int split = first + i * SHARERS;
-      logs[i] = split < splits ? __ldcg(log_sums + split) : __uint_as_float(0xff800000);
+      logs[i] = split < splits ? __ldcg(log_sums + split) : NO_SCORE;
       UNROLL for (int k = 0; k < 2; k++) {
-        const bool inside = split < splits && vector + k * 4 < RANK / 8;
-        values[i][k] = inside ? __ldcg(parts + split * (RANK / 8) + vector + k * 4) : uint4{};
+        const int at = vector + k * 4;
+        if (split < splits) slots.fetch(2 * i + k, parts + split * (RANK / 8) + at, at < RANK / 8);
       }
     }
     UNROLL for (int i = 0; i < IN_FLIGHT; i++) best = fmaxf(best, logs[i]);
@@ -33,12 +34,15 @@ struct Column {
     top = best;
     total *= fade;
     UNROLL for (int j = 0; j < 16; j++) sums[j] *= fade;
+    wait_for_copies();
     UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+      if (first + i * SHARERS >= splits) break;
       const float weight = fast_exp2(logs[i] - best);
+      const uint4 values[2] = {slots[2 * i], slots[2 * i + 1]};
       total += weight;
       UNROLL for (int j = 0; j < 8; j++) {
-        sums[2 * j] += weight * low(word_of(values[i][j / 4], j % 4));
-        sums[2 * j + 1] += weight * high(word_of(values[i][j / 4], j % 4));
+        sums[2 * j] += weight * low(word_of(values[j / 4], j % 4));
+        sums[2 * j + 1] += weight * high(word_of(values[j / 4], j % 4));
       }
     }
   }
@@ -93,16 +97,16 @@ INLINE void add_warps(const Args& args, const Results* results, int first_token,
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) aoquant_latent_values(const __grid_constant__ Args args) {
   extern __shared__ uint4 memory[];
-  Results* const results = (Results*)memory;
+  const Slots slots(memory);
+  Results* const results = (Results*)(memory + 2 * IN_FLIGHT * THREADS);
   pdl_launch_dependents();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int first_token = blockIdx.x / (NUM_HEADS * BLOCKS_PER_HEAD) * BLOCK_TOKENS;
   const int head = blockIdx.x / BLOCKS_PER_HEAD % NUM_HEADS, first_output = blockIdx.x % BLOCKS_PER_HEAD * TILES * 16;
   if (first_token >= args.num_tokens) return hold_half_sm();
-  WeightFragment weights[TILES][2];
+  const u16* const matrix = args.weights + head * VALUE_DIM * RANK;
   UNROLL for (int i = 0; i < 2 * TILES; i++) {
-    const u16* const matrix = args.weights + head * VALUE_DIM * RANK;
-    weights[i / 2][i % 2].load<VALUE_DIM, RANK>(matrix, first_output + i / 2 * 16, warp * 64 + i % 2 * 32, lane);
+    WeightFragment::fetch<VALUE_DIM, RANK>(slots, 2 * i, matrix, first_output + i / 2 * 16, warp * 64 + i % 2 * 32);
   }
   auto token_of = [&](int n) { return first_token + (n * 8 + lane / 4) / SHARERS; };
   int splits[COLUMN_TILES];
@@ -110,13 +114,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) aoquant_latent_values(c
     const int seen = token_of(n) < args.num_tokens ? num_seen(args.tokens[token_of(n)]) : 0;
     splits[n] = (seen + split_length(args, seen) - 1) / split_length(args, seen);
   }
+  wait_for_copies();
+  WeightFragment weights[TILES][2];
+  UNROLL for (int i = 0; i < 2 * TILES; i++) weights[i / 2][i % 2] = {slots[2 * i], slots[2 * i + 1]};
 
   pdl_wait();
   UNROLL for (int n = 0; n < COLUMN_TILES; n++) {
     const i64 part = ((i64)token_of(n) * NUM_HEADS + head) * args.max_splits;
     Column column;
     _Pragma("unroll 1") for (int first = lane / 4 % SHARERS; first < splits[n]; first += IN_FLIGHT * SHARERS) {
-      column.add((const uint4*)(args.parts + part * RANK), args.log_sums + part, first, splits[n], warp * 8 + lane % 4);
+      column.add(slots, (const uint4*)(args.parts + part * RANK), args.log_sums + part, first, splits[n]);
     }
     multiply(weights, column, n, results[warp], lane);
   }

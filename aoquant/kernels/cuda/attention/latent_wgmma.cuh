@@ -118,8 +118,7 @@ INLINE void attend(const Args& args, const Work& work, u8* shared) {
 
   float sums[GROUP_PANELS][32] = {};
   _Pragma("unroll 1") for (int first = 0, stage = 0; first < work.end; first += ROWS, stage ^= 1) {
-    cp_async_commit();
-    cp_async_wait<0>();
+    wait_for_copies();
     fence_proxy_async();
     __syncthreads();
     if (group == 0) {

@@ -3,12 +3,6 @@
 #pragma once
 #include "ptx.cuh"
 
-INLINE void prefetch_l2(const u8* from, u32 bytes) {
-#if HOPPER
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-#endif
-}
-
 INLINE void prefetch_later_weights(const Ahead& ahead, u32 lane) {  // by one warp
   constexpr u32 RUNS = 16;
   if (!HOPPER || !ahead.count || lane >= RUNS) return;

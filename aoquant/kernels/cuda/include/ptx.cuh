@@ -183,6 +183,12 @@ template <int PENDING> INLINE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+INLINE void prefetch_l2(const u8* from, u32 bytes) {
+#if HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
+
 // Weights that are read once should leave L2 before anything else does.
 INLINE u64 cache_policy(bool read_once) {
   u64 policy;
