@@ -9,6 +9,7 @@ import importlib.util
 import ipaddress
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from aoquant.serve.generation import Generation
 
 _KEY = "AOQUANT_API_KEY"
+_LIBRARIES = ("fastapi", "uvicorn", "llguidance", "prometheus_client", "PIL")
 _LENGTH = 4096
 _SWITCH_INTERVAL = 0.0005  # seconds; at Python's 5 ms, a GPU could finish two steps while its thread waits for the GIL
 _LOGS = {"uvicorn.access": logging.INFO, "uvicorn.error": logging.WARNING, "aoquant.serve": logging.WARNING}
@@ -38,6 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=options.number(int, 0, 65535), default=8000, help="0 takes a free one (default: 8000)")
     add("--api-key", metavar="KEY", help=f"the key that clients must send (default: ${_KEY}, or none)")
     add("--served-model-name", metavar="NAME", help="what clients call the model (default: as in --model)")
+    add(
+        "--allowed-origins",
+        nargs="+",
+        default=[],
+        metavar="ORIGIN",
+        help="let web pages of these origins use the server (CORS), such as http://localhost:3000, or '*' for all",
+    )
+    add("--split-reasoning", action="store_true", help="give a model's reasoning as reasoning_content, not in content")
     add, count = parser.add_argument_group("limits").add_argument, options.number(int, 1)
     add(
         *("--max-length", "--max-model-len", "--context-length"),
@@ -51,8 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if missing := [name for name in ("fastapi", "uvicorn") if importlib.util.find_spec(name) is None]:
-        raise ImportError(f"serve needs {' and '.join(missing)}. In aoquant's folder, run: pip install '.[serve]'")
+    if missing := [name for name in _LIBRARIES if importlib.util.find_spec(name) is None]:
+        raise ImportError(f"serve needs {', '.join(missing)}. In aoquant's folder, run: pip install '.[serve]'")
+    origins = [_origin(each) for each in args.allowed_origins]
     options.check_speculation(args)
     key = os.environ.get(_KEY) if args.api_key is None else args.api_key
     if key is not None and not (key := key.strip()):
@@ -69,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
         from aoquant.serve.server import serve
 
         name = args.served_model_name or args.model
-        app = create_app(worker, name, api_key=key, max_request_bytes=args.max_request_bytes)
+        app = create_app(worker, name, api_key=key, max_request_bytes=args.max_request_bytes, allowed_origins=origins)
         handler = logging.StreamHandler()
         for source, level in _LOGS.items():
             (logger := logging.getLogger(source)).setLevel(level)
@@ -83,6 +94,14 @@ def run(args: argparse.Namespace) -> None:
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         print(f"Serving {name} at {address} for {routes}. Ctrl-C stops it.", file=sys.stderr, flush=True)
         serve(app, worker, listener)
+
+
+def _origin(given: str) -> str:
+    """An origin as a browser writes it."""
+    origin = given.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s,*]+", origin):
+        raise ValueError(f"--allowed-origins takes origins such as http://localhost:3000, or '*', not {given!r:.100}.")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -105,16 +124,23 @@ def _load(args: argparse.Namespace) -> tuple[Generation | Embedding, str]:
 
     from aoquant.checkpoint.load.loader import load
     from aoquant.embedding.embedder import Embedder
+    from aoquant.engine import media
     from aoquant.hub import repo
     from aoquant.hub.model_config import read_config
-    from aoquant.hub.tokenizer import load_tokenizer
+    from aoquant.hub.tokenizer import load_processor, load_tokenizer
     from aoquant.models.running import context_limit
-    from aoquant.serve.embedding import Embedding
+    from aoquant.serve.embedding import Embedding, is_reranker
     from aoquant.serve.generation import Generation
 
     folder = repo.locate(args.model, code=args.trust_remote_code, revision=args.revision)
     tokenizer = load_tokenizer(args.model, folder, args.trust_remote_code)
-    limit = context_limit(read_config(folder, args.trust_remote_code, {})[0])
+    config, _ = read_config(folder, args.trust_remote_code, {})
+    if is_reranker(folder, config):
+        raise ValueError(
+            f"{args.model} is a reranker or a classifier, for which the server has no route, and its vectors would "
+            "mean nothing. Use sentence-transformers' CrossEncoder with aoquant.apply_quant."
+        )
+    limit = context_limit(config)
     if limit and limit < (args.max_length or 0):
         raise ValueError(f"--max-length is {args.max_length}, and this model holds only {limit} tokens.")
     model = load(args.model, **load_options)
@@ -122,12 +148,17 @@ def _load(args: argparse.Namespace) -> tuple[Generation | Embedding, str]:
     limits = {"max_batch_size": args.max_batch_size, "max_requests": args.max_requests}
     fp8_kv = args.kv_cache_dtype != "auto"
     if repo.modules(folder) or not model.can_generate():
-        if fp8_kv or args.prompt_lookup_num_tokens or args.assistant_model or args.use_mtp:
-            raise ValueError(f"{args.model} gives embeddings, with no KV cache or drafts. Leave those flags out.")
+        if fp8_kv or args.prompt_lookup_num_tokens or args.assistant_model or args.use_mtp or args.split_reasoning:
+            raise ValueError(f"{args.model} gives embeddings, with no KV cache, drafts or reasoning. Leave those out.")
         embedding = Embedding(Embedder(model, tokenizer=tokenizer, max_length=args.max_length), **limits)
         return embedding, f"embeddings of up to {embedding.max_length} tokens"
     length = args.max_length or _LENGTH
     limits |= {"fp8_kv": fp8_kv, "drafting": options.speculation_options(args, model)}
+    limits["split_reasoning"] = args.split_reasoning
+    if "pixel_values" in media.input_names(model):
+        limits["processor"] = processor = load_processor(folder, args.trust_remote_code)
+        if isinstance(processor, str):
+            warnings.warn(f"the server takes no images, since {processor}.", stacklevel=2)
     worker = Generation(model, tokenizer, max_length=length, compile=args.enable_torch_compile, **limits)
     outcome = worker.warm_up()
     path = f"path {worker.engine.runner.path}: {worker.engine.reason}" + "; the KV cache is in fp8" * fp8_kv

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jinja2
@@ -32,12 +34,25 @@ def encode_prompt(tokenizer: Any, prompt: str, *, system: str | None = None, raw
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def chat_text(tokenizer: Any, turns: list[dict[str, str]], **variables: Any) -> str:
+def chat_text(tokenizer: Any, turns: list[dict[str, Any]], **variables: Any) -> str:
     """A conversation up to the start of the model's turn. The text has its special tokens already."""
     try:
         return tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False, **variables)
     except (jinja2.TemplateError, TypeError) as error:
         raise ValueError(f"the model's chat template failed: {str(error).rstrip('.')}.") from None
+
+
+def known_response_templates() -> list[dict[str, Any]]:
+    """The response templates that transformers' own server has for tokenizers that bring none."""
+    try:
+        from transformers.cli.serving.utils import get_response_template
+    except ImportError as error:
+        warnings.warn(f"transformers' formats of tool calls cannot be imported ({error}).", stacklevel=2)
+        return []
+    configs = [SimpleNamespace(model_type=name) for name in ("qwen3", "qwen3_5", "gemma4")]
+    # It takes a config, and in transformers 5.17 a model.
+    owners: list[Any] = [SimpleNamespace(**vars(config), config=config) for config in configs]
+    return [template for owner in owners if (template := get_response_template(None, owner))]
 
 
 def end_tokens(model: Any, tokenizer: Any) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer
 
 from aoquant.hub import limits, repo, text_repair
 from aoquant.hub.model_config import read_config
@@ -41,6 +41,15 @@ def load_tokenizer(name: str, folder: Path, trust_remote_code: bool = False) -> 
     if not tokenizer.chat_template and (path := folder / "chat_template.json").is_file():
         tokenizer.chat_template = limits.read_json(path).get("chat_template")
     return tokenizer
+
+
+def load_processor(folder: Path, trust_remote_code: bool = False) -> Any:
+    """The processor of a model that reads images, or the reason why there is none."""
+    try:
+        processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # a missing library, such as torchvision, or a missing or broken file
+        return f"the model's processor cannot be loaded ({' '.join(str(error).split())[:300].rstrip('.')})"
+    return processor if getattr(processor, "image_processor", None) else "the model has no image processor"
 
 
 def check_texts(texts: Iterable[str], noun: str = "text") -> list[str]:

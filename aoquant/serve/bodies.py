@@ -1,52 +1,19 @@
-"""What a client may send. A field that would change the answer and is not followed is refused by its name."""
+"""What a client may send to the routes for completions and embeddings."""
 
 from __future__ import annotations
 
-import difflib
-import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from aoquant.serve.errors import ApiError
+from aoquant.serve.fields import Body, JsonObject, whole
+from aoquant.serve.messages import Function, Message, ResponseFormat, Tool, ToolChoice
 
 MAX_CHOICES = 128  # prompts times `n`, in one request
 MAX_INPUTS = 2048
-# They serve OpenAI's own bookkeeping, or matter only beside a field that is refused.
-_IGNORED = (
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "include_obfuscation", "cache_control"),
-)
-# What is not supported, with the values at which it asks for nothing. Many clients always send those.
-_SAMPLING_OFF: dict[str, list[Any]] = {"frequency_penalty": [0], "presence_penalty": [0], "min_p": [0], "best_of": [1]}
-
-
-class _Object(BaseModel):
-    """A JSON object, in which null is the same as leaving a field out."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-    off: ClassVar[dict[str, list[Any]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _nothing_unheeded(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            raise ValueError(f"must be a JSON object, not {json.dumps(given):.60}")
-        for name, value in given.items():
-            if name not in (*cls.model_fields, *_IGNORED) and value not in (None, "", [], {}, *cls.off.get(name, ())):
-                near = [] if name in cls.off else difflib.get_close_matches(name[:60], cls.model_fields, 1, 0.8)
-                remedy = f"Did you mean {near[0]}?" if near else "Leave it out."
-                message = f"{name:.60}={json.dumps(value):.60} is not supported. {remedy}"
-                raise ApiError(400, message, name[:60], "unsupported_parameter")
-        return {name: value for name, value in given.items() if value is not None}
-
-
-def _whole(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"holds {text[error.start]!a}, which is half of a character") from None
-    return text
+MAX_TOP_LOGPROBS = 20
+MAX_TOOLS = 128
 
 
 def _texts_or_ids(value: Any) -> list[str | list[int]]:
@@ -56,19 +23,7 @@ def _texts_or_ids(value: Any) -> list[str | list[int]]:
     items = [value] if isinstance(value, str) or is_ids(value) else value
     if not (isinstance(items, list) and items and all(isinstance(item, str) or is_ids(item) for item in items)):
         raise ValueError("must be a string, a list of token ids, or a list of one or more of these")
-    return [_whole(item) if isinstance(item, str) else item for item in items]
-
-
-def _content(value: Any) -> str:
-    parts = [{"type": "text", "text": value}] if isinstance(value, str) else value
-    if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
-        raise ValueError("must be a string, or a list of parts such as {'type': 'text', 'text': 'Hello'}")
-    for part in parts:
-        if part.get("type") != "text":
-            raise ValueError(f"a part of type {part.get('type')!r:.60} is not supported, only 'text'")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a part of type 'text' needs a string as its 'text'")
-    return _whole("\n".join(part["text"] for part in parts))
+    return [whole(item) if isinstance(item, str) else item for item in items]
 
 
 def _stops(value: Any) -> Any:
@@ -76,24 +31,18 @@ def _stops(value: Any) -> Any:
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
-class Body(_Object):
-    model: str = ""
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        """Whatever the Content-Type says, since `curl -d` says that it sends a form."""
-        try:
-            return cls.model_validate(json.loads(data))
-        except ValidationError as invalid:
-            first = invalid.errors()[0]
-            param = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.60}" for part in first["loc"])[1:]
-            problem = first["msg"].removeprefix("Value error, ")
-            raise ApiError(400, f"{param or 'the request'}: {problem}.", param or None) from None
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"the request is not valid JSON ({error}).") from None
+def _by_token_id(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if wrong := [key for key in value if not key.isdecimal()]:
+        raise ValueError(f"its keys must be token ids, not {wrong[0]!a:.60}")
+    return {int(key): bias for key, bias in value.items()}
 
 
-class StreamOptions(_Object):
+_Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)]
+
+
+class StreamOptions(JsonObject):
     off: ClassVar = {"continuous_usage_stats": [False]}
     include_usage: bool = False
 
@@ -101,38 +50,105 @@ class StreamOptions(_Object):
 class Generating(Body):
     """The fields that both kinds of completion have. None leaves a choice to the model's generation config."""
 
+    ignored: ClassVar = ("parallel_tool_calls",)
     max_tokens: int | None = Field(None, ge=1)
+    min_tokens: int | None = Field(None, ge=0)
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: Annotated[_Biases, BeforeValidator(_by_token_id)] = {}
+    response_format: ResponseFormat = ResponseFormat()
     seed: int | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stop: Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=32), BeforeValidator(_stops)] = []
+    stop_token_ids: list[int] = Field([], max_length=32, fail_fast=True)
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @property
+    def is_constrained(self) -> bool:
+        return self.response_format.wanted_schema is not None
 
-class Message(_Object):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_content)]
-    name: str | None = None
+    @property
+    def is_slow_to_read(self) -> bool:
+        return self.is_constrained
+
+    @model_validator(mode="after")
+    def _lets_json_end(self) -> Self:
+        for name in ("min_tokens", "stop_token_ids", "ignore_eos") if self.is_constrained else ():
+            if getattr(self, name):
+                raise ApiError(400, f"{name} cannot move the end of JSON or of a forced call. Leave it out.", name)
+        return self
 
 
 class Chat(Generating):
-    off: ClassVar = _SAMPLING_OFF | {
-        **{"logprobs": [False], "top_logprobs": [0], "modalities": [["text"]], "response_format": [{"type": "text"}]},
-        **{"tool_choice": ["none", "auto"], "function_call": ["none", "auto"]},
-    }
+    off: ClassVar = {"best_of": [1], "modalities": [["text"]], "function_call": ["none", "auto"]}
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = Field(None, max_length=16)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Annotated[ToolChoice, PlainValidator(ToolChoice.of)] = ToolChoice("auto")
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @property
+    def offered(self) -> list[Tool]:
+        """The tools that the model is told of."""
+        return [] if self.tool_choice.mode == "none" else self.tools
+
+    @property
+    def forced(self) -> list[Function]:
+        """The functions of which the answer must call one."""
+        mode, name = self.tool_choice
+        return [tool.function for tool in self.tools if mode == "required" and name in (None, tool.function.name)]
+
+    @property
+    def is_constrained(self) -> bool:
+        return super().is_constrained or bool(self.forced)
+
+    @property
+    def is_slow_to_read(self) -> bool:
+        return self.is_constrained or any(message.images for message in self.messages)
+
+    @property
+    def num_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> Self:
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise ApiError(400, "tools: two of them have the same name.", "tools")
+        if self.tool_choice.mode == "required" and not self.forced:
+            missing = "is empty" if self.tool_choice.name is None else f"has no {self.tool_choice.name!a:.60}"
+            raise ApiError(400, f"tool_choice forces a call, and tools {missing}.", "tool_choice")
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs=true.", "top_logprobs")
+        return self
 
 
 class Completion(Generating):
-    off: ClassVar = _SAMPLING_OFF | {"echo": [False], "logprobs": []}
+    off: ClassVar = {"best_of": [1]}
     prompt: Annotated[list[Any], BeforeValidator(_texts_or_ids)]
+    max_tokens: int | None = Field(None, ge=0)
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @property
+    def num_logprobs(self) -> int | None:
+        return self.logprobs
+
+    @model_validator(mode="after")
+    def _has_something_to_give(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise ApiError(400, "max_tokens must be greater than or equal to 1, unless echo is set.", "max_tokens")
+        return self
 
 
 class Embeddings(Body):

@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 
 from aoquant.embedding.embedder import Embedder
 from aoquant.engine import causal
+from aoquant.hub import limits, repo
 from aoquant.serve import bodies
 from aoquant.serve.errors import ApiError, not_finite, too_long
 from aoquant.serve.worker import MAX_PADDED_TOKENS, Job, Row, Worker, check_ids
 
 _SPARE_TOKENS = 256  # between those that are kept and the cut, which changes the tokens next to it
 _TOKEN_CHARACTERS = 8  # few texts average more
+
+
+def is_reranker(folder: Path, config: Any) -> bool:
+    """Whether a model scores pairs of texts. Its hidden states would pool to vectors that mean nothing."""
+    general = folder / "config_sentence_transformers.json"
+    if general.is_file() and limits.read_json(general).get("model_type") == "CrossEncoder":
+        return True
+    if any(str(module.get("type")).endswith("Pooling") for module in repo.modules(folder)):
+        return False
+    names = config.architectures or []
+    classifies = any(name.endswith("ForSequenceClassification") for name in names)
+    return any("Rank" in name or "Rerank" in name for name in names) or (classifies and config.num_labels <= 2)
 
 
 class Embedding(Worker[Row]):
@@ -79,6 +95,7 @@ class Embedding(Worker[Row]):
     def _step(self, batch: list[Row]) -> None:
         for row, vector in zip(batch, self._embedder.forward([row.tokens for row in batch]), strict=True):
             row.done = True
+            self.token_counts["prompt"] += len(row.tokens)
             if np.isfinite(vector).all():
                 row.job.call_soon(row.job.put, [(row.index, vector)])
             else:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import base64
 import json
+import operator
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from aoquant.serve import bodies
-from aoquant.serve.answer import Piece
+from aoquant.serve.answer import Piece, Scored, Usage
 from aoquant.serve.errors import ApiError
 from aoquant.serve.worker import Job
 
@@ -20,11 +21,14 @@ from aoquant.serve.worker import Job
 class Completions:
     """The reply to one request for `choices` answers."""
 
-    def __init__(self, job: Job, model: str, chat: bool, choices: int, prompt_tokens: int) -> None:
-        self._job, self._chat, self._choices = job, chat, choices
-        self._unfinished, self._prompt_tokens = choices, prompt_tokens
-        self._completion_tokens = self._cached_tokens = self._drafted = self._accepted = 0
-        self._head = {"id": f"{'chat' * chat}cmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    def __init__(
+        self, job: Job, model: str, body: bodies.Chat | bodies.Completion, choices: int, prompt_tokens: int
+    ) -> None:
+        self._job, self._chat, self._choices = job, isinstance(body, bodies.Chat), choices
+        self._unfinished, self._prompt_tokens, self._used = choices, prompt_tokens, Usage()
+        self._has_logprobs = body.num_logprobs is not None
+        prefix = "chatcmpl" if self._chat else "cmpl"
+        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> dict[str, Any]:
         pieces: list[list[Piece]] = [[] for _ in range(self._choices)]
@@ -32,8 +36,7 @@ class Completions:
             for piece in await self._job.receive():
                 self._count(piece)
                 pieces[piece.choice].append(piece)
-        joined = [own[-1]._replace(text="".join(piece.text for piece in own)) for own in pieces]
-        choices = [self._choice(piece, "message", role="assistant") for piece in joined]
+        choices = [self._choice(_joined(own), "message", role="assistant") for own in pieces]
         kind = "chat.completion" if self._chat else "text_completion"
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
 
@@ -47,7 +50,7 @@ class Completions:
         def write_text(pieces: list[Piece]) -> bool:
             text = ""
             for piece in pieces:
-                if piece.finish_reason:
+                if not piece.is_only_text:
                     return False
                 text += json.dumps(piece.text).join(frames[piece.choice])
             return write(text.encode())
@@ -76,26 +79,67 @@ class Completions:
         return before, after
 
     def _count(self, piece: Piece) -> None:
-        self._unfinished -= piece.finish_reason is not None
-        self._completion_tokens += piece.completion_tokens
-        self._cached_tokens += piece.cached_tokens
-        self._drafted += piece.drafted
-        self._accepted += piece.accepted
+        if piece.finish_reason:
+            self._unfinished -= 1
+            self._used = Usage(*map(operator.add, self._used, piece.usage))
 
     def _choice(self, piece: Piece, key: str, **role: str) -> dict[str, Any]:
-        text = {key: role | {"content": piece.text}} if self._chat else {"text": piece.text}
-        return {"index": piece.choice, **text, "logprobs": None, "finish_reason": piece.finish_reason}
+        text = {key: role | _message(piece, is_delta=key == "delta")} if self._chat else {"text": piece.text}
+        logprobs = None
+        if piece.scored or (self._has_logprobs and key == "message"):
+            logprobs = {"content": [each.entry for each in piece.scored]} if self._chat else _columns(piece.scored)
+        return {"index": piece.choice, **text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
     def _usage(self) -> dict[str, Any]:
-        rejected = self._drafted - self._accepted
-        drafts = {"accepted_prediction_tokens": self._accepted, "rejected_prediction_tokens": rejected}
+        used, rejected = self._used, self._used.drafted - self._used.accepted
+        drafts = {"accepted_prediction_tokens": used.accepted, "rejected_prediction_tokens": rejected}
+        details = (drafts if used.drafted else {}) | ({"reasoning_tokens": used.reasoning} if used.reasoning else {})
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-            **({"completion_tokens_details": drafts} if self._drafted else {}),
+            "completion_tokens": used.completion,
+            "total_tokens": self._prompt_tokens + used.completion,
+            "prompt_tokens_details": {"cached_tokens": used.cached},
+            **({"completion_tokens_details": details} if details else {}),
         }
+
+
+def _joined(pieces: list[Piece]) -> Piece:
+    return pieces[-1]._replace(
+        text="".join(piece.text for piece in pieces),
+        reasoning="".join(piece.reasoning for piece in pieces),
+        calls=[call for piece in pieces for call in piece.calls],
+        scored=[each for piece in pieces for each in piece.scored],
+    )
+
+
+def _message(piece: Piece, is_delta: bool) -> dict[str, Any]:
+    message: dict[str, Any] = {"content": piece.text or (None if piece.calls or piece.reasoning else "")}
+    if piece.reasoning:
+        message["reasoning_content"] = piece.reasoning
+    for call in piece.calls:
+        own = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        message.setdefault("tool_calls", []).append({"index": call.number, **own} if is_delta else own)
+    return message
+
+
+def _columns(scored: Sequence[Scored]) -> dict[str, list[Any]]:
+    """Log-probabilities as `/v1/completions` lists them."""
+    return {
+        "tokens": [each.entry["token"] for each in scored],
+        "token_logprobs": [each.entry["logprob"] for each in scored],
+        "top_logprobs": [_alternatives(each.entry) for each in scored],
+        "text_offset": [each.offset for each in scored],
+    }
+
+
+def _alternatives(entry: dict[str, Any]) -> dict[str, float] | None:
+    """The likeliest tokens, and the one that came. Of two with the same text, the likelier stays."""
+    if entry["logprob"] is None:
+        return None
+    found: dict[str, float] = {}
+    for each in (*entry["top_logprobs"], entry):
+        found.setdefault(each["token"], each["logprob"])
+    return found
 
 
 def _event(data: dict[str, Any]) -> str:

@@ -18,9 +18,12 @@ class TextStream:
     that character.
     """
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str] = (), context: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Any, stops: Sequence[str] = (), context: Sequence[int] = (), keep_special: bool = False
+    ) -> None:
         self.stopped = False
-        self._decode, self._stops, self._held = _decoder(tokenizer), stops, ""
+        self.length = 0  # of the whole characters so far, those that are held back included
+        self._decode, self._stops, self._held = _decoder(tokenizer, not keep_special), stops, ""
         self._begin(list(context))
         if self._before.endswith(_PARTIAL):
             # Some tokenizers blot out a whole run of bytes for its broken end, so the prompt is also read without that.
@@ -28,14 +31,15 @@ class TextStream:
             self._taken = max(len(text.rstrip(_PARTIAL)) for text in shorter)
             self._old = 0  # or the next window would start inside the character
 
-    def add(self, token: int) -> str:
+    def add(self, token: int, may_stop: bool = True) -> str:
         """The text that is now certain. If that is all there is before a stop string, `stopped` is set."""
         self._window.append(token)
         text = self._decode(self._window)
         new = self._take(text.rstrip(_PARTIAL))
+        self.length += len(new)
         if new and not text.endswith(_PARTIAL):
             self._begin(self._window[self._old :])
-        return self._release(self._held + new) if self._stops else new
+        return self._release(self._held + new, may_stop) if self._stops else new
 
     def rest(self) -> str:
         """What was held back, once no more tokens will come."""
@@ -54,19 +58,19 @@ class TextStream:
         self._taken = max(start, len(text))
         return text[start:]
 
-    def _release(self, text: str) -> str:
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
+    def _release(self, text: str, may_stop: bool) -> str:
+        if found := [text.index(stop) for stop in self._stops if may_stop and stop in text]:
             self.stopped = True
             return text[: min(found)]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        starts = (at for at in range(len(text)) if any(stop[:-1].startswith(text[at:]) for stop in self._stops))
         certain = next(starts, len(text))
         self._held = text[certain:]
         return text[:certain]
 
 
-def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:
+def _decoder(tokenizer: Any, skip_special: bool) -> Callable[[list[int]], str]:
     """The Rust tokenizer's own `decode`, which takes a quarter of the time, unless the tokenizer's class adds to it."""
     owner = next(vars(each) for each in type(tokenizer).__mro__ if "decode" in vars(each) or "_decode" in vars(each))
     if "backend_tokenizer" in owner:
-        return partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=True)
-    return partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=skip_special)
+    return partial(tokenizer.decode, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
+import time
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,7 +28,9 @@ class Job:
     """One request, with the events that its handler awaits. Only `call_soon` and `fail` are for any thread."""
 
     def __init__(self) -> None:
-        self.over = False
+        self.over, self.arrival = False, time.monotonic()
+        self.first_output: float | None = None
+        self.failure: ApiError | None = None  # why it is over, which `receive` raises after the events before it
         self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()
         self._events: list[Any] = []
         self._error: ApiError | None = None
@@ -39,13 +42,14 @@ class Job:
             self._loop.call_soon_threadsafe(callback, argument)
 
     def put(self, events: list[Any]) -> None:
+        self.first_output = self.first_output or time.monotonic()
         if self._events or not (self._shortcut and self._shortcut(events)):
             self._events += events
             self._ready.set()
 
     def fail(self, error: ApiError) -> None:
         if not self.over:
-            self.over = True
+            self.over, self.failure = True, error
             self.call_soon(self._put_error, error)
 
     async def receive(self, shortcut: Callable[[list[Any]], bool] | None = None) -> list[Any]:
@@ -97,6 +101,7 @@ class Worker(ABC, Generic[R]):
 
     def __init__(self, max_length: int, max_batch_size: int, max_requests: int) -> None:
         self.max_length, self.max_batch_size, self._max_requests = max_length, max_batch_size, max_requests
+        self.token_counts: Counter[str] = Counter()  # since the start, by the kinds that `metrics` names
         self._jobs: set[Job] = set()
         self._waiting: deque[R] = deque()
         self._batch: list[R] = []

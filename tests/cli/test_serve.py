@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 import numpy as np
 import openai
 import pytest
+import transformers
 
 import aoquant
 from aoquant.serve import server
@@ -90,8 +92,19 @@ def test_what_cannot_work_is_one_line_before_the_model_is_loaded(refusal, llama,
     assert "API key is empty" in refusal(*flags, "--api-key", "")
     assert "65535" in refusal(*flags, "--port", 70000)
     assert "holds only 512" in refusal(*flags, "--max-length", 513)
+    assert "takes origins" in refusal(*flags, "--allowed-origins", "localhost:3000")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert "pip install '.[serve]'" in refusal(*flags)
+
+
+@pytest.mark.parametrize("kind", ["a head of one score", "a causal model"])
+def test_a_reranker_is_not_served_as_an_embedder(refusal, llama, tmp_path, kind):
+    folder = shutil.copytree(llama, tmp_path / "reranker")
+    if kind == "a causal model":
+        (folder / "config_sentence_transformers.json").write_text('{"model_type": "CrossEncoder"}')
+    else:
+        transformers.AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1).save_pretrained(folder)
+    assert "is a reranker" in refusal("serve", "--model", folder, "--port", 0)
 
 
 @contextmanager

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.engine.batches import lively
+from tests.serve.scripted import scripted
 from tests.serve.servers import byte_tokenizer, generating
 
 
@@ -15,4 +16,16 @@ def model():
 @pytest.fixture(scope="module")
 def server(model):
     with generating(model) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    with scripted() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def thinker():
+    with scripted(split_reasoning=True) as server:
         yield server

@@ -67,6 +67,7 @@ class Client:
         )
         self.complete = functools.partial(self.openai.completions.create, model=name)
         self.chat = functools.partial(self.openai.chat.completions.create, model=name)
+        self.respond = functools.partial(self.openai.responses.create, model=name)
         self.embed = functools.partial(self.openai.embeddings.create, model=name)
 
     def text(self, prompt, count, **options):
@@ -90,8 +91,10 @@ class Client:
 
 
 @contextmanager
-def serving(worker, api_key=None):
-    app = create_app(worker, NAME, api_key=api_key, max_request_bytes=100_000)
+def serving(worker, api_key=None, allowed_origins=(), max_request_bytes=100_000):
+    app = create_app(
+        worker, NAME, api_key=api_key, max_request_bytes=max_request_bytes, allowed_origins=allowed_origins
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client = Client(listener.getsockname()[1], api_key or "none")
@@ -105,11 +108,11 @@ def serving(worker, api_key=None):
             client.thread.join()
 
 
-def generating(model, tokenizer=None, api_key=None, **limits):
+def generating(model, tokenizer=None, api_key=None, allowed_origins=(), max_request_bytes=100_000, **limits):
     limits = {"max_length": 128, "max_batch_size": 8, "max_requests": 64, "compile": False} | limits
     worker = Generation(model, tokenizer or byte_tokenizer(), **limits)
     worker.warm_up()
-    return serving(worker, api_key)
+    return serving(worker, api_key, allowed_origins, max_request_bytes)
 
 
 class Gate:

@@ -1,11 +1,14 @@
+import http.client
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from aoquant.serve.connections import Connection
 from tests.serve.servers import NAME, Client, StepGate, generating, greedy, until
@@ -31,7 +34,7 @@ def test_the_manuals_request_as_curl_sends_it(server, model):
 @pytest.mark.parametrize(
     ("path", "body", "status", "words"),
     [
-        ("/v1/responses", b"{}", 404, "/v1/chat/completions"),
+        ("/v1/rerank", b"{}", 404, "/v1/chat/completions"),
         ("/v1/completions", None, 405, "no GET"),
         ("/v1/completions", b"{", 400, "not valid JSON"),
         ("/v1/completions", {"prompt": "Hi", "\ud83d": 1}, 400, "not supported"),
@@ -66,9 +69,51 @@ def test_a_key_guards_everything_but_health(model):
         assert server.text("Hi", 2) == greedy(model, "<s>Hi", 2)
         with pytest.raises(openai.AuthenticationError), Client(server.port, "secre").openai as stranger:
             stranger.models.list()
-        for path in ("/v1/completions", "/v1/chat/completions", "/v1/embeddings"):
+        assert server.raw("/metrics")[0] == 401
+        for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings"):
             assert server.raw(path, b"{}")[0] == server.raw(path, b"{}", Authorization="Bearer é")[0] == 401
         assert server.raw("/health")[0] == server.raw("/v1/models", Authorization="bearer secret")[0] == 200
+
+
+def test_only_the_allowed_origins_may_read_replies(model, server):
+    def allowed(server, origin, method):
+        asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request(method, "/v1/completions", headers={"Origin": origin} | asks)
+            reply = connection.getresponse()
+            return reply.status, reply.getheader("Access-Control-Allow-Origin")
+
+    page = "http://localhost:3000"
+    assert allowed(server, page, "OPTIONS") == (405, None)
+    with generating(model, api_key="secret", allowed_origins=[page]) as shared:
+        assert [allowed(shared, page, method) for method in ("OPTIONS", "POST")] == [(200, page), (401, page)]
+        assert allowed(shared, "http://localhost:3001", "OPTIONS") == (400, None)
+
+
+def test_the_metrics_count_what_was_served(model):
+    with generating(model) as server:
+        usages = [server.complete(prompt="a" * 40, max_tokens=5, n=2, temperature=0).usage for _ in range(2)]
+        assert [server.raw(path, b"{}")[0] for path in ("/v1/completions", "/made/up")] == [400, 404]
+        until(lambda: server.load("requests") == 0)
+        with closing(server.send("/metrics")) as connection:
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+    found = {
+        (each.name.removeprefix("aoquant_"), *each.labels.values()): each.value
+        for own in families
+        for each in own.samples
+    }
+    wanted = {
+        ("prompt_tokens_total",): 82,
+        ("cached_tokens_total",): usages[1].prompt_tokens_details.cached_tokens,
+        ("generation_tokens_total",): sum(usage.completion_tokens for usage in usages),
+        ("http_requests_total", "completions", "200"): 2,
+        ("http_requests_total", "completions", "400"): 1,
+        ("http_requests_total", "other", "404"): 1,
+        ("time_to_first_token_seconds_count",): 2,
+        ("sequences_running",): 0,
+    }
+    assert {key: found[key] for key in wanted} == wanted and found["cached_tokens_total",] == 32
+    assert 0 < found["time_to_first_token_seconds_sum",] < found["request_seconds_sum",]
 
 
 def test_a_full_queue_answers_429_until_there_is_room(model):

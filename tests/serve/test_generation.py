@@ -169,7 +169,7 @@ def ask(server, number):
     """One of many different requests, of which every fourth is bad."""
     prompt, count = f"Client {number} " + "?" * number, 3 + number % 13
     if number % 4 == 3:
-        bad = [{"prompt": [999]}, {"prompt": "a" * 200}, {"prompt": "a", "echo": True}, {"prompt": "a" * 200_000}]
+        bad = [{"prompt": [999]}, {"prompt": "a" * 200}, {"prompt": "a", "best_of": 2}, {"prompt": "a" * 200_000}]
         return server.raw("/v1/completions", bad[number // 4 % 4])[0]
     if number % 4 == 2:
         return server.text(prompt, count, temperature=number / 10, top_p=0.9, seed=number)

@@ -74,7 +74,7 @@ def test_an_answer_that_outgrows_the_memory_fails_alone(model, monkeypatch):
 
 def test_a_token_that_cannot_be_decoded_fails_its_own_request(server, model, monkeypatch):
     add = TextStream.add
-    monkeypatch.setattr(TextStream, "add", lambda self, token: 1 / 0 if self._stops else add(self, token))
+    monkeypatch.setattr(TextStream, "add", lambda self, *args: 1 / 0 if self._stops else add(self, *args))
     calls = [partial(server.text, "Hi", 8, stop="never"), partial(server.text, "Yo", 8)]
     with ThreadPoolExecutor() as pool, StepGate(server) as gate:
         failed, other = queued(server, gate, pool, calls)

@@ -1,0 +1,153 @@
+"""JSON schemas and forced tool calls as grammars for the engine, through llguidance.
+
+answer = reasoning? (JSON of the schema  |  {"name": ..., "arguments": ...}  |  a call in the model's own way)
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from aoquant.serve import schema_trial
+from aoquant.serve.chat_format import Markers
+from aoquant.serve.errors import ApiError
+from aoquant.serve.messages import Function
+
+MAX_SCHEMA_BYTES = 100_000  # of all that one request must follow
+_KEPT = 32  # grammars, so that an agent's tools are compiled once
+_TRIAL_WAIT = 10  # seconds, for a machine that is busy or has no CPU timer
+# The CPU seconds that one answer's masks may take, and so many more for each token. The model waits for them.
+_MASK_SECONDS, _MASK_SECONDS_PER_TOKEN = 0.5, 0.02
+# With free white space, a weak model may write nothing else until its length runs out.
+_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_SIMPLIFY = "Simplify its patterns, or use fewer properties or references."
+
+
+def call_start(name: str) -> str:
+    """What precedes the arguments of a forced call. A closing brace follows them."""
+    return f'{{"name": "{name}", "arguments": '
+
+
+class Reasoning(NamedTuple):
+    """Free text before the JSON, which the model may open unless the prompt has."""
+
+    markers: Markers
+    is_open: bool
+
+
+class Grammar:
+    """A compiled grammar, which many requests may follow."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self.is_too_slow, self._matcher = False, matcher
+
+    def start(self) -> _Matcher:
+        return _Matcher(self, self._matcher.deep_copy())
+
+
+class _Matcher:
+    def __init__(self, grammar: Grammar, matcher: LLMatcher) -> None:
+        self._grammar, self._matcher, self._seconds = grammar, matcher, _MASK_SECONDS
+
+    def advance(self, tokens: list[int]) -> bytes:
+        if not self._grammar.is_too_slow:
+            start = time.thread_time()
+            self._matcher.consume_tokens(tokens)
+            mask = self._matcher.compute_bitmask()
+            self._seconds += _MASK_SECONDS_PER_TOKEN - (time.thread_time() - start)
+            self._grammar.is_too_slow = self._seconds < 0
+        if self._grammar.is_too_slow:
+            raise ValueError("it takes too long to find the tokens that it allows")
+        if self._matcher.is_error():
+            raise ValueError(_cause(self._matcher.get_error()))
+        return mask
+
+
+class Grammars:
+    """The grammars of one model. Any thread may ask for one, and others go on meanwhile."""
+
+    def __init__(self, vocabulary: LLTokenizer, added_tokens: dict[str, int]) -> None:
+        self._vocabulary, self._compiled = vocabulary, lru_cache(_KEPT)(self._compile)
+        self._special = {text: id for text, id in added_tokens.items() if vocabulary.is_special_token(id)}
+
+    def of_schema(self, schema: dict[str, Any], reasoning: Reasoning | None, call_token: int | None) -> Grammar:
+        """JSON that fits the schema, or else anything that starts with the `call_token`."""
+        other = "" if call_token is None else f" | <[{call_token}]> <[*]>*"
+        return self._get(f"json: {_json_rule(schema, 'response_format')}", other, reasoning, "response_format")
+
+    def of_calls(self, functions: Sequence[Function], reasoning: Reasoning | None) -> Grammar:
+        calls = [f'{json.dumps(call_start(each.name))} arguments{number} "}}"' for number, each in enumerate(functions)]
+        rules = [f"arguments{n}: {_json_rule(each.arguments_schema, 'tools')}" for n, each in enumerate(functions)]
+        return self._get("\n".join([f"json: {' | '.join(calls)}", *rules]), "", reasoning, "tools")
+
+    def _get(self, rules: str, other: str, reasoning: Reasoning | None, param: str) -> Grammar:
+        if len(rules) > MAX_SCHEMA_BYTES:
+            raise ApiError(400, f"{param}: the schema has over {MAX_SCHEMA_BYTES} bytes. Send a smaller one.", param)
+        start = f"start: json{other}" if reasoning is None else self._after_reasoning(reasoning, f"json{other}")
+        try:
+            grammar = self._compiled(start, rules)
+            if grammar.is_too_slow:
+                raise ValueError(f"it has been too slow for an earlier request. {_SIMPLIFY}")
+        except ValueError as error:
+            raise ApiError(400, f"{param}: the schema cannot be followed: {error}", param) from None
+        return grammar
+
+    def _after_reasoning(self, reasoning: Reasoning, body: str) -> str:
+        opening, closing = map(self._spelled, reasoning.markers)
+        ends_at_token = closing.startswith("<[")
+        thought = f"thought: /(?s:.*)/ {closing}" if ends_at_token else f"thought[lazy]: /(?s:.*)/ {closing}"
+        before = "thought gap" if reasoning.is_open else f"({opening} thought gap)?"
+        return "\n".join([f"start: {before} ({body})", thought, r"gap: /\n{0,2}/"])
+
+    def _spelled(self, marker: str) -> str:
+        """A marker in Lark, where a special token is not its text."""
+        tokens = [re.escape(text) for text in self._special if text in marker]
+        parts = filter(None, re.split(f"({'|'.join(tokens)})", marker)) if tokens else [marker]
+        return " ".join(f"<[{self._special[part]}]>" if part in self._special else json.dumps(part) for part in parts)
+
+    def _compile(self, start: str, rules: str) -> Grammar:
+        _try_apart(f"start: json\n{rules}")
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary, f"{start}\n{rules}", log_level=0, limits=limits)
+        matcher.compute_bitmask()  # each copy then has the lexer's first states
+        if matcher.is_error():
+            raise ValueError(f"{_cause(matcher.get_error())}.")
+        return Grammar(matcher)
+
+
+def _json_rule(schema: dict[str, Any], param: str) -> str:
+    try:
+        return f"%json {json.dumps(schema | _LAYOUT, separators=(',', ':'), allow_nan=False)}"
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"{param}: the schema is not valid JSON ({error}).", param) from None
+
+
+def _try_apart(lark: str) -> None:
+    command = [sys.executable, "-P", schema_trial.__file__]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    try:
+        done = subprocess.run(command, input=lark.encode(), capture_output=True, timeout=_TRIAL_WAIT, env=environment)
+    except subprocess.TimeoutExpired:
+        done = None
+    if done and done.returncode == 1:
+        raise RuntimeError(f"a schema's trial could not start: {done.stderr.decode(errors='replace')}")
+    if done is None or done.returncode:
+        raise ValueError(f"it nests too deeply, or takes over {schema_trial.SECONDS:g} s to compile. {_SIMPLIFY}")
+    if error := done.stdout.decode(errors="replace").strip():
+        raise ValueError(f"{_cause(error)}.")
+
+
+def _cause(error: str) -> str:
+    """llguidance's message without its place in a grammar that the client never saw."""
+    message = re.split(r"\n\s*\d+ \| |\n<non-verbose", re.sub(r"^at \d+\(\d+\): (failed to [^:]*: )?", "", error))[0]
+    message = message.partition(". Enable '")[0].replace("NoExtensionBias", "no text can satisfy it")
+    return " ".join(message.split())[:300].rstrip(".")
