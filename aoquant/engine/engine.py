@@ -232,14 +232,14 @@ class Engine:
             logprobs.score_prompts(self.model, batch)
         logits = self.runner.forward(batch, last.sampled.tokens if last else None)
         if chunks := [chunk for chunk in batch.chunks if chunk.wants_logits]:
-            self._queued = self._sample(logits, batch, chunks, last)
+            self._queued = self._choose_tokens(logits, batch, chunks, last)
         if self.runner.paged:
             logprobs.score_chunks(cast(paths.PagedRunner, self.runner), batch)
         verified, self._verifying = self._queued.sampled if self._queued and self._verifying else None, False
         if self.speculator:
             self.speculator.observe(batch, verified, self._sampler)
 
-    def _sample(self, logits: Tensor, batch: Batch, chunks: list[Chunk], last: _Queued | None) -> _Queued:
+    def _choose_tokens(self, logits: Tensor, batch: Batch, chunks: list[Chunk], last: _Queued | None) -> _Queued:
         requests, adjusted = batch.sampled, logits
         special = [each.sampling for each in requests if each.sampling and not each.sampling.is_plain]
         if any(sampling.adjusts_logits for sampling in special):
