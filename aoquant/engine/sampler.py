@@ -59,7 +59,7 @@ class Sampler:
         """A token for each row, which is number `request.length - 1 + ahead` of its request: see `Request.pending`."""
         self._note_accepted(requests)
         rows = [self._rows.get(request) or self._admit(request, logits) for request in requests]
-        return self._sample(logits, rows, [request.length - 1 + ahead for request in requests])
+        return self._draw(logits, rows, [request.length - 1 + ahead for request in requests])
 
     def verify(self, logits: Tensor, chunks: Sequence[Chunk], ahead: int = 0) -> Sampled:
         """A token after each of the chunks' own, as if the drafts up to there had been sampled one by one."""
@@ -78,7 +78,7 @@ class Sampler:
                 flags[index:, draft].bitwise_or_(SEEN)
             rows += [replace(row, flags=own) for own in flags]
             self._unnoted[request] = len(request.tokens)
-        return self._sample(logits, rows, positions)
+        return self._draw(logits, rows, positions)
 
     def fork(self, requests: Sequence[Request], kind: str) -> Sampler:
         """A sampler that draws as this one would, and whose tokens this one does not note."""
@@ -97,7 +97,7 @@ class Sampler:
                 assert flags is not None
                 flags[upload(torch.tensor(request.tokens[start:], device="cpu"), flags.device)] |= SEEN
 
-    def _sample(self, logits: Tensor, rows: list[Row], positions: list[int]) -> Sampled:
+    def _draw(self, logits: Tensor, rows: list[Row], positions: list[int]) -> Sampled:
         if len(logits) != len(rows):
             raise ValueError(f"there are {len(logits)} rows of logits for {len(rows)} requests")
         if logits.dtype not in self._kernels:
