@@ -19,6 +19,7 @@ from aoquant.hub import file_stamps, limits, tensor_files
 from aoquant.hub.atomic import check_save_finished
 from aoquant.hub.tensor_files import CheckpointError
 from aoquant.utils import texts
+from aoquant.utils.compat.diffusers import VERSION
 
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
@@ -29,12 +30,23 @@ TOKENIZER_FILES = (
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 EMBEDDING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 _CONFIG_FILES = (*CONFIG_FILES, "generation_config.json")
+PIPELINE_INDEX = "model_index.json"  # of a diffusers pipeline
 _MODULE_FILES = ("config.json", "model.safetensors")  # in the folder of a pooling or dense module
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
 class GatedModelError(PermissionError, FileNotFoundError):
     """A hub model that needs access. Callers may catch it as either of its bases."""
+
+
+class DiffusersCheckpointError(CheckpointError):
+    """A diffusers pipeline or model, where a transformers model is needed."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        super().__init__(
+            f"{name} is for diffusers. Load it with aoquant.load in Python, and save it with aoquant.save."
+        )
+        self.folder = folder
 
 
 class _DelayedBar(tqdm):
@@ -62,7 +74,8 @@ def locate(name: str | os.PathLike[str], *, code: bool = False, **options: Any) 
         return path.resolve()
     if path.is_file():
         raise NotADirectoryError(f"{text} is a file. Give the folder that holds it and config.json.")
-    patterns = [*_CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *EMBEDDING_FILES, *(["*.py"] if code else [])]
+    patterns = [*_CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *EMBEDDING_FILES, PIPELINE_INDEX]
+    patterns += ["*.py"] if code else []
     try:
         folder = _fetch(text, patterns, options)
         if files := [f"{module}/{file}" for module in module_folders(folder) for file in _MODULE_FILES]:
@@ -152,7 +165,10 @@ def module_folders(folder: Path) -> list[str]:
 
 
 def require_config(name: str | os.PathLike[str], folder: Path) -> None:
-    if not (folder / "config.json").is_file():
+    config = limits.read_json(folder / "config.json") if (folder / "config.json").is_file() else None
+    if "model_type" not in (config or ()) and ((folder / PIPELINE_INDEX).is_file() or VERSION in (config or ())):
+        raise DiffusersCheckpointError(os.fspath(name), folder)
+    if config is None:
         check_save_finished(folder)
         raise CheckpointError(f"{os.fspath(name)} has no config.json, so it is not a transformers checkpoint.")
 

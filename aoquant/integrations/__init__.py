@@ -17,6 +17,8 @@ from aoquant.utils.import_hooks import after_import
 def _install() -> None:
     if "transformers.modeling_utils" in sys.modules:
         _patch("transformers")
+    if "diffusers.models.modeling_utils" in sys.modules:
+        _patch("diffusers")
     _install_peft()
 
 

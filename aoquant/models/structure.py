@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aoquant.models import families
+from aoquant.models import diffusion, families
 from aoquant.models.state import state_of
 from aoquant.models.weight_uses import weights_read
 from aoquant.nn.tensor import QuantTensor
@@ -168,9 +168,10 @@ def _matches(path: str, pattern: str) -> bool:
 def _skip_reasons(modules: dict[str, nn.Module]) -> dict[str, str]:
     """Modules and parameters that stay float by default, with all that is below them."""
     skip_reasons = dict.fromkeys(_towers(modules), "part of a vision or audio tower")
-    skip_reasons |= dict.fromkeys(_kept_in_fp32(modules), "the model asks to keep it in float32")
+    skip_reasons |= dict.fromkeys(kept_in_fp32(modules), "the model asks to keep it in float32")
     for path, module in modules.items():
         parent, _, name = path.rpartition(".")
+        skip_reasons |= {_join(path, child): diffusion.OUTSIDE_BLOCKS for child in diffusion.outside_blocks(module)}
         if families.ADAPTERS.fullmatch(name):
             skip_reasons[path] = "a LoRA adapter"
         elif path and _is_router(name, module, modules[parent]):
@@ -228,7 +229,7 @@ def _has_text(module: nn.Module) -> bool:
     return hasattr(config, "vocab_size") or hasattr(config, "text_config")
 
 
-def _kept_in_fp32(modules: dict[str, nn.Module]) -> Iterator[str]:
+def kept_in_fp32(modules: dict[str, nn.Module]) -> Iterator[str]:
     for path, module in modules.items():
         lists = (getattr(module, name, None) for name in KEEP_IN_FP32)
         if kept := [pattern for patterns in lists for pattern in patterns or ()]:

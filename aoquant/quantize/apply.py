@@ -13,7 +13,7 @@ from torchao.quantization import FqnToConfig
 from aoquant import kernels
 from aoquant.core.budget import parse_budget
 from aoquant.core.scheme import Scheme, parse
-from aoquant.models import generate_state, running
+from aoquant.models import diffusion, generate_state, running
 from aoquant.models.state import Method, forget, method_of, record, record_method, record_skip, state_of
 from aoquant.models.structure import CONVOLUTION, TABLE, Site, sites
 from aoquant.nn import layer
@@ -26,7 +26,7 @@ from aoquant.quantize.selection import Choice, Patterns, listed, require_some, s
 from aoquant.quantize.torchao_config import SchemeConfig, quantize
 from aoquant.utils.progress import progress
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")  # an `nn.Module`, or a diffusers pipeline
 Config: TypeAlias = str | AOBaseConfig | None
 Recipe: TypeAlias = Scheme | AOBaseConfig
 
@@ -50,7 +50,8 @@ def apply_quant(
     """Quantize a model's linear layers and experts in place, and return the model.
 
     Args:
-        model: Any `nn.Module` in float32, float16 or bfloat16, on the device where it will run.
+        model: Any `nn.Module` in float32, float16 or bfloat16, on the device where it will run. Of a diffusers
+            pipeline, the transformer or UNet is quantized.
         config: A string such as `"int4wo-128"`, a torchao config, or a mapping from name pattern to either.
             `None`, `""` and `"none"` change nothing. `"auto-4.5bit"` or `"auto-6GB"` measures the model, and gives
             each layer the scheme that makes the best of that size.
@@ -67,7 +68,13 @@ def apply_quant(
         ValueError: For a bad string, pattern, kernel, weight or text. The model is then unchanged.
             Also if calibration meets numbers that are not finite: the blocks before that one are then quantized.
     """
-    _check_model(model)
+    if diffusion.is_pipeline(model) or diffusion.is_model(model):
+        diffusion.refuse_calibration(parse_method(method) != "rtn" or calibration is not None or parse_budget(config))
+    if diffusion.is_pipeline(model):
+        apply_quant(diffusion.denoisers(model), config, exclude=exclude, include=include, kernel=kernel)
+        return model
+    if not isinstance(model, nn.Module):
+        raise _not_a_model(model)
     generate_state.check_fast_generate(fast_generate)
     method, samples = parse_method(method), Samples(model, calibration)
     check_method(config, method, calibration)
@@ -110,7 +117,11 @@ def apply_quant(
 
 def dequantize(model: Model) -> Model:
     """Put float weights back in place of the quantized ones, and return the model. What rounding lost stays lost."""
-    _check_model(model)
+    if diffusion.is_pipeline(model):
+        dequantize(diffusion.components(model))
+        return model
+    if not isinstance(model, nn.Module):
+        raise _not_a_model(model)
     quantized = [site for site in sites(model) if _is_quantized(site)]
     for site in quantized:
         if type(site.tensor).dequantize is Tensor.dequantize:
@@ -128,10 +139,9 @@ def dequantize(model: Model) -> Model:
     return model
 
 
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        hint = "Load it with aoquant.load(name)." if isinstance(model, str) else "For a pipeline, pass its .model."
-        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}. {hint}")
+def _not_a_model(model: object) -> TypeError:
+    hint = "Load it with aoquant.load(name)." if isinstance(model, str) else "For a pipeline, pass its .model."
+    return TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}. {hint}")
 
 
 def parse_recipes(config: Config | Mapping[str, Config]) -> dict[str, Recipe | None]:

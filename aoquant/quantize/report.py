@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from aoquant.models import diffusion
 from aoquant.models.generate_state import engine_notes, last_loop
 from aoquant.models.state import state_of
 from aoquant.models.structure import HEAD, Site, foreign_type, lineage, sites
@@ -18,6 +19,7 @@ _METHOD = "method {name}: {outcome}"
 
 def report(model: nn.Module) -> Report:
     """Each weight's scheme, kernel and true size as the model stands, with the reason for each skip or fallback."""
+    model = diffusion.components(model) if diffusion.is_pipeline(model) else model
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     found = sites(model)

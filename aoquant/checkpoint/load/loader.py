@@ -7,7 +7,7 @@ import difflib
 import inspect
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,12 +17,13 @@ import torch
 from torchao.core.config import AOBaseConfig
 
 from aoquant import formats
-from aoquant.checkpoint.load import calibrated
+from aoquant.checkpoint.load import calibrated, diffusion
 from aoquant.checkpoint.load.hf_quantizer import LoadRequest
 from aoquant.core.scheme import Scheme
 from aoquant.hub import file_stamps, limits, model_classes, repo, tensor_files, text_repair, thread_safety
 from aoquant.hub.model_config import read_config
 from aoquant.hub.tensor_files import Files
+from aoquant.models.diffusion import refuse_calibration
 from aoquant.parallel import process_group
 from aoquant.parallel.rank_plan import RankPlan
 from aoquant.quantize.apply import parse_recipes
@@ -66,7 +67,8 @@ def load(
     """Load a model one weight at a time, so that its float form never has to fit in memory.
 
     Args:
-        name: A hub name or a folder. The format of a quantized checkpoint is detected.
+        name: A hub name or a folder. The format of a quantized checkpoint is detected. A diffusers pipeline or model is
+            loaded as one.
         torchao_config: How to quantize float weights, as in `apply_quant`. So are `exclude`, `include` and `kernel`.
             A 4-bit string also requantizes a checkpoint's 8-bit weights.
         method: As in `apply_quant`, with its `calibration`. Any but `"rtn"` needs the whole float model in memory.
@@ -98,14 +100,27 @@ def load(
                 "a budget, write a checkpoint with `aoquant quantize` first, and load that."
             )
         device_map = process_group.join(tp_size, device_map)
-    if whole:
-        floats = LoadRequest(fast_generate=fast_generate)
-        unquantized = partial(run, floats, name, quantization, revision=revision, **settings, **options)
-        choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include, "kernel": kernel}
-        return calibrated.load_and_apply(unquantized, torchao_config, calibration, device_map, **choices)
-    request = LoadRequest(torchao_config, exclude=exclude, include=include, kernel=kernel, fast_generate=fast_generate)
-    request.ep_size = ep_size if split else None
-    return run(request, name, quantization, device_map=device_map, revision=revision, **settings, **options)
+    choices: dict[str, Any] = {"exclude": exclude, "include": include, "kernel": kernel}
+    try:
+        if whole:
+            floats = LoadRequest(fast_generate=fast_generate)
+            unquantized = partial(run, floats, name, quantization, revision=revision, **settings, **options)
+            choices["method"] = method
+            return calibrated.load_and_apply(unquantized, torchao_config, calibration, device_map, **choices)
+        request = LoadRequest(torchao_config, **choices, fast_generate=fast_generate)
+        request.ep_size = ep_size if split else None
+        return run(request, name, quantization, device_map=device_map, revision=revision, **settings, **options)
+    except repo.DiffusersCheckpointError as error:
+        folder = error.folder
+    refuse_calibration(whole)
+    if split or quantization or model_class:
+        raise ValueError("tp_size, quantization and model_class are for transformers models, and not for diffusers.")
+    older_spelling = options.pop("torch_dtype", None)
+    wanted = diffusion.Request(
+        torchao_config, exclude, include, kernel, _parse_dtype(dtype or older_spelling), device_map
+    )
+    options |= {"trust_remote_code": True} if trust_remote_code else {}
+    return diffusion.load(name, folder, wanted, load, revision=revision, **options)
 
 
 def _is_split(tp_size: int, ep_size: int) -> bool:
@@ -128,8 +143,7 @@ def run(
     **options: Any,
 ) -> Any:
     """Open a checkpoint and pass it through `from_pretrained`. The request then holds the plan."""
-    for option in _REFUSED.keys() & options.keys():
-        raise TypeError(f"aoquant.load does not take {option}=. {_REFUSED[option]}")
+    _refuse(options.keys() - {"variant"})  # which a diffusers pipeline takes
     if not isinstance(trust_remote_code, bool | None):
         raise TypeError(f"trust_remote_code must be True or False, not {trust_remote_code!r:.60}")
     trusted = bool(trust_remote_code)  # None would have transformers ask on the terminal
@@ -142,6 +156,7 @@ def run(
     request.sets_layers = bool(limits.layer_counts(options))
     with _explained(request, folder):
         repo.require_config(name, folder)
+        _refuse(options.keys())
         for file in (*formats.CONFIG_FILES, "generation_config.json"):
             if (folder / file).is_file():
                 limits.read_json(folder / file)  # transformers would go without a broken generation config
@@ -183,6 +198,11 @@ def run(
     vars(model.config).pop("transformers_weights", None)
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     return model
+
+
+def _refuse(options: Set[str]) -> None:
+    for option in _REFUSED.keys() & options:
+        raise TypeError(f"aoquant.load does not take {option}=. {_REFUSED[option]}")
 
 
 @contextmanager

@@ -189,32 +189,7 @@ class Export:
 
     @torch.no_grad()
     def write(self, folder: Path, shard_size: int) -> None:
-        shards: list[dict[str, int]] = []
-        tensors: dict[str, Tensor] = {}
-        metadata: dict[str, str] = {}
-        storages: set[int] = set()
-        size = 0
-
-        def flush() -> None:
-            _write_shard(folder / str(len(shards)), tensors, metadata)
-            shards.append({key: tensor.nbytes for key, tensor in tensors.items()})
-            for collection in (tensors, metadata, storages):
-                collection.clear()
-
-        for piece, notes in self._pieces():
-            added = sum(tensor.nbytes for tensor in piece.values())
-            if tensors and size + added > shard_size:
-                flush()
-                size = 0
-            for key, tensor in piece.items():
-                tensor = tensor.detach().cpu().contiguous()
-                # safetensors refuses tensors that share memory.
-                tensors[key] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
-                storages.add(tensor.untyped_storage().data_ptr())
-            metadata.update(notes)
-            size += added
-        flush()
-        _name_shards(folder, shards)
+        write_shards(self._pieces(), folder, shard_size)
         if self._oversized:
             self.warnings.append(
                 f"{some(self._oversized)} came out larger than 16-bit floats, because the format's groups must divide "
@@ -283,6 +258,35 @@ def parse_size(size: int | str) -> int:
     if not match or not (count := int(float(match[1]) * _UNITS[match[2] or ""])):
         raise ValueError(f"the shard size must be a number of bytes, or like '2GB' or '500MB', not {size!r:.60}")
     return count
+
+
+def write_shards(pieces: Iterable[Piece], folder: Path, shard_size: int) -> None:
+    shards: list[dict[str, int]] = []
+    tensors: dict[str, Tensor] = {}
+    metadata: dict[str, str] = {}
+    storages: set[int] = set()
+    size = 0
+
+    def flush() -> None:
+        _write_shard(folder / str(len(shards)), tensors, metadata)
+        shards.append({key: tensor.nbytes for key, tensor in tensors.items()})
+        for collection in (tensors, metadata, storages):
+            collection.clear()
+
+    for piece, notes in pieces:
+        added = sum(tensor.nbytes for tensor in piece.values())
+        if tensors and size + added > shard_size:
+            flush()
+            size = 0
+        for key, tensor in piece.items():
+            tensor = tensor.detach().cpu().contiguous()
+            # safetensors refuses tensors that share memory.
+            tensors[key] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
+            storages.add(tensor.untyped_storage().data_ptr())
+        metadata.update(notes)
+        size += added
+    flush()
+    _name_shards(folder, shards)
 
 
 def _write_shard(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

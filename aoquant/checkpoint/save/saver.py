@@ -16,6 +16,7 @@ from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 
+from aoquant.checkpoint.save import diffusion as diffusion_saver
 from aoquant.checkpoint.save.destination import Destination, has_other_vocabulary
 from aoquant.checkpoint.save.export import Contents, Export, parse_size
 from aoquant.checkpoint.save.gguf.writer import GgufExport, is_gguf, output_file
@@ -24,6 +25,7 @@ from aoquant.hub import repo, text_repair
 from aoquant.hub.atomic import output_path, replacing, require_room, restore
 from aoquant.hub.model_config import clear_tie_flag
 from aoquant.hub.tokenizer import load_tokenizer
+from aoquant.models import diffusion
 from aoquant.models.origin import sole_branch_folder, source_folder
 from aoquant.models.structure import foreign_type, require_whole
 from aoquant.nn.tensor import QuantTensor
@@ -47,6 +49,7 @@ def save(
 
     Args:
         model: Quantized by any of aoquant's calls. A model with no quantized weight is written in float.
+            It may also be a diffusers pipeline or model.
         folder: Where to write. It is made if need be.
         format: `"compressed-tensors"`, `"bitsandbytes"`, `"native"`, `"awq"`, `"gptq"` or `"gptq_v2"`. The default is
             the first of these that has the model's element types. `"gguf"` writes one file for llama.cpp instead:
@@ -59,6 +62,10 @@ def save(
         FileExistsError: If a file in the folder is no part of a checkpoint, and would be replaced.
     """
     model = getattr(model, ORIGINAL_MODULE, model)
+    if diffusion.is_pipeline(model) or diffusion.is_model(model):
+        if tokenizer is not None:
+            raise TypeError("a diffusers pipeline saves its own tokenizers. Leave tokenizer= out.")
+        return diffusion_saver.save(model, folder, format, max_shard_size)
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(
             f"save takes a transformers model, not a {type(model).__name__}. A SentenceTransformer's own save works, "

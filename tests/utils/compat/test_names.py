@@ -12,6 +12,7 @@ import transformers
 from torch import nn
 
 import aoquant
+from aoquant.utils.compat import diffusers as diffusers_names
 from aoquant.utils.compat import peft as peft_names
 from aoquant.utils.compat import torch as torch_names
 from aoquant.utils.compat import transformers as hf_names
@@ -65,6 +66,9 @@ MENTIONS = {
     "_torchdynamo_orig_callable": ("torch", "_dynamo/eval_frame.py"),
     "_pad_token_tensor": ("transformers", "generation/utils.py"),
     "_is_user_defined": ("transformers", "generation/utils.py"),
+    "_class_name": ("diffusers", "configuration_utils.py"),
+    "_diffusers_version": ("diffusers", "configuration_utils.py"),
+    "_name_or_path": ("diffusers", "pipelines/pipeline_utils.py"),
     "_hf_hook": ("accelerate", "hooks.py"),
     "_old_forward": ("accelerate", "hooks.py"),
 }
@@ -113,7 +117,7 @@ def defined_names(source):
 
 
 def compat_names():
-    source = "\n".join(map(inspect.getsource, (torch_names, hf_names, peft_names)))
+    source = "\n".join(map(inspect.getsource, (torch_names, hf_names, peft_names, diffusers_names)))
     return set(re.findall(r"(?<!\w)_[A-Za-z]\w*", source)) - set(defined_names(source))
 
 
