@@ -26,8 +26,8 @@ PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("doc
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [f"Note {number}: air scatters blue light more than red, so the sky is blue." for number in range(8)]
 RANKS = "parallel.md"  # its examples are for torchrun
-# These are only parsed: one downloads a data set, and the others would talk to a server that is not the test's own.
-ELSEWHERE = re.compile(r"^(import|from) (lm_eval|openai|requests|httpx|urllib)\b", re.MULTILINE)
+# These are only parsed: they download a data set or a large model, or talk to a server that is not the test's own.
+ELSEWHERE = re.compile(r"^(import|from) (diffusers|lm_eval|openai|requests|httpx|urllib)\b", re.MULTILINE)
 _FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 

@@ -30,7 +30,7 @@ def install() -> None:
             _patch_fusing(owner)
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     yield cls
     for each in cls.__subclasses__():
         yield from _subclasses(each)
@@ -65,7 +65,7 @@ def _wrap_fusing(original: Any) -> Any:
 
     @functools.wraps(original)
     def fuse_projections(self: Any, *args: Any, **kwargs: Any) -> None:
-        parts = [getattr(self, name, None) for name in {name for names in FUSED.values() for name in names}]
+        parts: list[Any] = [getattr(self, name, None) for name in {name for names in FUSED.values() for name in names}]
         weights = {part: part.weight for part in parts if isinstance(getattr(part, "weight", None), QuantTensor)}
         if any(not isinstance(part, nn.Linear) for part in weights):
             raise ValueError("projections with LoRA adapters cannot be fused. Unload the adapters, or do not fuse.")

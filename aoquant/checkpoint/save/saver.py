@@ -80,7 +80,7 @@ def save(
     if is_gguf(format):
         path = output_file(folder)
         if tokenizer is None and (found := source or latest):
-            tokenizer = load_tokenizer(model.name_or_path, found)
+            tokenizer = load_tokenizer(str(model.name_or_path), found)
         for note in GgufExport(contents, tokenizer).write(path):
             warnings.warn(f"{note}.", stacklevel=2)
     else:

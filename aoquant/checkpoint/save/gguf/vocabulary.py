@@ -95,7 +95,7 @@ def _steps(described: dict[str, Any] | None) -> list[dict[str, Any]]:
     """A normalizer's or a pre-tokenizer's."""
     if described is None or described["type"] != "Sequence":
         return [described] if described else []
-    return [step for each in described.get("normalizers", described.get("pretokenizers")) for step in _steps(each)]
+    return [step for each in described.get("normalizers", described.get("pretokenizers", [])) for step in _steps(each)]
 
 
 def _pre_tokenizer(described: dict[str, Any]) -> str:
