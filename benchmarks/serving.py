@@ -9,6 +9,11 @@ steps only take an H100's time, so what it measures is the server's own work.
     python -m benchmarks.serving --saturate 256 --torchao-config fp8dq --kv-cache-dtype fp8 --output FILE
 
 With `--saturate`, so many clients each send one prompt of 1,000 tokens at once, and get an answer of 1,000.
+
+    python -m benchmarks.serving --beside 8 32 --output FILE
+
+With `--beside`, so many plain clients are timed beside as many more: first plain ones, and then ones under a JSON
+schema, in turns. All prompts have 16 tokens, and all answers the same length.
 """
 
 import argparse
@@ -22,6 +27,7 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -33,6 +39,11 @@ PROMPT_TOKENS, ANSWER_TOKENS = (200, 1000), (50, 400)
 WARM_UP = {1: 2, 8: 8, 64: 64}  # clients: requests
 LOADS = {1: 6, 8: 40, 64: 192}
 SATURATING = (1000, 1000), (1000, 1000)
+BESIDE_ROUNDS, BESIDE_TOKENS = 3, {"cuda": 200, "cpu": 32}
+_FIELDS = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
+_FIELDS |= {"kind": {"enum": ["cat", "dog"]}, "tags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}}
+_RECORD = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS], "additionalProperties": False}
+SCHEMA = {"type": "array", "items": _RECORD, "minItems": 100}  # so that no answer ends early
 TINY = SHAPES["llama-3-8b"] | {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 1024}
 
@@ -41,10 +52,12 @@ def random_prompt(rng, vocab_size, lengths=PROMPT_TOKENS):
     return [rng.randrange(vocab_size) for _ in range(rng.randint(*lengths))]
 
 
-def random_request(rng, vocab_size, prompt=PROMPT_TOKENS, answer=ANSWER_TOKENS):
+def random_request(rng, vocab_size, prompt=PROMPT_TOKENS, answer=ANSWER_TOKENS, schema=None):
     """Its bytes, and how many tokens it asks for."""
     fields = {"prompt": random_prompt(rng, vocab_size, prompt), "max_tokens": rng.randint(*answer), "temperature": 0}
-    body = json.dumps(fields | {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}})
+    format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    fields |= {"response_format": format} if schema else {"ignore_eos": True}
+    body = json.dumps(fields | {"stream": True, "stream_options": {"include_usage": True}})
     head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
     return (head + body).encode(), fields["max_tokens"]
 
@@ -65,12 +78,13 @@ async def client(port, requests):
     return results
 
 
-def tokens_of(reply, max_tokens):
+def tokens_of(reply, max_tokens, word_each=True):
     *events, last = map(json.loads, re.findall(rb"^data: (\{.*)$", reply, re.MULTILINE))
     usage = last.get("usage")
     if not usage or usage["completion_tokens"] != max_tokens or usage["prompt_tokens_details"]["cached_tokens"]:
         raise RuntimeError(f"a request for {max_tokens} tokens, with no cached prefix, ended with {last}")
-    if (words := sum(len(event["choices"][0]["text"].split()) for event in events)) != max_tokens:
+    words = sum(len(event["choices"][0]["text"].split()) for event in events)
+    if word_each and words != max_tokens:
         raise RuntimeError(f"an answer of {max_tokens} tokens, which are a word each, came as {words} words")
     return usage["completion_tokens"]
 
@@ -91,6 +105,34 @@ async def measure(port, process, clients, requests):
     }
 
 
+async def plain_speed(port, plain, others):
+    """The tokens a second of the plain requests, which start together with the others."""
+
+    async def timed(request):
+        ((_, reply, max_tokens),) = await client(port, [request])
+        return time.perf_counter() - start, reply, max_tokens
+
+    start = time.perf_counter()
+    results = await asyncio.gather(*(timed(each) for pair in zip(plain, others, strict=True) for each in pair))
+    tokens = [tokens_of(reply, max_tokens, word_each=False) for _, reply, max_tokens in results]
+    return sum(tokens[::2]) / max(seconds for seconds, *_ in results[::2])
+
+
+def beside(port, process, clients, tokens, request):
+    """The first round is a warm-up, which also compiles the schema."""
+    speeds, cpu = {"plain": [], "constrained": []}, {"plain": [], "constrained": []}
+    for _ in range(1 + BESIDE_ROUNDS):
+        for kind, schema in ("plain", None), ("constrained", SCHEMA):
+            groups = [[request((16, 16), (tokens, tokens), own) for _ in range(clients)] for own in (None, schema)]
+            before = sum(process.cpu_times()[:2])
+            speeds[kind].append(round(asyncio.run(plain_speed(port, *groups)), 1))
+            cpu[kind].append(round(sum(process.cpu_times()[:2]) - before, 2))
+    plain, constrained = (statistics.median(own[1:]) for own in speeds.values())
+    figures = {f"tokens/s beside {kind} ones": own[1:] for kind, own in speeds.items()}
+    figures |= {f"server's CPU seconds beside {kind} ones": own[1:] for kind, own in cpu.items()}
+    return figures | {"slower, %": round(100 * (plain / constrained - 1), 1)}
+
+
 def child(role, args):
     return [sys.executable, "-m", "benchmarks.serving_models", role, args.shape, args.device]
 
@@ -98,7 +140,8 @@ def child(role, args):
 @contextmanager
 def server(args):
     """Its process and port, and what it says of itself."""
-    line = [*child("simulate" if args.simulate else "serve", args), "--torchao-config", args.torchao_config]
+    line = [*child("simulate" if args.simulate else "json" if args.beside else "serve", args)]
+    line += ["--torchao-config", args.torchao_config]
     line += ["--max-length", "2048", "--max-batch-size", str(max(args.saturate or [64])), "--max-requests", "1024"]
     start, log = time.perf_counter(), ""
     with subprocess.Popen(
@@ -145,11 +188,14 @@ def main():
     parser.add_argument("--torchao-config", default="int4wo-128")
     parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
     parser.add_argument("--saturate", type=int, nargs="+", metavar="CLIENTS")
+    parser.add_argument("--beside", type=int, nargs="+", metavar="CLIENTS", help="at most 32")
     parser.add_argument("--simulate", action="store_true", help="sleep for an H100's steps, with no model")
     parser.add_argument("--peer", action="store_true", help="then run transformers' generate_batch in bfloat16")
     parser.add_argument("--peer-timeout", type=float, default=120, metavar="SECONDS")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "serving.json")
     args = parser.parse_args()
+    if args.beside and (args.simulate or args.saturate or max(args.beside) > 32):
+        parser.error("--beside takes at most 32 clients, and neither --simulate nor --saturate")
     if args.simulate:
         args.shape, args.device = "tiny", "cpu"
     rng, vocab_size = random.Random(0), SHAPES.get(args.shape, TINY)["vocab_size"]
@@ -166,7 +212,12 @@ def main():
         for clients in args.saturate or []:
             requests = [random_request(rng, vocab_size, *SATURATING) for _ in range(clients)]
             record(f"{clients} at once", asyncio.run(measure(port, process, clients, requests)))
-        for load in () if args.saturate else (WARM_UP, LOADS):
+        for clients in args.beside or []:
+            figures = beside(
+                port, process, clients, BESIDE_TOKENS[args.device], partial(random_request, rng, vocab_size)
+            )
+            record(f"{clients} plain beside {clients}", figures)
+        for load in () if args.saturate or args.beside else (WARM_UP, LOADS):
             for clients, count in load.items():
                 requests = [random_request(rng, vocab_size) for _ in range(count)]
                 figures = asyncio.run(measure(port, process, clients, requests))

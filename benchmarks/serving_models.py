@@ -1,10 +1,11 @@
 """The processes that `benchmarks.serving` starts, on random weights: `aoquant serve`, and `generate_batch`.
 
-python -m benchmarks.serving_models {serve,simulate,peer} SHAPE DEVICE [flags of aoquant serve]
+python -m benchmarks.serving_models {serve,json,simulate,peer} SHAPE DEVICE [flags of aoquant serve]
 """
 
 import json
 import random
+import string
 import sys
 import tempfile
 import time
@@ -15,6 +16,7 @@ from unittest import mock
 import tokenizers
 import torch
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
 import aoquant
 from aoquant.cli import main as command
@@ -36,8 +38,20 @@ def random_model(shape, device):
 def word_tokenizer(vocab_size):
     """A byte-level tokenizer, as Llama 3's is, in which every id is a word."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({f"Ġw{n}": n for n in range(vocab_size)}, []))
-    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.ByteLevel(), tokenizers.decoders.ByteLevel()
+    backend.pre_tokenizer, backend.decoder = ByteLevel(), tokenizers.decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def json_tokenizer(vocab_size):
+    """One that can spell JSON: every byte, an end token, and random words, of which some bring punctuation."""
+    rng, tokens = random.Random(0), dict.fromkeys(["<a>", "<b>", "</s>", *sorted(ByteLevel.alphabet())])
+    while len(tokens) < vocab_size:
+        word = "".join(rng.choices(string.ascii_lowercase, k=rng.randint(1, 9)))
+        marks = "".join(rng.choices('",:{}[]0123456789.', k=rng.randint(1, 3)))
+        tokens[rng.choices(["Ġ" + word, word, marks], [6, 3, 1])[0]] = None
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: n for n, token in enumerate(tokens)}, []))
+    backend.pre_tokenizer, backend.decoder = ByteLevel(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
 
 
 class SimulatedRunner:
@@ -72,7 +86,7 @@ class SimulatedTokens(NamedTuple):
         return self.tokens
 
 
-def serve(model, flags, simulate):
+def serve(model, flags, role):
     """The real command, but that its weights come from memory."""
 
     def load(name, torchao_config=None, **_):
@@ -81,9 +95,11 @@ def serve(model, flags, simulate):
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         model.config.save_pretrained(folder)
-        word_tokenizer(model.config.vocab_size).save_pretrained(folder)
+        (json_tokenizer if role == "json" else word_tokenizer)(model.config.vocab_size).save_pretrained(folder)
+        if role == "json":
+            model.generation_config.eos_token_id = None  # the shape's own is a word here
         stack.enter_context(mock.patch("aoquant.checkpoint.load.loader.load", load))
-        if simulate:
+        if role == "simulate":
             stack.enter_context(mock.patch("aoquant.engine.paths.every", lambda *_: ([SimulatedRunner()], "asked for")))
             stack.enter_context(mock.patch("aoquant.engine.engine.Sampler", lambda: SimulatedTokens.sample))
         return command(["serve", "--model", folder, "--port", "0", *flags])
@@ -110,7 +126,7 @@ def main():
     role, shape, device, *flags = sys.argv[1:]
     model = random_model(shape, device)
     print(f"device: {torch.cuda.get_device_name() if device == 'cuda' else device}", file=sys.stderr)
-    return peer(model) if role == "peer" else serve(model, flags, role == "simulate")
+    return peer(model) if role == "peer" else serve(model, flags, role)
 
 
 if __name__ == "__main__":

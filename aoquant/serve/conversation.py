@@ -10,7 +10,7 @@ from aoquant.engine.chat import chat_text
 from aoquant.serve import bodies
 from aoquant.serve.chat_format import ChatFormat
 from aoquant.serve.errors import ApiError
-from aoquant.serve.messages import Message
+from aoquant.serve.messages import CalledFunction, Message
 
 _FORCE = "Force a call with tool_choice='required' or a function's name, or leave the tools out."
 _HOW_TO_CALL = 'To call one, answer with {"name": NAME, "arguments": ARGUMENTS}.'
@@ -26,11 +26,8 @@ def prompt_text(body: bodies.Chat, tokenizer: Any, format: ChatFormat) -> str:
             raise ApiError(400, f"this model's chat template has no place for tools. {_FORCE}", "tools")
         if "tool_calls" not in format.fields:
             raise ApiError(400, f"the server cannot parse the way that this model writes tool calls. {_FORCE}", "tools")
-    names = {call.id: call.function.name for message in body.messages for call in message.tool_calls}
-    turns = [_turn(message, names) for message in body.messages]
     try:
-        if not format.shows_calls:
-            turns = _calls_as_text(turns)
+        turns = _turns(body.messages, format.shows_calls)
         if tools and format.shows_tools:
             variables["tools"] = tools
         elif tools:
@@ -53,12 +50,39 @@ def _variables(body: bodies.Chat, tokenizer: Any, format: ChatFormat) -> dict[st
     return body.chat_template_kwargs | {"reasoning_effort": body.reasoning_effort}
 
 
-def _turn(message: Message, names: dict[str, str]) -> Turn:
+def _turns(messages: list[Message], shows_calls: bool) -> list[Turn]:
+    """Where the template would drop calls and results, the user tells of both.
+
+    A call in the model's own turn would only teach it to write more, which nothing would parse.
+    """
+    turns: list[Turn] = []
+    called: dict[str | None, CalledFunction] = {}
+    follows_result = False
+    for message in messages:
+        called |= {call.id: call.function for call in message.tool_calls}
+        turn = _turn(message, function := called.get(message.tool_call_id))
+        is_result = message.role == "tool" and not shows_calls
+        if not shows_calls and turn.pop("tool_calls", None) and not turn["content"]:
+            continue
+        if is_result:
+            call = f"{function.name}({_json(function.arguments)})" if function else turn.get("name", "a tool")
+            turn = {"role": "user", "content": _joined(f"Result of {call}:", turn["content"])}
+        if (is_result or follows_result) and turns and turns[-1]["role"] == turn["role"] == "user":
+            turns[-1]["content"] = _joined(turns[-1]["content"], turn["content"])  # some want the roles to alternate
+        else:
+            turns.append(turn)
+        follows_result = is_result
+    if not turns:
+        raise ValueError("the messages hold nothing but calls, for which the model's chat template has no place.")
+    return turns
+
+
+def _turn(message: Message, called: CalledFunction | None) -> Turn:
     content: Any = [
         {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.content
     ]
     optional = {
-        "name": message.name or names.get(message.tool_call_id),  # type: ignore[arg-type]
+        "name": message.name or (called and called.name),
         "tool_call_id": message.tool_call_id,
         "tool_calls": [call.model_dump() for call in message.tool_calls],
         "reasoning_content": message.reasoning_content or message.reasoning,
@@ -68,24 +92,6 @@ def _turn(message: Message, names: dict[str, str]) -> Turn:
         "content": content if message.images else "\n".join(message.content),
         **{name: value for name, value in optional.items() if value},
     }
-
-
-def _calls_as_text(turns: list[Turn]) -> list[Turn]:
-    """For a template that would drop them: calls as a forced one is written, and results as the user's words."""
-    plain: list[Turn] = []
-    follows_result = False
-    for turn in turns:
-        is_result = turn["role"] == "tool"
-        if calls := turn.pop("tool_calls", None):
-            turn["content"] = _joined(turn["content"], "\n".join(_json(call["function"]) for call in calls))
-        if is_result:
-            turn = {"role": "user", "content": _joined(f"Result of {turn.get('name', 'the tool')}:", turn["content"])}
-        if follows_result and turn["role"] == "user":  # some templates want the roles to take turns
-            plain[-1]["content"] = _joined(plain[-1]["content"], turn["content"])
-        else:
-            plain.append(turn)
-        follows_result = is_result
-    return plain
 
 
 def _describe_tools(turns: list[Turn], tools: list[dict[str, Any]]) -> None:

@@ -62,7 +62,9 @@ class Generation(Worker[Answer]):
         """Do now what the first requests would wait for, and raise if the model cannot run."""
         with self.engine.running():
             self._probe()  # first, since a runner that cannot run gives way to the next only in a step
-            if self.engine.runner.runs_ahead:  # adjusted logits are float32, for which the sampler is compiled apart
+            if (
+                self._model.device.type == "cuda"
+            ):  # adjusted logits are float32, for which the sampler is compiled apart
                 self._probe(Sampling(logit_bias=((0, 1.0),), logprobs=1))
             with speculating(self.engine, self._speculation) as outcome:
                 self.engine.warm_up()

@@ -33,14 +33,14 @@ def call(city):
     return f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
 
 
-def tokenizer_with(template=QWEN, special=("<|im_start|>",), markers=MARKERS):
+def tokenizer_with(template=QWEN, special=("<|im_start|>",), markers=MARKERS, end="<|im_end|>"):
     symbols = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(list(special))
     backend.add_tokens(list(markers))
-    ends = {"eos_token": "<|im_end|>", "bos_token": "<s>"}
+    ends = {"eos_token": end, "bos_token": "<s>"}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **ends)
 
 

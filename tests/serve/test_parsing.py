@@ -154,7 +154,7 @@ def test_a_template_with_no_place_for_tools_takes_forced_calls_and_their_results
         server.chat(messages=[*ASKED, message, result, *ASKED], tools=[WEATHER], tool_choice="none")
     question = ASKED[0]["content"]
     assert json.dumps(WEATHER["function"]) in server.heard[0]
-    assert server.heard[1] == f"user: {question}|assistant: {FORCED}|user: Result of weather:\nSnow\n{question}|"
+    assert server.heard[1] == f"user: {question}\nResult of weather({OSLO[1]}):\nSnow\n{question}|"
 
 
 def test_what_a_model_has_no_words_for_is_refused(model, server):
