@@ -73,7 +73,7 @@ def test_more_tokens(marlin_device, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [MXFP4, ACT_ORDER, own("int8wo"), None], ids=str)
+@pytest.mark.parametrize("kind", [MXFP4, own("nvfp4wo"), own("nf4wo-64"), ACT_ORDER, own("int8wo"), None], ids=str)
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma_moe", "granite_moe"])
 def test_other_weights(marlin_device, family, kind):
     check(small(kind, marlin_device, torch.bfloat16), family, [1, 20])
@@ -87,6 +87,8 @@ def test_other_weights(marlin_device, family, kind):
         ("gemma_moe", INT4, (2816, 4096, 704, 128, 8)),
         ("gpt_oss", INT4, (2880, 4096, 2880, 32, 4)),
         ("gpt_oss", MXFP4, (2880, 4096, 2880, 32, 4)),
+        ("qwen3_5_moe", own("nvfp4wo"), (2048, 4096, 512, 64, 8)),
+        ("qwen3_5_moe", own("nf4wo-64"), (2048, 4096, 512, 64, 8)),
         ("glm", INT4, (2048, 5120, 1536, 64, 4)),
         ("gemma", INT4, (5376, 8192, 21504)),
         pytest.param("deepseek", INT4, (7168, 2048, 256, 256, 8), marks=pytest.mark.slow),

@@ -95,6 +95,7 @@ aoquant_gemv(const __grid_constant__ Args args) {
     const int vectors = partials_at(work.tiles * PARTS, Config::NUM_WARPS, work.rows) / 4;
     _Pragma("unroll 1") for (int i = threadIdx.x; i < vectors; i += THREADS) ((uint4*)partials)[i] = {};
   }
+  fill_pair_table();
 
   Weights weights = {args, work, ids};
   auto expert = [&](int part) { return weights.expert(part); };
