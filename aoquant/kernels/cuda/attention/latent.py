@@ -126,7 +126,10 @@ def launches(gpu: Gpu, bf16: bool, heads: LatentHeads, num_tokens: int, num_tile
     if num_tiles:
         return chain
     chain.append(_values_launch(gpu, bf16, heads, num_tokens, attend.constants["max_splits"]))
-    return [on_half_sm(gpu, each) for each in chain] if gpu.prefers_half_sm(heads.hidden_size, num_tokens) else chain
+    if not gpu.prefers_half_sm(heads.hidden_size, num_tokens):
+        return chain
+    # Two blocks of attention on one SM take half as long again.
+    return [on_half_sm(gpu, each, larger=each is attend) for each in chain]
 
 
 class PagedLatentAttention:

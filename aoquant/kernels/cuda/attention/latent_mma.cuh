@@ -94,7 +94,6 @@ INLINE void attend(const Args& args, const Work& work, u8* shared) {
   const u16* page = work.page(work.begin + ROWS + row);
   const bool early = work.begin + row < work.settled || !first_key;
   if (early) fetch_row(stages, row, first_key, args.queries);
-  work.prefetch(args, work.begin + ROWS);
 
   pdl_wait();
   if (!early) fetch_row(stages, row, first_key, args.queries);

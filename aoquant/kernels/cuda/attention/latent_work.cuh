@@ -7,7 +7,6 @@
 
 constexpr int BLOCK_M = Config::BLOCK_M, BLOCK_N = BLOCK_M;  // a stage of keys has the shape of the queries
 constexpr int PANELS = (WIDTH + 63) / 64, PANEL_BYTES = BLOCK_M * 128, STAGE_BYTES = PANELS * PANEL_BYTES;
-constexpr int PREFETCHED_PAGES = 6;
 
 // In shared memory a matrix is panels of 64 columns, with the 128-byte swizzle. A vector is eight values.
 INLINE u32 swizzled(u32 matrix, u32 row, u32 vector) {
@@ -72,11 +71,6 @@ struct Work {
   INLINE const u16* page(int position) const { return position < end ? pages[(u32)position / PAGE_SIZE] : nullptr; }
   INLINE const u16* key(const Args& args, const u16* page, int position) const {
     return page ? page + args.layer_offset + (u32)position % PAGE_SIZE * WIDTH : nullptr;
-  }
-  // Asks L2 for the pages that follow the first stage, which would each be waited for in turn.
-  INLINE void prefetch(const Args& args, int first) const {
-    const u16* const from = HOPPER && threadIdx.x < PREFETCHED_PAGES ? page(first + threadIdx.x * PAGE_SIZE) : nullptr;
-    if (from) prefetch_l2((const u8*)(from + args.layer_offset), PAGE_SIZE * WIDTH * sizeof(u16));
   }
   INLINE i64 part(const Args& args, int row) const { return (i64)(first_row + row) * args.max_splits + split; }
 
