@@ -113,8 +113,8 @@ class Allocator:
         count = pages_for(end)
         missing_window = max(count - len(request.window_pages), 0) if self.needs.window else 0
         wanted = [max(count - len(request.pages), 0), missing_window, num_slots]
-        if not any(wanted):
-            return []
+        if not (wanted[0] or wanted[1]) and num_slots <= self.slots.free:  # as for most drafts, which the GPU waits for
+            return [self.slots.take(False) for _ in range(num_slots)]
         if self._spare(wanted) < 0:
             return None
         pages, window_pages, slots = self._take(wanted)

@@ -36,6 +36,11 @@ class PagePool:
         return len(self._users)
 
     @property
+    def free(self) -> int:
+        """How many unused pages hold no prefix."""
+        return len(self._free)
+
+    @property
     def unused(self) -> int:
         return len(self._free) + len(self._idle)
 

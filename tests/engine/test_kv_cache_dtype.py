@@ -11,7 +11,6 @@ from tests.engine.batches import lively
 from tests.engine.families import tiny
 from tests.integrations.test_fast_generate import runners  # noqa: F401
 from tests.pretrained import language_model
-from tests.serve.servers import byte_tokenizer, generating
 from tests.tiny_models import tokens
 
 LOGITS = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
@@ -82,6 +81,8 @@ def test_model_generate_on_a_cpu_refuses_an_fp8_cache():
 
 
 def test_the_server_takes_an_fp8_cache(asked):
+    from tests.serve.servers import byte_tokenizer, generating  # with openai, which the GPU's tests do not need
+
     with generating(lively("llama", vocab_size=len(byte_tokenizer())), fp8_kv=True) as server:
         assert server.complete(prompt="Hi", max_tokens=1).usage.completion_tokens == 1
     assert asked[0]

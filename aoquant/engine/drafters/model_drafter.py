@@ -11,7 +11,7 @@ from aoquant.engine.sampler import Sampled, Sampler
 from aoquant.engine.speculation.policy import Costs, Odds
 from aoquant.engine.speculation.speculator import Drafter
 
-_PRIOR = 0.75
+_PRIOR, _PRIOR_TRIALS = 0.7, 2  # few, since each trial costs a round
 _PROBE_SHARE = 0.01  # of the time, for finding out whether drafts that did not pay have got better
 
 
@@ -21,7 +21,7 @@ class _Record(Odds):
     __slots__ = ("accepted", "drafted", "length")
 
     def __init__(self, request: Request) -> None:
-        super().__init__(_PRIOR)
+        super().__init__(_PRIOR, _PRIOR_TRIALS)
         self.drafted, self.accepted, self.length = request.drafted, request.accepted, len(request.tokens)
 
 
@@ -29,7 +29,7 @@ class ModelDrafter(Drafter):
     """`backlog` is the cost of reading, at the next draft, one token that was made without drafts."""
 
     def __init__(self, costs: Costs, backlog: float) -> None:
-        probe = costs.draft + costs.round + costs.row
+        probe = 2 * costs.draft + costs.round + costs.row  # with one more step of the drafter's, to catch up
         self._probe_after = probe / (_PROBE_SHARE - backlog) if backlog < _PROBE_SHARE else float("inf")
         self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
 

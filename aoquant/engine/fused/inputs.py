@@ -24,6 +24,7 @@ from aoquant.engine.pages import PAGE_SIZE, pages_for
 from aoquant.engine.spec import ModelSpec
 from aoquant.kernels.cuda.attention.attention import TILE, TOKEN
 from aoquant.kernels.cuda.runtime import Gpu
+from aoquant.kernels.cuda.runtime.small_copy import MAX_WORDS, SmallCopy
 from aoquant.kernels.cuda.sampling.sample import upload
 
 _WORDS = 1 << 17  # enough for steps that attend to two million tokens
@@ -59,6 +60,7 @@ class InputBuffer:
         self._cos_sin = [CosSinCache(kind.mixer.rope, spec.like) for kind in cache.kinds]
         self._buffer = torch.zeros(_WORDS, dtype=torch.int64, device=spec.device)
         self._layouts: dict[Shape, _Layout] = {}
+        self._small = SmallCopy(self._buffer.get_device()) if self._buffer.is_cuda else None
 
     @property
     def address(self) -> int:
@@ -75,9 +77,12 @@ class InputBuffer:
         tables_at = layout.parts[-1].stop
         used = tables_at + table_words * len(cache.kinds) + len(sources)
 
-        # torch's allocator does not reuse pinned memory before the copy from it has run.
-        staged = torch.empty(used, dtype=torch.int64, device="cpu", pin_memory=self._buffer.is_cuda)
-        words, (ids_part, logits_part, *attention_parts, runs_part) = staged.numpy(), layout.parts
+        if small := self._small if shape.drafts and used <= MAX_WORDS else None:
+            staged, words = None, small.words[:used]
+        else:  # torch's allocator does not reuse pinned memory before the copy from it has run
+            staged = torch.empty(used, dtype=torch.int64, device="cpu", pin_memory=self._buffer.is_cuda)
+            words = staged.numpy()
+        address, (ids_part, logits_part, *attention_parts, runs_part) = self.address, layout.parts
         placed = list(zip(chunks, accumulate((chunk.count for chunk in chunks), initial=0), strict=False))
         ids = [token for chunk in chunks for token in chunk.ids]
         padding = shape.num_tokens - len(ids)
@@ -89,15 +94,19 @@ class InputBuffer:
         for number, kind in enumerate(cache.kinds):
             at, (tokens_part, tiles_part) = tables_at + number * table_words, attention_parts[2 * number :][:2]
             words[at : at + table_words] = _page_tables(kind, chunks)
-            words[tokens_part] = self._tokens(number, chunks, padding, self.address + 8 * at, shape.drafts)
+            words[tokens_part] = self._tokens(number, chunks, padding, address + 8 * at, shape.drafts)
             if shape.num_seqs:
                 _fill_tiles(words[tiles_part], placed, len(ids), shape.num_tokens, layout.tile_tokens[number])
         if cache.slots is not None:
             runs = [_run(chunk, first, cache.slots.addresses) for chunk, first in placed]
             recurrent.fill_table(words[runs_part], runs, shape.num_tokens, shape.num_seqs)
 
-        words[used - len(sources) :] = sources
-        self._buffer[:used].copy_(staged, non_blocking=True)
+        if sources:
+            words[used - len(sources) :] = sources
+        if not (small and small.send(address, used)):
+            self._buffer[:used].copy_(
+                torch.tensor(words, device="cpu") if staged is None else staged, non_blocking=True
+            )
         if sources:
             assert previous is not None
             torch.take(previous, self._buffer[used - len(sources) : used], out=self._buffer[: len(sources)])

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from aoquant.engine.batch import MAX_VERIFIED
 
-_PRIOR_TRIALS = 3
 _MEMORY = 0.95  # what a trial counts for after the next one
 
 
@@ -28,8 +27,8 @@ class Odds:
 
     __slots__ = ("_trials", "chance")
 
-    def __init__(self, prior: float) -> None:
-        self.chance, self._trials = prior, float(_PRIOR_TRIALS)
+    def __init__(self, prior: float, trials: float = 3) -> None:
+        self.chance, self._trials = prior, trials
 
     def add(self, hit: bool) -> None:
         self._trials = self._trials * _MEMORY + 1
