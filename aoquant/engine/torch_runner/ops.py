@@ -30,7 +30,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     if plus_one:
         normed = torch.rms_norm(widened(x), [size], None, eps)
         return torch.addcmul(normed, normed, weight).to(x.dtype)
-    if rows != 1 or x.dtype is torch.float64:
+    if rows != 1 or x.dtype is torch.float64 or not x.is_cpu:
         return torch.rms_norm(x, [size], None, eps).mul_(weight)
     # For one row this takes a third of the operations.
     mean_square = torch.linalg.vector_norm(x.float()).item() ** 2 / size + eps

@@ -19,7 +19,6 @@ from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Source, Struct, 
 
 MAX_NEW_TOKENS = 8  # of one sequence in a decode step with drafts
 _MAX_SPLITS = 72  # blocks that share one head's pages
-_MERGE_LOADS = 16  # packets that a merging thread has in flight
 _WAITING_BYTES = 8192  # of pages in shared memory, for each warp of the decode kernel
 
 TOKEN = Struct(
@@ -79,7 +78,8 @@ def decode_launch(
     pieces, new_tokens = num_tokens * heads.num_kv_heads * -(-heads.group // 8), MAX_NEW_TOKENS if drafts else 1
     splits = 1 if singles else max(1, min(gpu.num_sms // pieces, _MAX_SPLITS))
     stages, smem_bytes = _decode_stages(gpu, heads, new_tokens)
-    pipeline = {"STAGES": stages, "UNSPLIT_ROUNDS": stages + 1, "MERGE_LOADS": _MERGE_LOADS, "SMEM_BYTES": smem_bytes}
+    merge_loads = 16 if heads.padded_dim <= 128 else 8  # packets that a merging thread has in flight
+    pipeline = {"STAGES": stages, "UNSPLIT_ROUNDS": stages + 1, "MERGE_LOADS": merge_loads, "SMEM_BYTES": smem_bytes}
     program = DECODE.program(gpu, bf16, **heads.config, **pipeline, NEW_TOKENS=new_tokens, SINGLES=singles)
     constants = {"num_tokens": num_tokens, "max_splits": splits, "may_split": pieces <= gpu.num_sms}
     launch = Launch(program, (pieces * splits, 1), 256, constants, smem_bytes)
@@ -110,6 +110,8 @@ _TILINGS = {
     256: (Tiling(64, 32), Tiling(128, 64)),
     512: (Tiling(32, 16, slices=2), Tiling(64, 32, slices=2)),
 }
+# wgmma needs 64 rows. With it, heads of 64 gain more from the SM's other blocks than from a high one.
+_HOPPER_LOW = {256: Tiling(64, 64), 512: Tiling(64, 32, slices=2)}
 
 
 def max_group(heads: Heads) -> int:
@@ -120,9 +122,11 @@ def max_group(heads: Heads) -> int:
 def _tiling(gpu: Gpu, heads: Heads, num_tokens: int) -> Tiling:
     """Higher blocks read shared memory less often, and lower ones fill the GPU sooner."""
     low, high = _TILINGS[heads.padded_dim]
+    low = _HOPPER_LOW.get(heads.padded_dim, low) if gpu.hopper else low
     blocks_per_sm = gpu.smem_per_block(1) // high.smem_bytes(heads)
-    fills = blocks_per_sm and num_tokens * heads.num_heads >= min(blocks_per_sm, 2) * high.block_m * gpu.num_sms
-    return high if fills or heads.group > low.block_m or (gpu.hopper and low.block_m < 64) else low
+    fills = blocks_per_sm and num_tokens * heads.num_heads >= (256 if heads.padded_dim <= 128 else 80) * gpu.num_sms
+    pays = fills and not (gpu.hopper and heads.padded_dim == 64)
+    return high if pays or heads.group > low.block_m else low
 
 
 def tile_tokens(gpu: Gpu, heads: Heads, num_tokens: int) -> int:

@@ -54,7 +54,7 @@ struct Output {
   }
 
   INLINE void store(const Merged& all) const {
-    *to = {gated_pair(all.mean(0), all.mean(1), gates.x), gated_pair(all.mean(2), all.mean(3), gates.y)};
+    *to = {gated(pair_of(all.mean(0), all.mean(1)), gates.x), gated(pair_of(all.mean(2), all.mean(3)), gates.y)};
   }
 };
 

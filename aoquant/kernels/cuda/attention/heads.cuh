@@ -56,8 +56,7 @@ INLINE float exponent_of(float product) {
 INLINE const u16* query_of(const Args& args, i64 row, int head) {
   return args.qkv[QUERY] + row * args.strides[QUERY] + head * HEAD_DIM * (Config::GATED ? 2 : 1);
 }
-INLINE u32 gated_pair(float first, float second, u32 gates) {
-  if (!Config::GATED) return pair_of(first, second);
-  auto gated = [](float x, float gate) { return __fdividef(x, 1 + __expf(gate < -80 ? 80 : -gate)); };
-  return pair_of(gated(first, low(gates)), gated(second, high(gates)));
+INLINE u32 gated(u32 pair, u32 gates) {
+  auto one = [](float x, float gate) { return __fdividef(x, 1 + fast_exp2(gate < -80 ? 80 : gate * -LOG2_E)); };
+  return Config::GATED ? pair_of(one(low(pair), low(gates)), one(high(pair), high(gates))) : pair;
 }

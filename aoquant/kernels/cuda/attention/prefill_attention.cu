@@ -90,19 +90,18 @@ struct Rows {
       const float total = warp_sum<4>(totals[m][half]) + sink, factor = total == 0 ? 0 : 1 / total;
       const bool real = own < (int)tile.count * GROUP;
       uint4* const to = (uint4*)(args.y + row_offset(tile, kv_head, own));
-      const u32* const gates = (const u32*)(query_of(args, tile.first_token + own / GROUP, head) + HEAD_DIM);
-      u32 its_gates[SUM_VECTORS];
-      UNROLL for (int n = 0; n < SUM_VECTORS; n++) {
-        const int at = slice * SUM_VECTORS + n;
-        its_gates[n] = Config::GATED && real && at * 8 < HEAD_DIM ? __ldcg(gates + at * 4 + lane % 4) : 0;
-      }
-      auto pair = [&](int n) {
-        return gated_pair(sums[m][n][half * 2] * factor, sums[m][n][half * 2 + 1] * factor, its_gates[n]);
-      };
+      const uint4* const gates = (const uint4*)(query_of(args, tile.first_token + own / GROUP, head) + HEAD_DIM);
+      auto vector_at = [&](int n) { return slice * SUM_VECTORS + n + lane % 4; };
+      uint4 its_gates[SUM_VECTORS / 4];
       UNROLL for (int n = 0; n < SUM_VECTORS; n += 4) {
-        const uint4 vector = transpose_quad({pair(n), pair(n + 1), pair(n + 2), pair(n + 3)});
-        const int at = slice * SUM_VECTORS + n + lane % 4;
-        if (real && at * 8 < HEAD_DIM) to[at] = vector;
+        const bool wanted = Config::GATED && real && vector_at(n) * 8 < HEAD_DIM;
+        its_gates[n / 4] = wanted ? __ldcg(gates + vector_at(n)) : uint4{};
+      }
+      auto pair = [&](int n) { return pair_of(sums[m][n][half * 2] * factor, sums[m][n][half * 2 + 1] * factor); };
+      UNROLL for (int n = 0; n < SUM_VECTORS; n += 4) {
+        const uint4 v = transpose_quad({pair(n), pair(n + 1), pair(n + 2), pair(n + 3)}), by = its_gates[n / 4];
+        const uint4 result = {gated(v.x, by.x), gated(v.y, by.y), gated(v.z, by.z), gated(v.w, by.w)};
+        if (real && vector_at(n) * 8 < HEAD_DIM) to[vector_at(n)] = result;
       }
     }
   }

@@ -20,6 +20,8 @@ HEADS = {
     "fp8": (Heads(6, 2, 120, 0.1, 64, 90, (None, WIDE, None), interleaved=True, fp8=True), BF16),
     "gemma-512": (Heads(8, 1, 512, 0.04, 512, norms=(PLAIN, PLAIN, BARE)), BF16),
     "sinks-64": (Heads(16, 2, 64, 0.125, 64, 128, sinks=True), BF16),
+    "narrow": (Heads(4, 2, 32, 0.2, 32, 3, (PLUS_ONE, PLUS_ONE, None)), FP16),
+    "one-kv-head": (Heads(71, 1, 64, 0.125, 64), BF16),
     "fp8-64": (Heads(3, 3, 64, 0.1, 0, norms=(PLAIN, PLAIN, PLAIN), fp8=True), FP16),
     "fp8-192": (Heads(4, 2, 192, 0.07, 96, gated=True, fp8=True), BF16),
     "fp8-512": (Heads(2, 1, 512, 0.04, 128, 40, soft_cap=30, fp8=True), FP16),
