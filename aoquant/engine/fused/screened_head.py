@@ -66,13 +66,15 @@ class ScreenedHead(Head):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
         self._copy: Int8Copy | None = None
-        self._prepared = self._trusted = self._paused = False
+        self._prepared = self._trusted = self._paused = self._first_token = False
         self._steps = self._counted = 0
 
     def __call__(self, hidden: Tensor, requests: Sequence[Request]) -> Tensor:
         usable = self._prepared and requests and hidden.shape[0] <= _MAX_ROWS
         top_k = max(map(_tokens_that_matter, requests)) if usable else MAX_TOP_K + 1
-        if top_k <= MAX_TOP_K and (copy := self._current_copy()) and self._pays():
+        if top_k <= MAX_TOP_K and self._first_token:  # which should not wait for the comparison
+            self._first_token = False
+        elif top_k <= MAX_TOP_K and (copy := self._current_copy()) and self._pays():
             return self._screened(copy, hidden, len(requests), top_k)
         return super().__call__(hidden, requests)
 
@@ -82,6 +84,7 @@ class ScreenedHead(Head):
         self._rescored = torch.zeros(1, dtype=torch.int32, device=self._spec.device)
         self._prepared = True
         self._current_copy()
+        self.doubt()  # so that the first call goes as later ones do
 
     def warm(self, hidden: Tensor) -> None:
         super().warm(hidden)
@@ -90,7 +93,7 @@ class ScreenedHead(Head):
 
     def doubt(self) -> None:
         """Compare the copy with the head before its next use. A write through `.data` leaves no other trace."""
-        self._trusted = False
+        self._trusted, self._first_token = False, True
 
     def _screened(self, copy: Int8Copy, hidden: Tensor, count: int, top_k: int) -> Tensor:
         logits = copy(hidden)[:count]

@@ -38,6 +38,7 @@ def head_of(weight, **options):
     layer.weight = nn.Parameter(weight, requires_grad=False)
     head = ScreenedHead(ModelSpec(None, [], Norm(weight[0], 0.0), layer, False, **options))
     head.prepare()
+    head._first_token = False
     return head
 
 
@@ -145,9 +146,11 @@ def test_the_engine_follows_the_head_and_the_switch_and_reports_both(fused_devic
 
     first = answer()
     assert engine.runner.path == "fused" and screenings and "holds an int8 copy of the head, of" in notes(model)
-    model.lm_head.weight.data[40] = 4 * model.lm_head.weight[first[0]]
+    with torch.no_grad():
+        states = model.model(torch.tensor([[5, 6, 7, first[0]]], device=fused_device)).last_hidden_state[0, -2:]
+    model.lm_head.weight.data[40] = states[1] - states[0]  # the first token is the float head's in any case
     second = answer()
-    assert second[0] == 40 != first[0]
+    assert second == [first[0], 40] != first
     monkeypatch.setenv(SWITCH, "0")
     screenings.clear()
     assert answer() == second and not screenings and f"{SWITCH} is 0" in notes(model)

@@ -12,31 +12,44 @@ INLINE float finished(float logit) {
   return rounded(rounded(tanhf(rounded(logit * (1 / CAP)))) * CAP);
 }
 
-// Each thread brings one bound, and finds its rank. Equal bounds are ranked by their groups.
-INLINE float kth_best(float own, int k, float* bounds, float& found) {
-  bounds[threadIdx.x] = own;
+// Each thread brings one bound, and finds its rank. The bounds become integers of the same order, whose low bits tell
+// the groups apart. Without those bits the result is a little lower than the k-th best, or NaN for minus infinity.
+INLINE float kth_best(float bound, int k, uint4* keys, u32& found) {
+  const u32 bits = __float_as_uint(bound), ordered = (bits >> 31 ? ~bits : bits | 1u << 31) / THREADS * THREADS;
+  const u32 own = ordered + threadIdx.x;
+  ((u32*)keys)[threadIdx.x] = own;
   __syncthreads();
-  int better = 0;
-  for (int first = 0; first < Config::GROUPS && better < k; first += 16) {
-    UNROLL for (int i = first; i < first + 16; i++) better += bounds[i] > own || (bounds[i] == own && i < threadIdx.x);
+  int better[4] = {};
+  _Pragma("unroll 16") for (int i = 0; i < THREADS / 4; i++) {
+    const uint4 others = keys[i];
+    UNROLL for (int w = 0; w < 4; w++) better[w] += word_of(others, w) > own;
   }
-  if (better == k - 1) found = own;
+  if (better[0] + better[1] + better[2] + better[3] == k - 1) found = ordered;
   __syncthreads();
-  return found;
+  return __uint_as_float(found >> 31 ? found ^ 1u << 31 : ~found);
 }
 
-// By one warp.
+// By one warp, which asks for many of the weights before it waits for any.
 INLINE float exact_logit(const Args& args, int token) {
+  constexpr int BATCH = 16;
   const uint4* const weights = args.weight + (i64)token * ROW_VECTORS;
   const uint4* const x = args.x + blockIdx.x * ROW_VECTORS;
   float sum = 0;
-  _Pragma("unroll 8") for (int i = threadIdx.x % 32; i < ROW_VECTORS; i += 32) sum += dot(weights[i], __ldcg(x + i));
+  for (int first = threadIdx.x % 32; first < ROW_VECTORS; first += 32 * BATCH) {
+    uint4 own[BATCH];
+    UNROLL for (int i = 0; i < BATCH; i++) own[i] = weights[min(first + 32 * i, ROW_VECTORS - 1)];
+    UNROLL for (int i = 0; i < BATCH; i++) {
+      const float product = dot(own[i], x[min(first + 32 * i, ROW_VECTORS - 1)]);
+      sum += first + 32 * i < ROW_VECTORS ? product : 0;
+    }
+  }
   return warp_sum(sum);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) aoquant_head_rescore(const __grid_constant__ Args args) {
   __shared__ int candidates[THREAD_TOKENS * THREADS], count;
-  __shared__ float ranked[Config::GROUPS], kth;
+  __shared__ uint4 keys[THREADS / 4];
+  __shared__ u32 kth;
   Tokens tokens;
   pdl_launch_dependents();
   tokens.load_radii(args);
@@ -45,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) aoquant_head_rescore(const
   tokens.load_logits(args);
   const float* const bounds = args.bounds + blockIdx.x * (Config::GROUPS + 1);
   const float norm = __ldcg(bounds + Config::GROUPS);
-  const float threshold = finished(kth_best(__ldcg(bounds + threadIdx.x), args.top_k, ranked, kth));
+  const float threshold = finished(kth_best(__ldcg(bounds + threadIdx.x), args.top_k, keys, kth));
 
   u16* const row = args.logits + (i64)blockIdx.x * Config::VOCABULARY;
   UNROLL for (int i = 0; i < THREAD_TOKENS; i++) {

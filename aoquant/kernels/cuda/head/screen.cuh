@@ -16,7 +16,7 @@ constexpr int THREADS = Config::GROUPS, NUM_WARPS = THREADS / 32, ROW_VECTORS = 
 constexpr int RUN = 16;  // neighbouring tokens of one group
 constexpr int THREAD_TOKENS = (Config::VOCABULARY + Config::GROUPS * THREADS - 1) / (Config::GROUPS * THREADS);
 constexpr float EPSILON = BF16 ? 1.f / 128 : 1.f / 1024;
-static_assert(Config::HIDDEN_SIZE % 8 == 0 && THREADS % 32 == 0);
+static_assert(Config::HIDDEN_SIZE % 8 == 0 && THREADS % 32 == 0 && (THREADS & (THREADS - 1)) == 0);
 
 INLINE float minus_infinity() { return low<true>(0xff80); }
 
