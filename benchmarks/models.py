@@ -17,12 +17,14 @@ import time
 import traceback
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import aoquant
 from aoquant.checkpoint.load.dummy import find_config, random_model
@@ -55,15 +57,32 @@ def batch_1(model):
     return rate | {"of bandwidth": round(share, 3)}
 
 
+class Matmuls(TorchDispatchMode):
+    """Records the quantized matmuls, and the float ones: the head's, the routers' and the like."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self._call, self._inside = [], Matmul.__call__, False
+
+    def quantized(self, *arguments):
+        self.calls.append(partial(self._call, *arguments))
+        with mock.patch.object(self, "_inside", True):
+            return self._call(*arguments)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("mm", "addmm", "bmm") and not self._inside:
+            self.calls.append(partial(op, *args, **(kwargs or {})))
+        return op(*args, **(kwargs or {}))
+
+
 def prompt(model):
-    """The call beside its own quantized matmuls, with their epilogues, replayed from a graph with nothing between."""
-    calls, call = [], Matmul.__call__
-    with mock.patch.object(Matmul, "__call__", lambda *arguments: calls.append(arguments) or call(*arguments)):
+    """The call beside its own matmuls, with their epilogues, replayed from a graph with nothing between."""
+    with Matmuls() as matmuls, mock.patch.object(Matmul, "__call__", lambda *all: matmuls.quantized(*all)):
         seconds(model.generate, 1, LONG_PROMPT, 1)
-    whole = statistics.median(seconds(model.generate, 1, LONG_PROMPT, 1) for _ in range(3))
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for arguments in calls:
-            call(*arguments)
+    whole = statistics.median(seconds(model.generate, 1, LONG_PROMPT, 1) for _ in range(5))
+    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for call in matmuls.calls:
+            call()
     times = []
     for _ in range(3):
         start = timing.clock(model.device)
@@ -144,6 +163,8 @@ def measure(shape, args, ready, turn):
                     found[part] = PARTS[part](model)
                 except Exception:
                     found[part] = traceback.format_exc(-3)
+                gc.collect()
+                torch.cuda.empty_cache()
     return found
 
 

@@ -16,7 +16,7 @@ class CosSinCache:
     """One RoPE's table of positions, and a second one if it has other frequencies for long sequences."""
 
     def __init__(self, rope: Rope, like: Tensor) -> None:
-        self._rope, self._like, self.row_bytes = rope, like, rope.dim * like.itemsize
+        self._rope, self._like, self._row_bytes = rope, like, rope.dim * like.itemsize
         self._tables: dict[bool, Tensor] = {}
         self._own_rows: list[Tensor] = []  # of this step's chunks that have positions on several axes
 
@@ -30,7 +30,7 @@ class CosSinCache:
         self._own_rows, addresses = [], []
         for chunk in chunks:
             if (axes := chunk.rope_positions) is None:
-                addresses.append(tables[chunk.request.long_rope] + chunk.rope_start * self.row_bytes)
+                addresses.append(tables[chunk.request.long_rope] + chunk.rope_start * self._row_bytes)
             else:
                 rows = self._rope.cos_sin(upload(axes, self._like.device), self._like, chunk.request.long_rope)
                 self._own_rows.append(rows)

@@ -8,9 +8,8 @@ A step is padded to a `Shape`, and all before the page tables has a fixed place 
 
 from __future__ import annotations
 
-from functools import cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +27,8 @@ from aoquant.kernels.cuda.runtime.small_copy import MAX_WORDS, SmallCopy
 from aoquant.kernels.cuda.sampling.sample import upload
 
 _WORDS = 1 << 17  # enough for steps that attend to two million tokens
+_FEW_TOKENS = 32  # for which plain Python is faster than numpy
+_LAST_SEEN, _UNSCALED = list(TOKEN.fields).index("last_seen"), int(np.float64(1).view(np.int64))
 _Placed = list[tuple[Chunk, int]]  # each with its first row
 
 
@@ -94,7 +95,7 @@ class InputBuffer:
         for number, kind in enumerate(cache.kinds):
             at, (tokens_part, tiles_part) = tables_at + number * table_words, attention_parts[2 * number :][:2]
             words[at : at + table_words] = _page_tables(kind, chunks)
-            words[tokens_part] = self._tokens(number, chunks, padding, address + 8 * at, shape.drafts)
+            self._fill_tokens(words[tokens_part], number, placed, address + 8 * at, shape.drafts)
             if shape.num_seqs:
                 _fill_tiles(words[tiles_part], placed, len(ids), shape.num_tokens, layout.tile_tokens[number])
         if cache.slots is not None:
@@ -112,23 +113,27 @@ class InputBuffer:
             torch.take(previous, self._buffer[used - len(sources) : used], out=self._buffer[: len(sources)])
         return layout.inputs if batch.decoding else layout.inputs._replace(embeds=self._embeds(placed))
 
-    def _tokens(self, number: int, chunks: list[Chunk], padding: int, table: int, drafts: bool) -> list[int]:
-        """One kind's TOKENs, field by field. `table` is the address of its first page table.
-
-        This is plain Python, which for the few rows of a verifying step is several times faster than numpy.
-        """
-        kind, cos_sin, words = self._cache.kinds[number], self._cos_sin[number], []
-        addresses, slot_bytes, row_bytes = kind.pages.addresses, kind.slot_bytes, cos_sin.row_bytes
-        growth, (*rows, any_row) = kind.mixer.rope.query_growth, cos_sin.first_rows(chunks)
-        for chunk, row in zip(chunks, rows, strict=True):
-            pages, seen = _pages(kind, chunk), chunk.last_seen(bool(kind.mixer.window))
-            for index, position in enumerate(range(chunk.start, chunk.end)):
-                slot = addresses[pages[position // PAGE_SIZE]] + position % PAGE_SIZE * slot_bytes
-                scale = _query_scale(growth[0], (chunk.rope_start + index) // growth[1]) if growth else _UNSCALED
-                last = seen[index] if seen else position
-                words += (row + index * row_bytes, slot, table, position, last, index * drafts, scale)
+    def _fill_tokens(self, words: np.ndarray, number: int, placed: _Placed, table: int, drafts: bool) -> None:
+        """One kind's TOKENs. `table` is the address of its first page table."""
+        kind, cos_sin, size = self._cache.kinds[number], self._cos_sin[number], len(TOKEN.fields)
+        *rows, any_row = cos_sin.first_rows([chunk for chunk, _ in placed])
+        end = 0
+        for (chunk, first), row in zip(placed, rows, strict=True):
+            pages, seen, end = _pages(kind, chunk), chunk.last_seen(bool(kind.mixer.window)), first + chunk.count
+            if chunk.count > _FEW_TOKENS:
+                index, fields = np.arange(chunk.count), words[first * size : end * size].reshape(-1, size).T
+                page = _page_tables(kind, [chunk])[(chunk.start + index) // PAGE_SIZE]
+                for field, value in zip(fields, _token(kind, chunk, index, row, page, table, drafts), strict=True):
+                    field[:] = value
+            else:
+                for at, position in enumerate(range(chunk.start, chunk.end), first):
+                    page = kind.pages.addresses[pages[position // PAGE_SIZE]]
+                    words[at * size : (at + 1) * size] = _token(kind, chunk, at - first, row, page, table, drafts)
+            if seen:
+                words[first * size + _LAST_SEEN : end * size : size] = seen
             table += 8 * pages_for(chunk.end)
-        return words + [any_row, kind.pages.padding, table, -1, -1, 0, _UNSCALED] * padding
+        if end * size < len(words):
+            words[end * size :].reshape(-1, size)[:] = any_row, kind.pages.padding, table, -1, -1, 0, _UNSCALED
 
     def _embeds(self, placed: _Placed) -> tuple[Tensor, Tensor] | None:
         found = [(first, embeds) for chunk, first in placed if (embeds := chunk.embeds)]
@@ -189,10 +194,11 @@ def _run(chunk: Chunk, first: int, slots: list[int]) -> recurrent.Run:
     return recurrent.Run(first, chunk.count, read, tuple(slots[slot] for slot in chunk.write_slots))
 
 
-@cache
-def _query_scale(beta: float, periods: int) -> int:
-    """The bits of a double. See `Rope.query_growth`."""
-    return int(np.float64(1 + beta * np.log1p(periods)).view(np.int64))
-
-
-_UNSCALED = _query_scale(0, 0)
+def _token(kind: Kind, chunk: Chunk, index: Any, cos_sin: int, page: Any, table: int, drafts: bool) -> tuple[Any, ...]:
+    """The fields of a TOKEN that sees nothing after itself. Its `index` in the chunk and its `page` may be arrays."""
+    position, rope, scale = chunk.start + index, kind.mixer.rope, _UNSCALED
+    if rope.query_growth:
+        beta, period = rope.query_growth
+        scale = (1 + beta * np.log1p((chunk.rope_start + index) // period)).view(np.int64)
+    slot = page + position % PAGE_SIZE * kind.slot_bytes
+    return cos_sin + index * rope.dim * 2, slot, table, position, position, index * drafts, scale

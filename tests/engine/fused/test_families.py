@@ -15,21 +15,26 @@ QUICK = ["llama", "qwen3_5_moe", "gemma4_edge"]
 TOLERANCE = 16 * torch.finfo(torch.float16).eps  # each of a few dozen roundings costs at most half of eps
 
 
-def errors(name, device, string="int4wo-128", **options):
-    model = apply_quant(tiny.build(name, torch.float16, steady=True).to(device), string)
+def errors(name, device, budget=16, **options):
+    model = apply_quant(tiny.build(name, torch.float16, steady=True).to(device), "int4wo-128")
     spec = families.read(model)
     assert fused_model.why_not_layers(spec) is None
-    runner = FusedRunner(spec, 3, 16)
+    runner = FusedRunner(spec, 3, budget)
     runner._build()
     if device.type == "cuda":
         with precompiling():
             runner._ask_for_kernels([*runner._decode_shapes, *runner._prefill_shapes])
-    return check.errors(model, runner, **options)
+    return check.errors(model, runner, budget=budget, **options)
 
 
 @pytest.mark.parametrize("name", QUICK)
 def test_logits_match_for_a_few_steps(marlin_device, name):
     assert errors(name, marlin_device, prompts=(3, 19), steps=2).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["ministral3", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+def test_long_chunks(marlin_device, name):
+    assert errors(name, marlin_device, 48, prompts=(3, 85), steps=1).max() < TOLERANCE
 
 
 @pytest.mark.slow
