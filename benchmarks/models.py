@@ -31,7 +31,7 @@ from aoquant.checkpoint.load.dummy import find_config, random_model
 from aoquant.engine import timing
 from aoquant.engine.fused.screened_head import SWITCH
 from aoquant.kernels.cuda.gemm.matmul import Matmul
-from aoquant.models.generate_state import record_fast_generate
+from aoquant.models.generate_state import ENGINES, record_fast_generate
 from aoquant.models.shapes import SHAPES
 from benchmarks.generate import LONG, PROMPT, SHORT, rates, seconds
 
@@ -77,7 +77,8 @@ class Matmuls(TorchDispatchMode):
 
 def prompt(model):
     """The call beside its own matmuls, with their epilogues, replayed from a graph with nothing between."""
-    with Matmuls() as matmuls, mock.patch.object(Matmul, "__call__", lambda *all: matmuls.quantized(*all)):
+    no_graphs = mock.patch.object(ENGINES[model].engine.runner, "_graphs", {})
+    with Matmuls() as matmuls, no_graphs, mock.patch.object(Matmul, "__call__", lambda *all: matmuls.quantized(*all)):
         seconds(model.generate, 1, LONG_PROMPT, 1)
     whole = statistics.median(seconds(model.generate, 1, LONG_PROMPT, 1) for _ in range(5))
     with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

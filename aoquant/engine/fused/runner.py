@@ -19,13 +19,13 @@ from aoquant.engine.fused.inputs import InputBuffer, Inputs, Shape
 from aoquant.engine.fused.kv_cache import KvCache, needs_of
 from aoquant.engine.fused.model import FusedModel
 from aoquant.engine.fused.screened_head import ScreenedHead
-from aoquant.engine.spec import ModelSpec
+from aoquant.engine.spec import ModelSpec, Moe
 from aoquant.kernels.cuda.runtime import precompiling
 
 _DECODE_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, *range(192, 1024, 64))
 _DRAFT_TOKENS = (2, 3, 4, 6, 8, 16, 32)
 _PREFILL_TOKENS = (16, 32, 64, 96, *range(128, 1024, 64), *range(1024, 4096, 128))
-_SHORT_TOKENS = 256  # up to here the host takes longer to launch a step than the GPU to run it
+_SHORT_TOKENS = 256  # up to here the host takes longer to launch a step than the GPU to run it; with experts, always
 _MEMORY_SHARE = 0.9  # of what is free, for the KV cache
 _SPARE_BYTES = 1 << 29  # of that, but at most half, for activations and logits
 
@@ -56,8 +56,10 @@ class FusedRunner:
         with precompiling():
             trial.run(model, forward_of)
             self._ask_for_kernels([*self._decode_shapes, *self._prefill_shapes])
-        trial.check(*trial.run(model, forward_of))
-        self._capture([*self._decode_shapes, *_up_to(self._prefill_shapes, _SHORT_TOKENS)])
+        trial.check(model, forward_of)
+        sparse = any(isinstance(layer.mlp, Moe) for layer in self.spec.layers)
+        prefill = [shape for shape in self._prefill_shapes if sparse or shape.num_tokens <= _SHORT_TOKENS]
+        self._capture([*self._decode_shapes, *prefill])
 
     def prepare_drafts(self) -> None:
         """Get ready for decode steps with drafts. Without this they run, but from no graph."""
@@ -157,10 +159,6 @@ def _trial_forward(spec: ModelSpec, fp8_kv: bool) -> trial.Forward:
 
 def _sizes(usual: tuple[int, ...], most: int) -> list[int]:
     return [*(size for size in usual if size < most), most]
-
-
-def _up_to(shapes: list[Shape], num_tokens: int) -> list[Shape]:
-    return [shape for shape in shapes if shape.num_tokens <= num_tokens]
 
 
 def _fitting(shapes: list[Shape], num_tokens: int) -> Shape:

@@ -53,7 +53,7 @@ class TorchRunner:
         self._residual = spec.like[None][:0]  # of the last step, before the final norm
 
     def prepare(self, model: Any) -> None:
-        trial.check(*trial.run(model, lambda spec: TorchRunner(spec).forward))
+        trial.check(model, lambda spec: TorchRunner(spec).forward)
 
     def warm_up(self, num_pages: int) -> None:
         """Pages are made as they are needed."""
