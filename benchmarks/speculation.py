@@ -161,10 +161,8 @@ def acceptance(string, repeats, count):
 
 
 def show(row):
-    print(
-        ", ".join(f"{key} {round(value, 3) if type(value) is float else value}" for key, value in row.items()),
-        flush=True,
-    )
+    figures = {key: round(value, 3) if type(value) is float else value for key, value in row.items() if key != "answer"}
+    print(", ".join(f"{key} {value}" for key, value in figures.items()), flush=True)
     return row
 
 

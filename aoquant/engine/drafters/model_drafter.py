@@ -41,8 +41,9 @@ class ModelDrafter(Drafter):
             for index in range(min(hits + 1, drafted)):
                 record.add(index < hits)
             record.drafted, record.accepted, record.length = request.drafted, request.accepted, len(request.tokens)
-        is_probe = len(request.tokens) + pending - record.length >= self._probe_after  # so its first draft is made
-        return [record.chance ** (depth - is_probe) for depth in range(1, count + 1)]
+        if not request.drafted or len(request.tokens) + pending - record.length >= self._probe_after:
+            return [1.0] + [0.0] * (count - 1)  # so that one is tried
+        return [record.chance**depth for depth in range(1, count + 1)]
 
 
 def run_drafts(

@@ -227,3 +227,14 @@ def test_on_the_fused_step_every_token_is_the_models_choice_up_to_rounding(name,
         logits = torch.where(seen, torch.minimum(logits / penalty, logits * penalty), logits)[:, -48:]
         shortfall = logits.amax(2) - logits.gather(2, ids[:, -48:, None])[..., 0]
         assert shortfall.max() < 32 * torch.finfo(torch.float16).eps * logits.abs().max()
+
+
+def test_drafts_that_succeed_grow_to_the_most(ahead):
+    decoder = Decoder(model := lively("llama", num_hidden_layers=8))
+    for layer in model.model.layers[1:]:  # so that its first layer alone is always right
+        layer.self_attn.o_proj.weight.data.zero_()
+        layer.mlp.down_proj.weight.data.zero_()
+    assistant = lively("llama", num_hidden_layers=1)
+    assistant.load_state_dict(model.state_dict(), strict=False)
+    decoder.generate([5, 6], max_new_tokens=60, assistant_model=assistant)
+    assert decoder.speculation.tokens_per_step > 5
