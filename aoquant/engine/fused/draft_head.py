@@ -49,7 +49,7 @@ class DraftHead(Head):
         rounded = round_to_nearest(weight, Scheme("int4", _GROUP_SIZE))
         self._copy, self._packed = Spec.of(rounded), self._kernel.pack(rounded)
         self._kernel.written(self._packed)
-        self._screen = Screen(*weight.shape, spec.logit_scale, spec.logit_cap)
+        self._screen = Screen(len(weight), weight.shape[1], spec.logit_scale, spec.logit_cap)
         self._radii = weight.new_zeros(len(weight), dtype=torch.float32)
         self._count = weight.new_zeros(1, dtype=torch.int32)
         held = sum(each.nbytes for each in (*self._packed, self._radii) if each is not None)
