@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import NamedTuple
@@ -128,6 +129,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--max-tokens", type=int, default=24)
     args, flags = parser.parse_known_args()
+    warnings.filterwarnings("ignore", "deprecated$")  # all that the client says of /v1/completions
     line = [sys.executable, "-m", "aoquant", "serve", "--model", args.model, "--port", "0", *flags]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as server:
         try:
