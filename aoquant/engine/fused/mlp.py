@@ -13,10 +13,13 @@ from torch import Tensor
 from aoquant.engine.fused.moe import DenseMlp, SparseMlp
 from aoquant.engine.fused.projection import Projection
 from aoquant.engine.spec import LayerSpec, Mlp, Moe
-from aoquant.kernels.cuda.gemm.mailbox import Mailboxes
 from aoquant.kernels.cuda.moe.route import MoeRoute
 from aoquant.kernels.cuda.norm.act_and_mul import act_and_mul
 from aoquant.kernels.cuda.norm.rms_norm import Residual, add_rms_norm
+
+# At several tokens the norm is a launch of its own, which keeps gate and up from starting early. So the output
+# projection, which waits for the mixer anyway, fetches this much of them into L2.
+_PREFETCHED_BYTES = 8_000_000
 
 
 def why_not(layer: LayerSpec) -> str | None:
@@ -40,11 +43,7 @@ class Kernels:
     """The workspaces that a model's layers share."""
 
     def __init__(self, like: Tensor) -> None:
-        self.route, self.mailboxes, self._like = MoeRoute(like.device), Mailboxes(), like
-
-    def begin_step(self, num_tokens: int) -> None:
-        """Optional, and faster. A launch without PDL, such as the embedding, must lie between it and the layers."""
-        self.mailboxes.refill(self._like if num_tokens == 1 else None)
+        self.route = MoeRoute(like.device)
 
 
 class Rest:
@@ -52,14 +51,11 @@ class Rest:
 
     def __init__(self, layer: LayerSpec, kernels: Kernels) -> None:
         self._layer, hidden_size = layer, layer.mixer.output.weight.shape[0]
-        self._output = Projection([layer.mixer.output], hidden_size, kernels.mailboxes)
+        self._output = Projection([layer.mixer.output], hidden_size)
         mlp = layer.mlp
-        self._mlp = (
-            DenseMlp(mlp, kernels.mailboxes)
-            if isinstance(mlp, Mlp)
-            else SparseMlp(mlp, kernels.route, kernels.mailboxes)
-        )
-        kernels.mailboxes.size += 2 * hidden_size + self._mlp.hidden_values
+        self._mlp = DenseMlp(mlp) if isinstance(mlp, Mlp) else SparseMlp(mlp, kernels.route)
+        if isinstance(self._mlp, DenseMlp):
+            self._output.ahead = self._mlp.gate_up.first_records(_PREFETCHED_BYTES)
         self.may_wait = isinstance(self._mlp, SparseMlp) and self._mlp.may_wait
         if extra := layer.per_layer_input:
             self._input_gate = Projection([extra.gate], hidden_size)

@@ -14,23 +14,21 @@ from torch import Tensor
 from aoquant.engine.fused.projection import Projection, on_marlin
 from aoquant.engine.spec import Mlp, Moe
 from aoquant.kernels.base import Packed
-from aoquant.kernels.cuda.gemm.mailbox import Mailboxes, is_mailbox
 from aoquant.kernels.cuda.gemm.matmul import PLAIN, FusedInputs
 from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N, Layout
 from aoquant.kernels.cuda.moe.experts import ExpertsForm, SwigluExperts, pack_shared_expert
 from aoquant.kernels.cuda.moe.route import MoeRoute
-from aoquant.kernels.cuda.norm.rms_norm import Norm, NormForm, Residual, add_rms_norm
 from aoquant.kernels.cuda.router import Routed, Router, is_plain
+from aoquant.kernels.cuda.norm.rms_norm import Norm, NormForm, Residual, add_rms_norm
 from aoquant.models.hooks import is_split
 from aoquant.nn import moe
 from aoquant.nn.tensor import QuantTensor
 
 
 class DenseMlp:
-    def __init__(self, spec: Mlp, mailboxes: Mailboxes | None = None) -> None:
+    def __init__(self, spec: Mlp) -> None:
         hidden_size, self.activation = spec.down.weight.shape[0], spec.activation
-        self.hidden_values = spec.down.weight.shape[1]  # between its matmuls, for one token
-        self.gate_up, self.down = (Projection(each, hidden_size, mailboxes) for each in (spec.gate_up, [spec.down]))
+        self.gate_up, self.down = Projection(spec.gate_up, hidden_size), Projection([spec.down], hidden_size)
 
     def __call__(self, residual: Residual, norm: Norm, ending: Residual) -> Residual:
         residual, hidden = self.gate_up.gated_after_norm(residual, norm, self.activation)
@@ -40,8 +38,8 @@ class DenseMlp:
 class SparseMlp:
     """Routed experts, and the shared one. Experts that marlin's two matmuls cannot take run as `nn.moe` runs them."""
 
-    def __init__(self, spec: Moe, route: MoeRoute, mailboxes: Mailboxes) -> None:
-        self._spec, self._route, self._mailboxes, experts = spec, route, mailboxes, spec.experts
+    def __init__(self, spec: Moe, route: MoeRoute) -> None:
+        self._spec, self._route, experts = spec, route, spec.experts
         self._shared = DenseMlp(spec.shared) if spec.shared else None
         self._split = spec.module is not None and is_split(spec.module)
         stacks, dtype = (experts.gate_up_proj, experts.down_proj), experts.down_proj.dtype
@@ -63,8 +61,6 @@ class SparseMlp:
         self._shared_slots = 0
         if self._fused and spec.shared and not self._other_gate and self._router.kernels_choose(dtype):
             self._shared_slots = _shared_slots(spec, spec.shared)
-        self._width = stacks[1].shape[1 if experts.is_transposed else 2]
-        self.hidden_values = (spec.router.top_k + self._shared_slots) * self._width
         self._shared_packed = pack_shared_expert(*_three(spec.shared)) if self._shared_slots else (b"", b"")
 
     def __call__(self, residual: Residual, norm: Norm, ending: Residual) -> Residual:
@@ -96,13 +92,10 @@ class SparseMlp:
         base, router = residual.base, self._router._replace(shared_slots=shared_slots)
         if len(base) == 1 and router.kernels_choose(base.dtype) and is_plain(router.weight, base.dtype):
             form = {"norm": NormForm.of(residual, norm), "router": router.form, "shared_slots": shared_slots}
-            hidden = None if residual.pending else self._mailboxes.take((router.top_k + shared_slots, self._width))
-            follows_writer = not residual.pending and not self._spec.norms  # and so may store the routing unwaiting
-            form |= {"polls_x": is_mailbox(base) and follows_writer, "polls_hidden": hidden is not None}
             matmuls = self._matmuls(base, **form, **_adding(ending, output_norm))
             if matmuls and (board := self._route.board(*matmuls.board_shape)) is not None:
                 (total, pending), (routed, routing) = residual.pack(norm), router.pack(base)
-                prologue = FusedInputs(pending=pending, routing=routing, board=board, y=hidden)
+                prologue = FusedInputs(pending=pending, routing=routing, board=board)
                 return self._run(matmuls, ending._replace(base=total.base), base, routed, output_norm, prologue)
         residual, x, routed = self._route(residual, norm, router)
         return self._onto(ending._replace(base=residual.base), x, routed, shared_slots, output_norm)
@@ -138,8 +131,7 @@ class SparseMlp:
         base = residual.base if matmuls.down.problem.residual else None
         packed = experts.gate_up_proj.packed, experts.down_proj.packed
         routes = matmuls.gate_up.sort(ids)
-        y = None if base is None else self._mailboxes.take(matmuls.down.shape)
-        y = matmuls(x, ids, routes, weights, *packed, base, self._shared_packed, self._biases, prologue, y)
+        y = matmuls(x, ids, routes, weights, *packed, base, self._shared_packed, self._biases, prologue)
         return residual.plus(y, norm=norm) if base is None else residual._replace(base=y)
 
 

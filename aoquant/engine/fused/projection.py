@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from aoquant.core.spec import Spec
-from aoquant.kernels.cuda.gemm.mailbox import Mailboxes, is_mailbox
 from aoquant.kernels.cuda.gemm.matmul import FusedInputs, Matmul, pack_matrices
 from aoquant.kernels.cuda.gemm.packing import TILE_N
 from aoquant.kernels.cuda.gemm.problem import AHEAD, MAX_MATRICES
@@ -26,31 +25,31 @@ class Projection:
 
     Where that cannot be (float weights, mixed schemes, a sum across ranks), the layers are called as they are.
     `hidden_size` is the model's, which is needed only where it is not the shorter side of the stacked weights.
-    With `mailboxes`, the results of `gated_after_norm` and `onto` go into one while there are any.
     """
 
-    def __init__(self, layers: Sequence[nn.Linear], hidden_size: int = 0, mailboxes: Mailboxes | None = None) -> None:
-        self._layers, self._hidden_size, self._mailboxes = layers, hidden_size, mailboxes
+    def __init__(self, layers: Sequence[nn.Linear], hidden_size: int = 0) -> None:
+        self._layers, self._hidden_size = layers, hidden_size
         weights: list[Any] = [layer.weight for layer in layers]
         self._widths = [weight.shape[0] for weight in weights]
         self._biases = [layer.bias for layer in layers]
         self._biased = any(bias is not None for bias in self._biases)
         spec = None if any(map(is_split, layers)) or len(layers) > MAX_MATRICES else _stacked(weights)
         self._key = spec.key if spec else None
-        self.ahead = b""  # what its launch asks L2 for, from a later projection's `announce`
+        self.ahead = b""  # what its spread GEMM asks L2 for, from a later projection's `first_records`
         if self._key:
             self._marlin, self._packed = weights[0].plan.kernel, weights[0].packed
             later = zip(weights[1:], self._biases[1:], accumulate(self._widths), strict=False)
             self._later = pack_matrices([(weight.packed, bias, first) for weight, bias, first in later])
 
-    def announce(self, count: int, first: int = 0, pace: int = 0) -> bytes:
-        """An `AHEAD` with which an earlier launch fetches this many records for each warp of this one's `gated`."""
+    def first_records(self, total_bytes: int) -> bytes:
+        """The `AHEAD` with which an earlier launch fetches about this much of what `gated` reads first."""
         if not self._key or sum(self._widths) % (2 * TILE_N):
             return b""
         weights: list[Any] = [layer.weight for layer in self._layers]
         halves = [each.packed.codes for each in weights] if len(weights) == 2 else self._packed.codes.chunk(2)
-        sizes = dict(zip(("out_tiles", "k_tiles", "record_bytes"), halves[0].shape, strict=True))
-        return AHEAD.pack(codes=halves, **sizes, first=first, count=count, pace=pace)
+        tiles, k_tiles, record_bytes = halves[0].shape
+        head_bytes = min(k_tiles, total_bytes // (2 * tiles * record_bytes)) * record_bytes
+        return AHEAD.pack(codes=halves, tiles=tiles, tile_bytes=k_tiles * record_bytes, head_bytes=head_bytes)
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         matmul = self._matmul(x)
@@ -76,9 +75,7 @@ class Projection:
     ) -> tuple[Residual, Tensor]:
         if matmul := self._gated_matmul(residual.base, activation, norm=NormForm.of(residual, norm)):
             total, pending = residual.pack(norm)
-            # What polls the result would read the new residual before this kernel has ended.
-            y = None if residual.pending else self._mailbox(matmul)
-            return total, self._run(matmul, residual.base, pending=pending, y=y)
+            return total, self._run(matmul, residual.base, pending=pending)
         residual, x = add_rms_norm(residual, norm)
         return residual, self.gated(x, activation)
 
@@ -88,12 +85,8 @@ class Projection:
         if residual.takes_sums and not (weighted and self._biased):
             fused = {"residual": True, "scale": residual.scale, "weighted": weighted, "fp32_topk_weights": weighted}
             if matmul := self._matmul(x, **fused):
-                y = self._run(matmul, x, residual=residual.base, topk_weights=row_weights, y=self._mailbox(matmul))
-                return residual._replace(base=y)
+                return residual._replace(base=self._run(matmul, x, residual=residual.base, topk_weights=row_weights))
         return residual.plus(self(x)[0].contiguous(), row_weights)
-
-    def _mailbox(self, matmul: Matmul) -> Tensor | None:
-        return self._mailboxes.take(matmul.shape) if self._mailboxes else None
 
     def _apart(self, y: Tensor) -> Sequence[Tensor]:
         return y.split_with_sizes(self._widths, 1) if len(self._widths) > 1 else [y]
@@ -107,8 +100,7 @@ class Projection:
         """The one matmul with these fields of `Problem`, or None if there is none."""
         if not self._key:
             return None
-        polls_x = is_mailbox(x) and not ("norm" in fused and fused["norm"].parts)
-        own = {"merged": len(self._layers) > 1, "model_hidden_size": self._hidden_size, "polls_x": polls_x}
+        own = {"merged": len(self._layers) > 1, "model_hidden_size": self._hidden_size}
         return self._marlin.fused(self._key, x.dtype, x.get_device(), len(x), **own, **fused)
 
     def _run(self, matmul: Matmul, x: Tensor, **fused: Any) -> Tensor:

@@ -138,15 +138,13 @@ class Marlin(Kernel):
         common: dict[str, Any] = {"num_experts": experts, "fp32_topk_weights": fp32_topk_weights}
         common |= {"shared_slots": form.shared_slots, "biased": form.biased, "specialized": form.keeps_slots}
         own = {"activation": form.activation, "interleaved": form.interleaved, "norm": form.norm, "router": form.router}
-        first = self._problem(
-            gate_up, dtype, device, slots, top_k=top_k, gated=True, polls_x=form.polls_x, **common, **own
-        )
+        first = self._problem(gate_up, dtype, device, slots, top_k=top_k, gated=True, **common, **own)
         second = self._problem(down, dtype, device, slots, sum_top_k=top_k, **common)
         tilings, shape = plan.choose_pair(first, second, self._choose), [tokens, second.n]
         if form.router and not plan.fuses(first, tilings[0]):
             return None
         if isinstance(tilings[0], Gemv):
-            second = replace(second, residual=form.residual, scale=form.scale, polls_x=form.polls_hidden)
+            second = replace(second, residual=form.residual, scale=form.scale)
         elif form.shared_slots:
             return None
         elif form.keeps_slots:

@@ -21,8 +21,7 @@ def check(maker, family, all_rows):
     layer, norm = getattr(maker, family)(), maker.norm(True)
     following = [maker.linear(rows, maker.hidden, rows == 16) for rows in (48, 16, 32, 24)]
     assert mlp.why_not(layer) is None
-    kernels = mlp.Kernels(norm.weight)
-    fused, projection = mlp.Rest(layer, kernels), Projection(following, maker.hidden)
+    fused, projection = mlp.Rest(layer, mlp.Kernels(norm.weight)), Projection(following, maker.hidden)
     assert not fused.may_wait
     eps = torch.finfo(maker.dtype).eps
     for rows in all_rows:
@@ -30,7 +29,6 @@ def check(maker, family, all_rows):
         wanted, margins = rest(layer, *inputs[:2], inputs[2][:, 32:64])
         clear = margins.topk(rows).indices  # so that no rounding can tip the routing
         assert margins[clear].min() > 4 * eps
-        kernels.begin_step(rows)
         (base, mixed, extra), wanted = (each[clear] for each in inputs), wanted[clear]
         residual, outputs = projection.after_norm(fused(Residual(base), mixed, extra[:, 32:64]), norm)
         projected = torch.cat([through(each, normed(wanted, norm)) for each in following], 1)

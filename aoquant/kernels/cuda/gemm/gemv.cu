@@ -18,7 +18,6 @@
 // The sizes in `args` may be constants of the compiled kernel, which saves a fifth of its instructions.
 #include "gemv_epilogue.cuh"
 #include "gemv_route.cuh"
-#include "prefetch.cuh"
 
 // A warp's place among its records.
 struct Cursor {
@@ -109,26 +108,24 @@ aoquant_gemv(const __grid_constant__ Args args) {
   };
   if constexpr (Config::ROUTES) {
     weights.own_id = stage_routed_x(args, x, *(Scratch*)scratch, (float*)smem, work.batch);
+    pdl_launch_dependents();
     start();
   } else if constexpr (!PREFETCHES) {
-    pdl_wait();
+    wait_for_x();
     weights.load_ids();
     stage_x(args, x, 1, expert);  // loaded after the weights, x would queue behind them
     start();
   } else {
     weights.load_ids();
     start();
-    if (!Config::MOE && !Config::GATED && warp == Config::NUM_WARPS - 1) prefetch_later_weights(args.ahead[0], lane);
     if constexpr (HAS_PENDING) stage_summed_x(args, x, *(NormSquares*)scratch);
     else if constexpr (Config::NORM != NO_NORM) stage_normed_x(args, x, work.rows, (float*)scratch);
     else stage_x(args, x, work.rows * INPUTS, expert);
   }
   if (!Config::ROUTES) __syncthreads();
-  if (Config::GATED) pdl_launch_dependents();  // only now, since the next kernel reads the routing before it waits
 
   epilogue.load_inputs(args);
   mainloop(weights, pipeline, first, x, partials, warp);
-  if (Config::POLLS_X) pdl_wait();
   __syncthreads();
   for (int item = threadIdx.x; item - lane < Epilogue::items(work);) {
     epilogue.store(args, work, partials);

@@ -84,7 +84,7 @@ def launch(problem: Problem, tiling: Gemv) -> Launch:
         problem.bf16,
         **problem.config,
         **constants,
-        POLLS_X=problem.polls_x,
+        CONSTANT_BIAS=problem.specialized,
         NUM_WARPS=tiling.num_warps,
         TEAM_WARPS=tiling.team_warps,
         NUM_STAGES=tiling.num_stages,

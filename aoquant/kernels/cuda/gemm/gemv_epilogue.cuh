@@ -2,6 +2,8 @@
 // output's items lie in neighbouring lanes, which then join them.
 //
 // Operands are loaded before the mainloop and stay as bits until after it, since converting one would wait for it.
+//
+// Config: CONSTANT_BIAS: no kernel writes the bias, so it may be read before pdl_wait.
 #pragma once
 #include "activation.cuh"
 #include "gemv_work.cuh"
@@ -18,7 +20,7 @@ INLINE int partials_at(int segment, int warp, int rows) {
 struct Epilogue {
   int first = 0, count = 0;  // of its partial sums
   int place = -1;            // in y, if this lane stores the output
-  int slot = 0;
+  int slot = 0, expert = 0, stored_row = 0;
   float row_scale = 1;
   u32 bias = 0, weight = 0, residual = 0;
 
@@ -41,10 +43,13 @@ struct Epilogue {
     slot = (work.batch + row) * INPUTS + part;
     if (ROW_SCALES) row_scale = weights.segment(tile, in_parts).row_scales[in_tile];
     const int stored_tile = Config::GATED ? gated_tile(args, work.first_tile + tile, in_parts) : work.first_tile + tile;
-    if (BIASED) bias = bias_bits(args, weights.expert(part), stored_tile * 16 + in_tile);
+    expert = weights.expert(part);
+    stored_row = stored_tile * 16 + in_tile;
+    if (BIASED && Config::CONSTANT_BIAS) bias = bias_bits(args, expert, stored_row);
   }
 
   INLINE void load_inputs(const Args& args) {
+    if (BIASED && !Config::CONSTANT_BIAS && count) bias = bias_bits(args, expert, stored_row);
     if (WEIGHTED && count && Config::FP32_TOPK_WEIGHTS) weight = __ldcg((const u32*)args.topk_weights + slot);
     if (WEIGHTED && count && !Config::FP32_TOPK_WEIGHTS) weight = __ldcg((const u16*)args.topk_weights + slot);
     if (Config::RESIDUAL && place >= 0) residual = __ldcg(args.residual + place);
@@ -52,7 +57,9 @@ struct Epilogue {
 
   INLINE void store(const Args& args, const Work& work, const float* partials) {  // by whole warps
     float sums[4] = {};
-    UNROLL for (int i = 0; i < Config::NUM_WARPS; i++) if (i < count) sums[i % 4] += partials[first + i * work.rows * 16];
+    UNROLL for (int i = 0; i < Config::NUM_WARPS; i++) {
+      if (i < count) sums[i % 4] += partials[first + i * work.rows * 16];
+    }
     if (BIASED) pin(bias);
     if (Config::RESIDUAL) pin(residual);
     float value = ((sums[0] + sums[1]) + (sums[2] + sums[3])) * row_scale + low(bias);

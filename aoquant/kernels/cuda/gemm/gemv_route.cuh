@@ -57,7 +57,7 @@ INLINE void find_all_products(Products& products, const Routing& routing, const 
 }
 
 // Stages x, and gives the expert of `slot`. `spare` is shared memory that is free until then.
-// Later kernels read the routing and the board before they wait, so both are written by the time that this returns.
+// Later kernels read the routing and the board before they wait, so both have been written when this returns.
 template <typename Spare>  // a template, so that only the kernels that route compile it
 INLINE int stage_routed_x(const Args& args, const StagedX& x, Scratch& scratch, Spare spare, int slot) {
   const int lane = threadIdx.x % 32;

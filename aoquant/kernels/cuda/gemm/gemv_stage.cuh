@@ -2,12 +2,23 @@
 #pragma once
 #include "add_rms_norm.cuh"
 #include "gemv_input.cuh"
-#include "gemv_wait.cuh"
 
 constexpr int SHARED_SLOTS = Config::SHARED_SLOTS;
 constexpr int INPUTS = Config::SUM_TOP_K ? Config::SUM_TOP_K : 1;  // experts that a block reads, each with its row of x
 
 struct StagedX { u8* data; int row_bytes; };
+
+// A gated kernel lets the next one start only once all before it have ended, and the routing has been written.
+INLINE void wait_for_x() {
+  pdl_wait();
+  if (Config::GATED && !Config::ROUTES) pdl_launch_dependents();
+}
+
+// Waits for x, and loads a thread's vectors of it. Those with no address are zeros.
+template <int COUNT> INLINE void load_x(uint4 (&values)[COUNT], const uint4* const (&from)[COUNT]) {
+  wait_for_x();
+  UNROLL for (int i = 0; i < COUNT; i++) values[i] = from[i] ? __ldcg(from[i]) : uint4{};
+}
 
 // With experts the blocks are dealt out over args.m GEMVs, as evenly as can be.
 INLINE int batch_index(const Args& args) { return Config::MOE ? blockIdx.x * args.m / (u32)args.num_blocks : 0; }
@@ -72,7 +83,7 @@ template <typename Expert> INLINE void stage_x(const Args& args, const StagedX& 
       own[i].store(x.data + row * x.row_bytes, at - row * steps, values[2 * i], values[2 * i + 1], at < all_steps);
     }
   }
-  if (!Config::POLLS_X) pdl_wait();  // for the warps that had nothing to load
+  wait_for_x();  // for the warps that had nothing to load
   if (Config::ACT_ORDER && Config::INTEGER_X) convert_in_place(args, x, rows);
 }
 
@@ -144,7 +155,7 @@ INLINE void stage_row(const Args& args, const StagedX& x, const Row& row) {
 
 // The same for a residual with pending terms, which the last block stores: it always has tiles.
 INLINE void stage_summed_x(const Args& args, const StagedX& x, NormSquares& squares) {
-  static_assert(!HAS_PENDING || (MAX_M == 1 && !Config::ACT_ORDER && !Config::POLLS_X));
+  static_assert(!HAS_PENDING || (MAX_M == 1 && !Config::ACT_ORDER));
   const AddRmsNorm norm(args.pending[0], squares);
   Row row;
   load_x_row(args, row);

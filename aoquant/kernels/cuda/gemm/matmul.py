@@ -32,7 +32,6 @@ class FusedInputs(NamedTuple):
     routing: bytes = b""
     board: Tensor | None = None
     ahead: bytes = b""
-    y: Tensor | None = None  # where the result goes, in place of a new tensor
 
 
 PLAIN = FusedInputs()
@@ -84,7 +83,7 @@ class Matmul:
             bias = bias.contiguous()
         if self._matmul is None:
             return self._cublas(x, stride, packed, bias, fused)
-        out = y = x.new_empty(self.shape) if fused.y is None else fused.y
+        out = y = x.new_empty(self.shape)
         x, stride, x_scales = self._prepared(x, stride, packed, fused) if self._prepare else (x, stride, None)
         if self._sum:
             assert isinstance(self.tiling, Gemm)

@@ -14,12 +14,8 @@ from aoquant.kernels.cuda.runtime import Constant, Gpu, Struct
 MAX_MATRICES = 4
 # One of the matrices that are multiplied as if they were stacked, wherever each lies.
 MATRIX = Struct("Matrix", codes="const u8*", row_scales="const float*", bias="const u16*", first_tile="i64")
-# A later gated matrix, of which each warp's run has `count` records fetched into L2, `pace` cycles apart.
-AHEAD = Struct(
-    "Ahead",
-    codes=("const u8*", 2),
-    **dict.fromkeys(["out_tiles", "k_tiles", "record_bytes", "first", "count", "pace"], "u32"),
-)
+# The two halves of a later gated matrix, and how much of each of their tiles to fetch into L2.
+AHEAD = Struct("Ahead", codes=("const u8*", 2), tiles="u32", tile_bytes="u32", head_bytes="u32")
 ARGS = Struct(
     x="const u8*",
     x_stride="i64",  # in bytes
@@ -68,8 +64,7 @@ class Problem:
     residual: bool = False  # add a residual in the epilogue
     scale: float = 1.0  # of the result, as it is added to that residual
     shared_slots: int = 0  # each token's last slots are this many equal slices of a shared expert
-    polls_x: bool = False  # x is a mailbox, which the GEMV polls
-    specialized: bool = False  # it runs so often that a GEMV is worth compiling for its very sizes
+    specialized: bool = False  # a model's layer: its bias is a weight, and its GEMV is compiled for its sizes
     model_hidden_size: int = 0  # where it is not the matrix's shorter side
 
     @property

@@ -66,8 +66,6 @@ class ExpertsForm(NamedTuple):
     shared_slots: int = 0
     norm: NormForm | None = None
     router: RouterForm | None = None
-    polls_x: bool = False
-    polls_hidden: bool = False  # the first matmul's result is a mailbox
 
 
 class SwigluExperts(NamedTuple):
@@ -95,9 +93,8 @@ class SwigluExperts(NamedTuple):
         shared_expert: Sequence[bytes] = (b"", b""),
         biases: Sequence[Tensor | None] = (None, None),
         prologue: FusedInputs = PLAIN,  # of the first matmul
-        y: Tensor | None = None,
     ) -> Tensor:
         first = prologue._replace(topk_ids=topk_ids, routes=routes, more_matrices=shared_expert[0])
         hidden = self.gate_up(x, gate_up, biases[0], first)
-        fused = FusedInputs(topk_ids, routes, topk_weights, residual=residual, more_matrices=shared_expert[1], y=y)
+        fused = FusedInputs(topk_ids, routes, topk_weights, residual=residual, more_matrices=shared_expert[1])
         return self.down(hidden, down, biases[1], fused)

@@ -56,7 +56,6 @@ UNWATCHED static uint4 load_volatile(const uint4* from) {
   return events++, __ldcg(from);
 }
 static void store_volatile(uint4* to, uint4 v) { *to = v, events++; }
-static uint4 poll_vector(const uint4* from) { return __ldcg(from); }
 static void pdl_wait() {}
 static void pdl_launch_dependents() {}
 static u64 cache_policy(bool) { return 0; }
