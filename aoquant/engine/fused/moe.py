@@ -17,9 +17,9 @@ from aoquant.kernels.base import Packed
 from aoquant.kernels.cuda.gemm.matmul import PLAIN, FusedInputs
 from aoquant.kernels.cuda.gemm.packing import TILE_K, TILE_N, Layout
 from aoquant.kernels.cuda.moe.experts import ExpertsForm, SwigluExperts, pack_shared_expert
-from aoquant.kernels.cuda.moe.route import MoeRoute
+from aoquant.kernels.cuda.moe.route import MoeRoute, choose
+from aoquant.kernels.cuda.norm.rms_norm import Norm, NormForm, Residual, add_rms_norm, add_rms_norms
 from aoquant.kernels.cuda.router import Routed, Router, is_plain
-from aoquant.kernels.cuda.norm.rms_norm import Norm, NormForm, Residual, add_rms_norm
 from aoquant.models.hooks import is_split
 from aoquant.nn import moe
 from aoquant.nn.tensor import QuantTensor
@@ -69,6 +69,13 @@ class SparseMlp:
             assert spec.module is not None
             residual, x = add_rms_norm(residual, norm)
             return ending._replace(base=residual.base).plus(spec.module(x[None])[0].contiguous())
+        if spec.norms and shared and not self._route.is_one_kernel(residual.base, self._router):
+            residual, x, (own, for_router) = add_rms_norms(residual, norm, spec.norms[0], spec.router.norm)
+            assert own is not None
+            dense = shared.down(shared.gate_up.gated(x, shared.activation))[0].contiguous()
+            ending = ending._replace(base=residual.base).plus(dense, norm=spec.norms[1])
+            routed = choose(own, own if for_router is None else for_router, self._router)
+            return self._onto(ending, own, routed, 0, spec.norms[2])
         if spec.norms:
             if shared:
                 residual, hidden = shared.gate_up.gated_after_norm(residual, norm, shared.activation)
@@ -90,7 +97,7 @@ class SparseMlp:
     ) -> Residual:
         """Routing and the experts, where nothing else reads x. One token's first matmul does the routing itself."""
         base, router = residual.base, self._router._replace(shared_slots=shared_slots)
-        if len(base) == 1 and router.kernels_choose(base.dtype) and is_plain(router.weight, base.dtype):
+        if len(base) == 1 and self._route.is_one_kernel(base, router):
             form = {"norm": NormForm.of(residual, norm), "router": router.form, "shared_slots": shared_slots}
             matmuls = self._matmuls(base, **form, **_adding(ending, output_norm))
             if matmuls and (board := self._route.board(*matmuls.board_shape)) is not None:

@@ -6,6 +6,7 @@ import torch
 from aoquant.core.scheme import Scheme
 from aoquant.engine.fused import mlp
 from aoquant.engine.fused.projection import Projection
+from aoquant.kernels.cuda.moe.route import MoeRoute
 from aoquant.kernels.cuda.norm.rms_norm import Norm, Residual
 from aoquant.kernels.cuda.runtime import launch
 from tests.engine.fused.layers import Maker, normed, rest, through
@@ -60,6 +61,17 @@ def test_one_token(marlin_device, monkeypatch, family):
     assert marlin_device.type == "cuda" or launched.count("gemv") == 2 * (LAUNCHES[family] - (family == "gemma"))
 
 
+def test_blocks_that_wait_in_vain_route_for_themselves(marlin_device, monkeypatch):
+    board = MoeRoute.board
+
+    def out_of_step(own, *shape):
+        entries = board(own, *shape)
+        return entries.copy_(torch.arange(len(entries)) << 40)
+
+    monkeypatch.setattr(MoeRoute, "board", out_of_step)
+    check(small(INT4, marlin_device), "gpt_oss", [1])
+
+
 def test_a_prompt_with_biased_and_interleaved_experts(marlin_device):
     check(small(INT4, marlin_device), "gpt_oss", [20])
 
@@ -88,6 +100,7 @@ def test_other_weights(marlin_device, family, kind):
         ("qwen3_5_moe", own("nvfp4wo"), (2048, 4096, 512, 64, 8)),
         ("qwen3_5_moe", own("nf4wo-64"), (2048, 4096, 512, 64, 8)),
         ("glm", INT4, (2048, 5120, 1536, 64, 4)),
+        ("granite", own("fp8dq"), (2048, 2048, 8192)),
         ("gemma", INT4, (5376, 8192, 21504)),
         pytest.param("deepseek", INT4, (7168, 2048, 256, 256, 8), marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe", INT4, (2048, 4096, 512, 512, 10), marks=pytest.mark.slow),
@@ -96,7 +109,7 @@ def test_other_weights(marlin_device, family, kind):
     ids=str,
 )
 def test_real_sizes(family, kind, sizes):
-    check(Maker(kind, torch.device("cuda", 0), torch.bfloat16, *sizes), family, [1, 1, 4, 300])
+    check(Maker(kind, torch.device("cuda", 0), torch.bfloat16, *sizes), family, [1, 1, 4, 200, 300])
 
 
 def test_what_the_kernels_would_misread_is_refused():

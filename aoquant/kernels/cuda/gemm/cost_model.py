@@ -37,6 +37,11 @@ def gemm_us(problem: Problem, tiling: Gemm) -> float:
     return _LAUNCH_US + mainloop + _EPILOGUE_NS_PER_TILE_ROW * kilo_rows / tiling.split_k + reduce
 
 
+def activation_us(problem: Problem) -> float:
+    """Of a kernel that reads a gated problem's two halves and writes its result."""
+    return _LAUNCH_US + 6 * problem.m * problem.n / _HBM_BYTES_PER_US
+
+
 def spread_gemm_us(problem: Problem, tiling: Gemm) -> float:
     """The time less that for reading the weights, which is the same for all tilings."""
     waves = math.ceil(max_work_tiles(problem, tiling) * tiling.split_k / problem.gpu.num_sms)

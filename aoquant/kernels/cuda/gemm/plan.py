@@ -71,7 +71,9 @@ def fuses(problem: Problem, tiling: Tiling) -> bool:
         return _gemv_normalizes(problem, tiling)
     if not isinstance(tiling, Gemm) or problem.norm or (problem.gated and tiling.warp_tiles != 2):
         return False
-    return tiling.spread or not (problem.gated or problem.weighted or problem.residual)
+    return tiling.spread or not (
+        problem.weighted or problem.residual or (problem.gated and not _gates(problem, tiling))
+    )
 
 
 def _gemv_normalizes(problem: Problem, tiling: Gemv) -> bool:
@@ -87,8 +89,19 @@ def _gemv_normalizes(problem: Problem, tiling: Gemv) -> bool:
     return fits and problem.m == problem.top_k and not reordered and all(parts == 1 for parts in norm.parts)
 
 
+def _gates(problem: Problem, tiling: Gemm) -> bool:
+    """Whether a warp ends with the whole sums of a gate's tile and an up projection's."""
+    return tiling.warp_tiles == 2 and (tiling.split_k == 1 or problem.gpu.hopper)
+
+
 def best_gemm(problem: Problem, quantized: bool) -> Gemm:
-    return min(dense_tilings(problem, quantized), key=lambda tiling: cost_model.gemm_us(problem, tiling))
+    """For a gated problem, a tiling that cannot gate must also make up for the activation's own kernel."""
+    plain, apart = replace(problem, gated=False), cost_model.activation_us(problem) if problem.gated else 0
+
+    def time(tiling: Gemm) -> float:
+        return cost_model.gemm_us(plain, tiling) + (0 if _gates(problem, tiling) else apart)
+
+    return min(dense_tilings(plain, quantized), key=time)
 
 
 def choose_pair(first: Problem, second: Problem, choose: Callable[[Problem], Tiling]) -> tuple[Tiling, Tiling]:

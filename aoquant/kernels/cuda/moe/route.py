@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from aoquant.kernels.cuda.norm import rms_norm
-from aoquant.kernels.cuda.norm.rms_norm import Norm, NormProblem, Residual, add_rms_norm
+from aoquant.kernels.cuda.norm.rms_norm import Norm, NormForm, NormProblem, Residual, add_rms_norms
 from aoquant.kernels.cuda.router import ROUTING, Routed, Router, RouterForm, is_plain
 from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Source, Struct, bind
 
 # In the one kernel each token reads the whole router. Past this many bytes in all, or tokens, a matmul is faster.
 _MAX_ROUTER_READS, MAX_FUSED_TOKENS = 20 << 20, 128
 _ROUTE_ARGS = Struct(
-    **rms_norm.ARGS.fields,
+    **rms_norm.FIELDS,
     routing=(ROUTING, 1),
     products="float*",  # a workspace: the experts' and the shared gate's, for each token
     counters="u32*",  # of each token's finished blocks; zero between launches
@@ -43,13 +43,18 @@ class MoeRoute:
             shapes.append(shape)
         return self._boards[shapes.index(shape)]
 
+    @staticmethod
+    def is_one_kernel(x: Tensor, router: Router) -> bool:
+        tokens = x.shape[0]
+        few = tokens <= MAX_FUSED_TOKENS and is_plain(router.weight, x.dtype)
+        return few and tokens * router.weight.nbytes <= _MAX_ROUTER_READS and router.kernels_choose(x.dtype)
+
     def __call__(self, residual: Residual, norm: Norm, router: Router) -> tuple[Residual, Tensor, Routed]:
         """What `add_rms_norm` gives, and where each token goes. `shared_slots` needs `router.kernels_choose`."""
         base = residual.base
-        if not router.kernels_choose(base.dtype) or not is_plain(router.weight, base.dtype):
-            return _apart(residual, norm, router)
-        if len(base) > MAX_FUSED_TOKENS or len(base) * router.weight.nbytes > _MAX_ROUTER_READS:
-            return _apart(residual, norm, router)
+        if not self.is_one_kernel(base, router):
+            residual, x, (for_router,) = add_rms_norms(residual, norm, router.norm)
+            return residual, x, choose(x, x if for_router is None else for_router, router)
         (total, pending), (routed, routing), x = residual.pack(norm), router.pack(base), torch.empty_like(base)
         products = base.new_empty(len(base), router.form.num_logits, dtype=torch.float32)
         launcher = _launcher(NormProblem.of(residual, norm), router.form, True)
@@ -58,14 +63,15 @@ class MoeRoute:
         return total, x, routed
 
 
-def _apart(residual: Residual, norm: Norm, router: Router) -> tuple[Residual, Tensor, Routed]:
-    residual, x = add_rms_norm(residual, norm)
-    products = router.products(add_rms_norm(residual, router.norm)[1] if router.norm else x)
+def choose(x: Tensor, router_input: Tensor, router: Router) -> Routed:
+    """The routing of tokens that have been normalized already. The shared expert's gate reads x."""
+    products = router.products(router_input)
     if not router.kernels_choose(x.dtype):
-        return residual, x, router.choose_in_torch(x, products)
-    routed, routing = router.pack(x)
-    _launcher(NormProblem.of(residual, None), router.form, False)(routing=routing, x=x, products=products)
-    return residual, x, routed
+        return router.choose_in_torch(x, products)
+    (routed, routing), (tokens, hidden_size) = router.pack(x), x.shape
+    problem = NormProblem(x.get_device(), x.dtype == torch.bfloat16, tokens, NormForm(hidden_size))
+    _launcher(problem, router.form, False)(routing=routing, x=x, products=products)
+    return routed
 
 
 def route_launch(gpu: Gpu, problem: NormProblem, form: RouterForm) -> Launch:

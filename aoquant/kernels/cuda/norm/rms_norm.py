@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +20,14 @@ PENDING = Struct(
     scalar="const void*",
     new_residual="uint4*",
 )
-ARGS = Struct(residual="const u16*", residual_stride="i64", pending=(PENDING, 1), y="uint4*", num_tokens="i64")
-RMS_NORM = Source(__file__, "rms_norm", ARGS)
+FIELDS: dict[str, Any] = {
+    "residual": "const u16*",
+    "residual_stride": "i64",
+    "pending": (PENDING, 1),
+    "y": "uint4*",
+    "num_tokens": "i64",
+}
+RMS_NORM = Source(__file__, "rms_norm", Struct(**FIELDS, other_weights=("const uint4*", 2), other_ys=("uint4*", 2)))
 
 
 class Norm(NamedTuple):
@@ -138,7 +144,7 @@ class NormProblem(NamedTuple):
         x = residual.base
         return NormProblem(x.get_device(), x.dtype == torch.bfloat16, len(x), NormForm.of(residual, norm))
 
-    def launch(self, gpu: Gpu, source: Source = RMS_NORM, blocks_per_token: int = 1, **config: Constant) -> Launch:
+    def launch(self, gpu: Gpu, source: Source, blocks_per_token: int, **config: Constant) -> Launch:
         """The launch of a kernel that begins with add_rms_norm.cuh."""
         program = source.program(gpu, self.bf16, **config, **self.form.config, NUM_WARPS=8)
         launch = Launch(program, (self.num_tokens * blocks_per_token, 1), 256, {"num_tokens": self.num_tokens})
@@ -149,14 +155,33 @@ def add_rms_norm(residual: Residual, norm: Norm | None) -> tuple[Residual, Tenso
     """The residual with its pending terms added, and its RMSNorm or, without one, its values."""
     if norm is None and not residual.pending:
         return residual, residual.base
-    base, (total, pending) = residual.base, residual.pack(norm)
+    return add_rms_norms(residual, norm)[:2]
+
+
+def add_rms_norms(
+    residual: Residual, norm: Norm | None, *others: Norm | None
+) -> tuple[Residual, Tensor, list[Tensor | None]]:
+    """`add_rms_norm`, and beside that norm up to two others of the same residual."""
+    assert norm or not any(others)
+    base, (total, pending), both = residual.base, residual.pack(norm), (*others, None, None)[:2]
     if base.stride(0) % 8 or base.stride(1) != 1 or base.data_ptr() % 16:
         base = base.clone(memory_format=torch.contiguous_format)
-    y = base.new_empty(base.shape) if norm else total.base
-    _launcher(NormProblem.of(residual, norm))(residual=base, residual_stride=base.stride(0), pending=pending, y=y)
-    return total, y
+    y, *ys = (base.new_empty(base.shape) if each else None for each in (norm, *both))
+    _launcher(NormProblem.of(residual, norm), *map(NormKind.of, both))(
+        residual=base,
+        residual_stride=base.stride(0),
+        pending=pending,
+        y=y,
+        other_weights=[each and each.weight for each in both],
+        other_ys=ys,
+    )
+    return total, total.base if y is None else y, ys[: len(others)]
+
+
+def launch(gpu: Gpu, problem: NormProblem, one: tuple[NormKind, float], two: tuple[NormKind, float]) -> Launch:
+    return problem.launch(gpu, RMS_NORM, 1, ONE_NORM=one[0], ONE_EPS=one[1], TWO_NORM=two[0], TWO_EPS=two[1])
 
 
 @lru_cache(1024)
-def _launcher(problem: NormProblem) -> Launcher:
-    return bind(problem.launch(Gpu.of(problem.device)), problem.device)
+def _launcher(problem: NormProblem, *others: tuple[NormKind, float]) -> Launcher:
+    return bind(launch(Gpu.of(problem.device), problem, *others), problem.device)

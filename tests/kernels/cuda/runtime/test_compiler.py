@@ -14,7 +14,7 @@ from aoquant.kernels.cuda.attention.heads import HeadNorm, Heads
 from aoquant.kernels.cuda.gemm import auxiliary, plan
 from aoquant.kernels.cuda.head import screen
 from aoquant.kernels.cuda.moe import route
-from aoquant.kernels.cuda.norm import act_and_mul
+from aoquant.kernels.cuda.norm import act_and_mul, rms_norm
 from aoquant.kernels.cuda.norm.activation import Activation
 from aoquant.kernels.cuda.norm.rms_norm import NormForm, NormKind, NormProblem
 from aoquant.kernels.cuda.recurrent import delta
@@ -93,7 +93,10 @@ def test_every_source_compiles(gpu):
     others.append(screen.checksum_launch(GPUS[gpu], 262144, 2816))
     others += [sample.launch(GPUS[gpu], dtype, 1, 128256) for dtype in sample.DTYPES]
     norm = NormProblem(0, True, 1, FOUR_NORMS._replace(parts=(1, 8), weighted=True))
-    others += [norm.launch(GPUS[gpu]), route.route_launch(GPUS[gpu], norm, RouterForm(60, 4, False, shared_gate=True))]
+    others += [
+        rms_norm.launch(GPUS[gpu], norm, *NORM.norms[2:]),
+        route.route_launch(GPUS[gpu], norm, RouterForm(60, 4, False, shared_gate=True)),
+    ]
     others.append(route.topk_launch(GPUS[gpu], norm, GROUPED))
     others.append(act_and_mul.launch(GPUS[gpu], True, Activation.GELU_TANH, 1, 2048))
     recurrent = delta.Heads(16, 32, 128, 128)
