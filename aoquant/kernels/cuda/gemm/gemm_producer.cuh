@@ -100,7 +100,8 @@ INLINE void produce(const Args& args, Pipeline pipeline, int warp, int lane) {
         weights.load(args, work, at, prefetched, warp, policy);
         prefetched += K_SLICES;
       }
-      if (Config::SPREAD && !Config::GATED && !Config::MERGED && warp == 3) prefetch_later_weights(args.ahead[0], lane);
+      constexpr bool MAY_FETCH_AHEAD = HOPPER && Config::SPREAD && !Config::GATED && !Config::MERGED;
+      if (MAY_FETCH_AHEAD && warp == 3) prefetch_later_weights(args.ahead[0], lane);
       pdl_wait();
       pdl_launch_dependents();
       waited = true;

@@ -5,11 +5,10 @@
 
 template <NormKind KIND>
 INLINE void store_other(uint4* y, const RowNorm<KIND>& norm, const Row& x, const BlockDot& squares, float eps) {
-  if (KIND == NO_NORM) return;
   Row own;
   UNROLL for (int i = 0; i < THREAD_VECTORS; i++) own[i] = x[i];
   norm.apply(own, squares, eps);
-  store_row(y, blockIdx.x, own, true);
+  store_row(y, blockIdx.x, own, KIND != NO_NORM);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) aoquant_rms_norm(const __grid_constant__ Args args) {

@@ -146,8 +146,11 @@ class NormProblem(NamedTuple):
 
     def launch(self, gpu: Gpu, source: Source, blocks_per_token: int, **config: Constant) -> Launch:
         """The launch of a kernel that begins with add_rms_norm.cuh."""
-        program = source.program(gpu, self.bf16, **config, **self.form.config, NUM_WARPS=8)
-        launch = Launch(program, (self.num_tokens * blocks_per_token, 1), 256, {"num_tokens": self.num_tokens})
+        # Many tokens are bound by memory, so no thread should hold registers for vectors that it does not have.
+        pieces = -(-self.form.hidden_size // 256)
+        warps = -(-pieces // -(-pieces // 16)) if self.num_tokens > gpu.num_sms and pieces > 8 else 8
+        program = source.program(gpu, self.bf16, **config, **self.form.config, NUM_WARPS=warps)
+        launch = Launch(program, (self.num_tokens * blocks_per_token, 1), 32 * warps, {"num_tokens": self.num_tokens})
         return on_half_sm(gpu, launch) if gpu.prefers_half_sm(self.form.hidden_size, self.num_tokens) else launch
 
 
