@@ -44,6 +44,7 @@ class RouterForm(NamedTuple):
     expert_scale_bytes: int = 0
     shared_gate: bool = False
     shared_slots: int = 0
+    float32_weight: bool = False
 
     @property
     def num_logits(self) -> int:
@@ -100,7 +101,12 @@ class Router(NamedTuple):
             value_bytes(self.expert_scales),
             self.shared_gate is not None,
             self.shared_slots,
+            self.weight.dtype == torch.float32,
         )
+
+    def kernels_multiply(self, dtype: torch.dtype) -> bool:
+        """Whether topk.cuh can read its weight."""
+        return is_plain(self.weight, dtype) or (is_plain(self.weight, torch.float32) and self.shared_gate is None)
 
     def kernels_choose(self, dtype: torch.dtype) -> bool:
         """Whether topk.cuh can choose its experts, from products that any matmul gave."""
@@ -120,7 +126,7 @@ class Router(NamedTuple):
         shared_weights = None if self.shared_gate is None else x.new_empty(len(x), dtype=torch.float32)
         routed = Routed(x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=torch.float32), shared_weights)
         return routed, ROUTING.pack(
-            weight=self.weight if is_plain(self.weight, x.dtype) else None,
+            weight=self.weight if self.kernels_multiply(x.dtype) else None,
             shared_gate=self.shared_gate,
             norm_weight=self.norm.weight if self.norm else None,
             bias=self.bias,

@@ -99,6 +99,7 @@ class Maker:
         bias = self.randn(self.count).float() / 9
         options = {"num_groups": groups, "top_groups": max(1, groups // 2), "scale": 1.8}
         router = self.router(sigmoid=True, float32=True, choice_bias=bias, **options)
+        router = router._replace(weight=router.weight.float() * 1.001) if groups > 1 else router
         return self.layer(Moe(router, self.experts(), shared=self.mlp(self.inner)))
 
     def deepseek(self):

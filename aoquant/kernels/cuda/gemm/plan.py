@@ -78,13 +78,13 @@ def fuses(problem: Problem, tiling: Tiling) -> bool:
 
 def _gemv_normalizes(problem: Problem, tiling: Gemv) -> bool:
     """An RMSNorm needs all of x in registers: 32 values a thread or, with act-order, 16 and their places."""
-    norm, reordered = problem.norm, problem.layout.spec.reordered
+    norm, router, reordered = problem.norm, problem.router, problem.layout.spec.reordered
     if norm is None:
         return True
-    if not norm.parts and not problem.router:
+    if not norm.parts and not router:
         return gemv.held_steps(problem, tiling) <= (1 if reordered else 2)
     vectors = -(-norm.hidden_size // (256 * tiling.num_warps))  # of a row, for each thread
-    rows = 2 + len(norm.parts) + (gemv.block_logits(problem, tiling) if problem.router else 0)
+    rows = 2 + len(norm.parts) + (gemv.block_logits(problem, tiling) * (1 + router.float32_weight) if router else 0)
     fits = vectors * rows <= (8 if tiling.blocks_per_sm == 2 else 16)
     return fits and problem.m == problem.top_k and not reordered and all(parts == 1 for parts in norm.parts)
 

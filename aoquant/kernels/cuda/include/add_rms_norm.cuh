@@ -51,6 +51,9 @@ struct alignas(16) BlockDot {
   INLINE void offer(const Row& a, const Row& b) {
     float sum = 0;
     UNROLL for (int i = 0; i < THREAD_VECTORS; i++) sum += dot(a[i], b[i]);
+    offer(sum);
+  }
+  INLINE void offer(float sum) {
     sum = warp_sum(sum);
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
   }

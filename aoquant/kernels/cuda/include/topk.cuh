@@ -138,16 +138,29 @@ struct TopK {
 
 // One block's BLOCK_LOGITS rows of the router, after whose last comes the shared expert's gate.
 template <int BLOCK_LOGITS> struct RouterRows {
-  Row rows[BLOCK_LOGITS];
+  static constexpr int WIDTH = Config::FLOAT32_WEIGHT ? 2 : 1;  // vectors for each vector of x
+  uint4 rows[BLOCK_LOGITS][THREAD_VECTORS * WIDTH];
+  static_assert(WIDTH == 1 || !Config::SHARED_GATE || BLOCK_LOGITS == 0, "the shared expert's gate has 16 bits");
 
   INLINE void load(const Routing& routing, int block) {
     UNROLL for (int j = 0; j < BLOCK_LOGITS; j++) {
       const int expert = min(block * BLOCK_LOGITS + j, NUM_LOGITS - 1);
-      load_row(rows[j], expert < NUM_EXPERTS ? routing.weight : routing.shared_gate, expert < NUM_EXPERTS ? expert : 0);
+      const uint4* row = expert < NUM_EXPERTS ? routing.weight + expert * ROW_VECTORS * WIDTH : routing.shared_gate;
+      UNROLL for (int i = 0; i < THREAD_VECTORS * WIDTH; i++) {
+        const int vector = i / WIDTH * THREADS + threadIdx.x;
+        rows[j][i] = vector < ROW_VECTORS ? __ldcg(row + vector * WIDTH + i % WIDTH) : uint4{};
+      }
     }
   }
   INLINE void offer(const Row& x, BlockDot* dots) const {
-    UNROLL for (int j = 0; j < BLOCK_LOGITS; j++) dots[j].offer(x, rows[j]);
+    UNROLL for (int j = 0; j < BLOCK_LOGITS; j++) {
+      float sum = 0;
+      UNROLL for (int i = 0; WIDTH == 1 && i < THREAD_VECTORS; i++) sum += dot(x[i], rows[j][i]);
+      UNROLL for (int at = 0; WIDTH == 2 && at < 8 * THREAD_VECTORS; at++) {
+        sum += value_of(x, at) * __uint_as_float(word_of(rows[j][at / 8 * WIDTH + at / 4 % WIDTH], at % 4));
+      }
+      dots[j].offer(sum);
+    }
   }
 };
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aoquant.kernels.cuda.norm import rms_norm
 from aoquant.kernels.cuda.norm.rms_norm import Norm, NormForm, NormProblem, Residual, add_rms_norms
-from aoquant.kernels.cuda.router import ROUTING, Routed, Router, RouterForm, is_plain
+from aoquant.kernels.cuda.router import ROUTING, Routed, Router, RouterForm
 from aoquant.kernels.cuda.runtime import Gpu, Launch, Launcher, Source, Struct, bind
 
 # In the one kernel each token reads the whole router. Past this many bytes in all, or tokens, a matmul is faster.
@@ -46,7 +46,7 @@ class MoeRoute:
     @staticmethod
     def is_one_kernel(x: Tensor, router: Router) -> bool:
         tokens = x.shape[0]
-        few = tokens <= MAX_FUSED_TOKENS and is_plain(router.weight, x.dtype)
+        few = tokens <= MAX_FUSED_TOKENS and router.kernels_multiply(x.dtype)
         return few and tokens * router.weight.nbytes <= _MAX_ROUTER_READS and router.kernels_choose(x.dtype)
 
     def __call__(self, residual: Residual, norm: Norm, router: Router) -> tuple[Residual, Tensor, Routed]:
@@ -75,7 +75,7 @@ def choose(x: Tensor, router_input: Tensor, router: Router) -> Routed:
 
 
 def route_launch(gpu: Gpu, problem: NormProblem, form: RouterForm) -> Launch:
-    block_logits = 8 if problem.form.hidden_size <= 4096 else 2
+    block_logits = (8 if problem.form.hidden_size <= 4096 else 2) // (1 + form.float32_weight)
     return problem.launch(gpu, MOE_ROUTE, -(-form.num_logits // block_logits), **form.config, BLOCK_LOGITS=block_logits)
 
 

@@ -63,6 +63,7 @@ def test_groups_biases_and_scales(marlin_device, router_of, experts, groups, top
         randn(experts).float() / 9,
         randn(experts),
     )
+    weight = weight.float() * 1.001 if sigmoid else weight  # off the 16-bit values
     router = Router(weight, 6, True, bias, sigmoid, True, choice_bias, groups, top_groups, 2.5, scales)
     _, x, routed = router_of(Residual(randn(7, 64)), Norm(randn(64), 1e-6), router)
     logits = x.double() @ weight.double().T + bias
