@@ -57,7 +57,7 @@ class Step:
 
         widths = [heads.num_heads * heads.head_dim * (1 + heads.gated), *[heads.num_kv_heads * heads.head_dim] * 2]
         self._qkv = like.new_empty(batch * new, sum(widths)).normal_().split(widths, 1)
-        self._weights = [like.new_full((heads.head_dim,), 0.5)] * 3, like.new_zeros(heads.num_heads).float()
+        self._weights = [like.new_full((heads.head_dim,), 0.5)] * 3, like.new_zeros(heads.num_heads)
         self._kernels = PagedAttention(like)
         size = tile_tokens(self._kernels.gpu, heads, batch * new)
         starts = range(0, new, size)[::-1]

@@ -25,6 +25,8 @@ def why_not(spec: Attention) -> str | None:
         return f"it needs RoPE on a part of the head that 4 divides, not on {spec.rope.dim} values of {spec.head_dim}"
     if spec.scale <= 0:
         return f"it needs a positive scale for attention's scores, not {spec.scale}"
+    if spec.sinks is not None and spec.sinks.dtype not in (torch.float32, spec.output.weight.dtype):
+        return f"it needs attention sinks in float32 or in the model's dtype, not in {spec.sinks.dtype}"
     counts = 1 if spec.gated else spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
     for norm, count in zip(_norms(spec), counts, strict=True):
         if norm and norm.weight is not None and norm.weight.numel() not in (spec.head_dim, count * spec.head_dim):
@@ -58,8 +60,7 @@ class Mixer:
     def __init__(self, spec: Attention, kernels: Kernels, offset: int, fp8: bool = False) -> None:
         self._kernels, self._qkv, self._widths = kernels, Projection(spec.qkv), spec.widths
         weights = [norm.weight if norm else None for norm in _norms(spec)]
-        sinks = None if spec.sinks is None else spec.sinks.detach().float()
-        self._layer = Layer(_heads(spec, fp8), offset, weights, sinks)
+        self._layer = Layer(_heads(spec, fp8), offset, weights, spec.sinks)
 
     def __call__(
         self, residual: Residual, norm: Norm, rows: Tensor, tiles: Tensor | None, *, drafts: bool = False
@@ -96,6 +97,7 @@ def _heads(spec: Attention, fp8: bool = False) -> Heads:
         interleaved=spec.rope.interleaved,
         gated=spec.gated,
         sinks=spec.sinks is not None,
+        float32_sinks=spec.sinks is not None and spec.sinks.dtype == torch.float32,
         soft_cap=spec.soft_cap,
         own_kv=spec.kv_source is None,
         fp8=fp8,

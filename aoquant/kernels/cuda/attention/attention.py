@@ -38,7 +38,7 @@ _ARGS = Struct(
     qkv=("const u16*", 3),
     strides=("i64", 3),  # values from one token to the next
     norms=("const u16*", 3),
-    sinks="const float*",
+    sinks="const void*",
     tokens="const Token*",
     tiles="const Tile*",
     layer_offset="i64",  # bytes from a page's address to this layer's part of it
@@ -58,7 +58,7 @@ class Layer(NamedTuple):
     heads: Heads
     offset: int  # see `layer_offset`
     norms: Sequence[Tensor | None] = (None, None, None)  # the weights for queries, keys and values
-    sinks: Tensor | None = None  # float32
+    sinks: Tensor | None = None
 
 
 def _decode_stages(gpu: Gpu, heads: Heads, new_tokens: int) -> tuple[int, int]:

@@ -54,7 +54,7 @@ struct NewHeads {
     query.load_weights(args, piece.head_of(column));
     key.load_weights(args, piece.kv_head);
     value.load_weights(args, piece.kv_head);
-    sink = Config::SINKS ? args.sinks[piece.head_of(column)] : 0;
+    sink = Config::SINKS ? sink_of(args, piece.head_of(column)) : 0;
   }
 
   template <int KIND> INLINE void load(Head<KIND>& head, const Token& token, int index) {
@@ -66,7 +66,8 @@ struct NewHeads {
     if (Config::OWN_KV) {
       head.normalize(head.wide_scale(args, row_of(index)));
       if (KIND == KEY) head.turn(NEW_TOKENS > 1 ? key_rope : query_rope);
-      head.cache(args, token, piece.kv_head, index >= piece.earlier && piece.first_head % GROUP == 0);
+      const bool writes = !Config::SINGLES && index >= piece.earlier && piece.first_head % GROUP == 0;
+      head.cache(args, token, piece.kv_head, writes);
     }
     head.store(to);
   }

@@ -52,6 +52,10 @@ INLINE float exponent_of(float product) {
   }
 }
 
+INLINE float sink_of(const Args& args, int head) {
+  return Config::FLOAT32_SINKS ? ((const float*)args.sinks)[head] : low(((const u16*)args.sinks)[head]);
+}
+
 // With GATED, each query head is followed by its gates.
 INLINE const u16* query_of(const Args& args, i64 row, int head) {
   return args.qkv[QUERY] + row * args.strides[QUERY] + head * HEAD_DIM * (Config::GATED ? 2 : 1);

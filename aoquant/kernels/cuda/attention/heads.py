@@ -33,6 +33,7 @@ class Heads(NamedTuple):
     interleaved: bool = False
     gated: bool = False
     sinks: bool = False
+    float32_sinks: bool = False  # or they have the activations' dtype
     soft_cap: float = 0.0
     own_kv: bool = True  # or it reads what an earlier layer has cached
     fp8: bool = False
@@ -68,7 +69,8 @@ class Heads(NamedTuple):
     @property
     def config(self) -> dict[str, bool | int | float]:
         """The constants that the kernels are compiled with."""
-        names = "num_heads num_kv_heads head_dim padded_dim rope_dim window interleaved gated sinks own_kv fp8"
+        names = "num_heads num_kv_heads head_dim padded_dim rope_dim window "
+        names += "interleaved gated sinks float32_sinks own_kv fp8"
         config = {name.upper(): getattr(self, name) for name in names.split()}
         norms = {kind: norm for kind, norm in enumerate(self.norms) if norm}
         for flag in "weighted", "plus_one", "wide":

@@ -86,7 +86,7 @@ struct Rows {
     const int slice = slice_of(warp);
     UNROLL for (int i = 0; i < 2 * M_TILES; i++) {
       const int m = i / 2, half = i % 2, own = row(m, half), head = kv_head * GROUP + own % GROUP;
-      const float sink = Config::SINKS ? fast_exp2(args.sinks[head] * LOG2_E - top[m][half] * SCALE) : 0;
+      const float sink = Config::SINKS ? fast_exp2(sink_of(args, head) * LOG2_E - top[m][half] * SCALE) : 0;
       const float total = warp_sum<4>(totals[m][half]) + sink, factor = total == 0 ? 0 : 1 / total;
       const bool real = own < (int)tile.count * GROUP;
       uint4* const to = (uint4*)(args.y + row_offset(tile, kv_head, own));

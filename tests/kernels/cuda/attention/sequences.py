@@ -62,7 +62,7 @@ class Sequences:
             else None
             for norm, size in zip(heads.norms, sizes, strict=True)
         ]
-        sinks = torch.randn(heads.num_heads, device=device) + 2 if heads.sinks else None
+        sinks = torch.randn(heads.num_heads, device=device).add(2).to(torch.float32 if heads.float32_sinks else dtype)
         self.layer, self.kernels = Layer(heads, self.cache.stride(0), norms, sinks), PagedAttention(self.cos_sin)
         self.widths = [sizes[0] * (1 + heads.gated), *sizes[1:]]
         self.inputs = [torch.randn(length, sum(self.widths), **like) for length in [*lengths, 1]]

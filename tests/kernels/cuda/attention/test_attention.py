@@ -19,7 +19,7 @@ HEADS = {
     "odd-window": (Heads(11, 1, 72, 0.2, 36, 70, (WIDE, PLAIN, BARE), sinks=True, soft_cap=4), FP16),
     "fp8": (Heads(6, 2, 120, 0.1, 64, 90, (None, WIDE, None), interleaved=True, fp8=True), BF16),
     "gemma-512": (Heads(8, 1, 512, 0.04, 512, norms=(PLAIN, PLAIN, BARE)), BF16),
-    "sinks-64": (Heads(16, 2, 64, 0.125, 64, 128, sinks=True), BF16),
+    "sinks-64": (Heads(16, 2, 64, 0.125, 64, 128, sinks=True, float32_sinks=True), BF16),
     "narrow": (Heads(4, 2, 32, 0.2, 32, 3, (PLUS_ONE, PLUS_ONE, None)), FP16),
     "one-kv-head": (Heads(71, 1, 64, 0.125, 64), BF16),
     "fp8-64": (Heads(3, 3, 64, 0.1, 0, norms=(PLAIN, PLAIN, PLAIN), fp8=True), FP16),
