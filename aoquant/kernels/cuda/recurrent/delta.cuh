@@ -53,14 +53,13 @@ INLINE void store_num_pending(HeadState* to, int band, int count) {
 }
 
 struct StateRows {
-  static constexpr bool STREAMS = Config::HALF_SM;  // evict-first accesses were faster for few states, and not for many
   float tiles[STATE_TILES][4] = {};
 
   INLINE StateRows(const HeadState* from, int band) {
     if (!from) return;
     const float4* const first = from->tiles[band][0] + threadIdx.x % 32;
     UNROLL for (int n = 0; n < STATE_TILES; n++) {
-      const float4 own = STREAMS ? __ldcs(first + n * 32) : __ldcg(first + n * 32);
+      const float4 own = __ldcg(first + n * 32);
       tiles[n][0] = own.x;
       tiles[n][1] = own.y;
       tiles[n][2] = own.z;
@@ -78,9 +77,7 @@ struct StateRows {
   INLINE void store(HeadState* to, int band) const {
     float4* const first = to->tiles[band][0] + threadIdx.x % 32;
     UNROLL for (int n = 0; n < STATE_TILES; n++) {
-      const float4 own = {tiles[n][0], tiles[n][1], tiles[n][2], tiles[n][3]};
-      if (STREAMS) __stcs(first + n * 32, own);
-      else __stcg(first + n * 32, own);
+      __stcg(first + n * 32, float4{tiles[n][0], tiles[n][1], tiles[n][2], tiles[n][3]});
     }
   }
 };

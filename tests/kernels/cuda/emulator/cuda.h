@@ -105,8 +105,6 @@ template <typename T> void __stcg(T* to, T value) {
   if ((size_t)to % alignof(T)) fputs("misaligned store\n", stderr), abort();
   *to = value;
 }
-#define __ldcs __ldcg
-#define __stcs __stcg
 UNWATCHED static int atomicAdd(int* to, int value) { return note_atomic(to, 4), (*to += value) - value; }
 template <typename T> UNWATCHED void atomicMax(T* to, T value) { note_atomic(to, sizeof(T)), *to = max(*to, value); }
 static unsigned atomicInc(unsigned* to, unsigned limit) {
