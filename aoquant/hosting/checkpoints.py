@@ -33,7 +33,9 @@ def read_checkpoint(
     scheme, folder = parse(config), repo.locate(model, **hub_options)
     if formats.detect(folder) is None:
         if scheme is None:
-            raise ValueError(f"{model} is a float checkpoint: say how to quantize it, as in --torchao-config int4wo-128")
+            raise ValueError(
+                f"{model} is a float checkpoint: say how to quantize it, as in --torchao-config int4wo-128"
+            )
         yield from tensors
         return
     files = tensor_files.open_folder(repo.weights(model, folder, **hub_options))

@@ -168,7 +168,13 @@ def moe(
     """
     _check_input(x, gate_up, 3)
     alike = topk_ids.shape == topk_weights.shape and topk_ids.device == topk_weights.device == x.device
-    if x.ndim != 2 or topk_ids.ndim != 2 or topk_ids.shape[0] != x.shape[0] or topk_ids.is_floating_point() or not alike:
+    if (
+        x.ndim != 2
+        or topk_ids.ndim != 2
+        or topk_ids.shape[0] != x.shape[0]
+        or topk_ids.is_floating_point()
+        or not alike
+    ):
         raise ValueError("moe needs x as [T, K], and integer topk_ids and topk_weights as [T, top_k] on its device")
     if down.shape[:-2] != gate_up.shape[:-2] or (down.dtype, down.device) != (x.dtype, x.device):
         raise ValueError("gate_up and down need the same number of experts, dtype and device")

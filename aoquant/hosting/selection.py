@@ -10,7 +10,11 @@ def skip_reason(name: str) -> str | None:
     *parents, own = name.split(".")
     if any(map(families.TOWERS.fullmatch, parents)):
         return "it is part of a vision or audio tower"
-    if families.ROUTERS.fullmatch(own) or families.GATES.fullmatch(own) or any(map(families.ROUTERS.fullmatch, parents)):
+    if (
+        families.ROUTERS.fullmatch(own)
+        or families.GATES.fullmatch(own)
+        or any(map(families.ROUTERS.fullmatch, parents))
+    ):
         return "it is a router or an expert gate"
     if families.RECURRENT_GATES.fullmatch(own) or own == "conv1d":
         return "it is a recurrent layer's gate or convolution"

@@ -123,7 +123,9 @@ class ShardLoader:
         return self._packed
 
     def _error(self, problem: str) -> ValueError:
-        return ValueError(f"aoquant cannot load {self._name}: {problem}. Run this model without --quantization aoquant.")
+        return ValueError(
+            f"aoquant cannot load {self._name}: {problem}. Run this model without --quantization aoquant."
+        )
 
 
 def _height(piece: Tensor | Weight) -> int:

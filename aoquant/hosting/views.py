@@ -23,7 +23,7 @@ class Box(NamedTuple):
 
 
 def boxes(view: Tensor, shape: tuple[int, ...]) -> list[Box] | None:
-    """Where the matrices of a view lie in a contiguous `[..., N, K]` tensor, or None if it is not made of such parts."""
+    """Where the matrices of a view lie in a contiguous `[..., N, K]` tensor, or None if they are not such parts."""
     (height, width), found = shape[-2:], []
     if view.ndim < 2:
         return None
@@ -50,7 +50,7 @@ def is_view_of(view: Tensor, base: Tensor) -> bool:
 
 
 class CopyRecorder(TorchDispatchMode):
-    """Notes each write to the meta tensor `target`, as a view of it and what is copied there, if anything is."""
+    """Notes each write to two meta tensors, as the view that it changes and, for a copy into `target`, its source."""
 
     def __init__(self, target: Tensor, source: Tensor) -> None:
         super().__init__()
@@ -62,6 +62,8 @@ class CopyRecorder(TorchDispatchMode):
         if first is not None and func.overloadpacket in _COPIES and is_view_of(first, self.source):
             return first  # a copy in another place or dtype holds the same part of the weight
         is_in_place = func.overloadpacket.__name__.endswith("_")
+        if first is not None and is_in_place and is_view_of(first, self.source):
+            self.writes.append((first, None))
         if first is not None and is_in_place and is_view_of(first, self.target):
             if first.numel():
                 self.writes.append((first, args[1] if func.overloadpacket is torch.ops.aten.copy_ else None))

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from functools import wraps
+from typing import Any, NamedTuple
 
 NAME, OPTION = "aoquant", "torchao_config"
 
@@ -38,9 +35,47 @@ class Engine(NamedTuple):
 VLLM, SGLANG = Engine("vLLM", ("0.26", "0.32", "0.36")), Engine("SGLang", ("1.0",))
 
 
-def add_flag(parser: argparse.ArgumentParser) -> None:
+def adding_flag(add_cli_args: Any) -> Any:
+    """An engine's function that fills its parser, with `--torchao-config` as well."""
     text = "quantize the model with aoquant as it loads, such as int4wo-128 or fp8wo; implies --quantization aoquant"
-    parser.add_argument("--torchao-config", type=_config_string, metavar="STRING", help=text)
+
+    @wraps(add_cli_args)
+    def wrapper(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+        parser.add_argument("--torchao-config", type=_config_string, metavar="STRING", help=text)
+        return add_cli_args(parser, *args, **kwargs)
+
+    return wrapper
+
+
+class Config:
+    """What the two engines' `QuantizationConfig`s have in common.
+
+    It holds nothing: the config string is among the engine's arguments, and a checkpoint's layout is in its files.
+    """
+
+    def get_name(self) -> str:
+        return NAME
+
+    def get_supported_act_dtypes(self) -> list[Any]:
+        import torch
+
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Config:
+        return cls()
+
+    @classmethod
+    def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: str | None, *_: Any, **__: Any) -> str | None:
+        return NAME if user_quant == NAME else None
 
 
 def take_flag(args: argparse.Namespace) -> str | None:
@@ -60,33 +95,3 @@ def _config_string(text: str) -> str:
         return str(parse(text) or "")
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def token_counts(most: int, captured: Iterable[int] | None) -> list[int]:
-    """The sizes of steps whose kernels are compiled at the start: those of the CUDA graphs, and a sample of the rest."""
-    return [count for count in (1, 2, 4, 8, 16, 32, 64, *range(128, most, 128), most, *(captured or ())) if count <= most]
-
-
-def activation(name: str) -> Callable[[Tensor], Tensor] | None:
-    """The experts' activation by an engine's name for it, as `hosting.moe` takes it. Unknown names raise `KeyError`."""
-    return {"silu": None, "gelu": _gelu_and_mul, "gelu_tanh": _gelu_tanh_and_mul, "relu2_no_mul": _relu_squared}[name]
-
-
-def _gelu_and_mul(x: Tensor, approximate: str = "none") -> Tensor:
-    from torch.nn.functional import gelu
-
-    gate, up = x.chunk(2, -1)
-    return gelu(gate, approximate=approximate) * up
-
-
-def _gelu_tanh_and_mul(x: Tensor) -> Tensor:
-    return _gelu_and_mul(x, "tanh")
-
-
-def _relu_squared(x: Tensor) -> Tensor:
-    return x.relu().square()
-
-
-def kind_of(name: str) -> str:
-    """A layer's name without its numbers, so that the log has one line for all layers of a kind."""
-    return re.sub(r"\.\d+(?=\.|$)", ".*", name)

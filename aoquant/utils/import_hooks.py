@@ -12,7 +12,7 @@ from typing import Any
 
 
 def after_import(name: str, action: Callable[[], object]) -> None:
-    """Call `action` now if the top-level package `name` has been imported, or else as soon as it is."""
+    """Call `action` now if the module `name` has been imported, or else as soon as it is."""
     if sys.modules.get(name) is not None:
         action()
     else:

@@ -23,19 +23,10 @@ def register() -> None:
             register_quantization_config(engines.NAME)(AoQuantVllmConfig)
             if arguments := sys.modules.get("vllm.engine.arg_utils"):
                 lost = 'the config string must be given as --additional-config \'{"torchao_config": "int4wo-128"}\''
-                patch(arguments.EngineArgs, "add_cli_args", _adding_flag, lost)
+                patch(arguments.EngineArgs, "add_cli_args", engines.adding_flag, lost)
                 patch(arguments.EngineArgs, "from_cli_args", _reading_flag, "--torchao-config has no effect")
     except RuntimeError as error:
         warnings.warn(str(error), stacklevel=1)
-
-
-def _adding_flag(add_cli_args: Any) -> Any:
-    @wraps(add_cli_args)
-    def wrapper(parser: Any, *args: Any, **kwargs: Any) -> Any:
-        engines.add_flag(parser)
-        return add_cli_args(parser, *args, **kwargs)
-
-    return wrapper
 
 
 def _reading_flag(from_cli_args: Any) -> Any:
