@@ -113,7 +113,7 @@ class Answer(Row):
         reason: str | None = "stop" if self.text.stopped else finish_reason
         piece = Piece(self.index, text + self.text.rest() if reason else text, scored=scored)
         if message := self.message:
-            was_reasoning, parts = message.is_reasoning, message.add(piece.text, reason)
+            was_reasoning, parts = message.is_reasoning, message.add(token, piece.text, reason)
             self._reasoning_tokens += was_reasoning or message.is_reasoning
             piece = Piece(self.index, parts.content, parts.reasoning, parts.calls, scored)
             if message.is_full or (reason == "stop" and message.num_calls):

@@ -150,7 +150,9 @@ class _Routes:
             return body, None if body.is_slow_to_read else queue(body)
 
         body, counts = await asyncio.wrap_future(self._reader.submit(parse))
-        return job, body, *(counts or await asyncio.wrap_future(self._slow_readers.submit(queue, body)))
+        if counts is None:
+            counts = await asyncio.wrap_future(self._slow_readers.submit(queue, body))
+        return job, body, counts[0], counts[1]
 
     async def _close_at_end(self, request: Request, job: Job) -> None:
         """ASGI gives this message when the client goes, and also when the reply, of any kind, has been sent."""

@@ -136,7 +136,7 @@ def _renamed(template: dict[str, Any]) -> dict[str, Any]:
 
 def _markers(field: dict[str, Any]) -> Markers | None:
     texts = [field.get(name) for name in Markers._fields]
-    firsts = [each[0] if isinstance(each, list) else each for each in texts]
+    firsts: list[Any] = [each[0] if isinstance(each, list) else each for each in texts]
     return Markers(*firsts) if all(firsts) else None
 
 

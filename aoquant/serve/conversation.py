@@ -34,7 +34,7 @@ def prompt_text(body: bodies.Chat, tokenizer: Any, format: ChatFormat) -> str:
             _describe_tools(turns, tools)
         text = chat_text(tokenizer, turns, **variables)
         return text.encode().decode()  # a name or a variable may have brought half of a character
-    except (ValueError, RecursionError) as error:
+    except (ValueError, AttributeError, RecursionError) as error:
         raise ApiError(400, str(error), "messages") from None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
@@ -30,8 +31,7 @@ class JsonObject(BaseModel):
     def _nothing_unheeded(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError(f"must be a JSON object, not {json.dumps(given):.60}")
-        fields = [field.alias or name for name, field in cls.model_fields.items()]
-        known = {*fields, *_IGNORED, *cls.ignored}
+        fields, known = _names(cls)
         for name, value in given.items():
             if name not in known and value not in (None, "", [], {}, *cls.off.get(name, ())):
                 near = [] if name in cls.off else difflib.get_close_matches(name[:60], fields, 1, 0.8)
@@ -50,6 +50,13 @@ class JsonObject(BaseModel):
             path = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.60}" for part in first["loc"])
             param, problem = (place + path).lstrip("."), first["msg"].removeprefix("Value error, ")
             raise ApiError(400, f"{param or 'the request'}: {problem}.", param or None) from None
+
+
+@cache
+def _names(kind: type[JsonObject]) -> tuple[list[str], set[str]]:
+    """An object's fields as a client writes them, and those with the ones that are ignored."""
+    fields = [field.alias or name for name, field in kind.model_fields.items()]
+    return fields, {*fields, *_IGNORED, *kind.ignored}
 
 
 class Body(JsonObject):

@@ -79,6 +79,10 @@ class Grammars:
         self._vocabulary, self._compiled = vocabulary, lru_cache(_KEPT)(self._compile)
         self._special = {text: id for text, id in added_tokens.items() if vocabulary.is_special_token(id)}
 
+    def special_token(self, text: str) -> int | None:
+        """The token that a grammar takes for this text, if it takes no other spelling of it."""
+        return self._special.get(text)
+
     def of_schema(self, schema: dict[str, Any], reasoning: Reasoning | None, call_token: int | None) -> Grammar:
         """JSON that fits the schema, or else anything that starts with the `call_token`."""
         other = "" if call_token is None else f" | <[{call_token}]> <[*]>*"

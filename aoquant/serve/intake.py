@@ -76,10 +76,12 @@ class Intake:
         if pictures := self._pictures(body, prompt):
             ids = self._encode(pictures.ids, "messages", add_special_tokens=False)
         answers, is_parsed = [], MessageStream.is_needed(body, self._split_reasoning)
+        closing = self._grammars.special_token(reasoning.markers.close) if reasoning and self._grammars else None
         for choice, request in enumerate(self._requests(body, ids, "messages", reasoning)):
             text = TextStream(self._tokenizer, _stop_strings(body), keep_special=is_parsed)
             answer = Answer(job, choice, request.tokens, request, text, self._vocabulary, counts_prompt=not choice)
-            answer.message = MessageStream(self._format, body, prompt, self._split_reasoning) if is_parsed else None
+            if is_parsed:
+                answer.message = MessageStream(self._format, body, prompt, self._split_reasoning, closing)
             answer.pictures, answer.is_chat = pictures, True
             answers.append(answer)
         return answers

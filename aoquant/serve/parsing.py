@@ -48,10 +48,14 @@ class MessageStream:
 
     It gives way to plain text where JSON that a grammar has shaped begins, since its strings may spell any marker, and
     where a call does not parse. So a broken or unfinished call comes as content, and nothing is lost.
+
+    If a grammar ends the reasoning only at a `closing_token`, so does this, whatever other tokens spell.
     """
 
-    def __init__(self, format: ChatFormat, body: bodies.Chat, prompt: str, split_reasoning: bool) -> None:
-        self.num_calls = 0
+    def __init__(
+        self, format: ChatFormat, body: bodies.Chat, prompt: str, split_reasoning: bool, closing_token: int | None
+    ) -> None:
+        self.num_calls, self._closing_token = 0, closing_token
         self._forced, self._constrained = [each.name for each in body.forced], body.is_constrained
         self._most_calls = None if body.parallel_tool_calls else 1
         self._format, self._split = format, split_reasoning
@@ -82,7 +86,9 @@ class MessageStream:
         """Whether it has all the calls that the request allows."""
         return self.num_calls == self._most_calls
 
-    def add(self, text: str, finish_reason: str | None) -> Parts:
+    def add(self, token: int, text: str, finish_reason: str | None) -> Parts:
+        if self.is_reasoning and self._closing_token not in (None, token):
+            return Parts(reasoning=self._reasoning.add(text))
         parts = Parts()
         self._unsent += text
         if self._parser and (text or finish_reason):

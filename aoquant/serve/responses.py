@@ -25,7 +25,7 @@ class Response:
     def __init__(self, job: Job, model: str, body: Responses, prompt_tokens: int) -> None:
         self._job, self._streamed, self._prompt_tokens = job, body.stream, prompt_tokens
         self._output: list[dict[str, Any]] = []
-        self._response = body.model_dump(include=_REPEATED) | {
+        self._response: dict[str, Any] = body.model_dump(include=_REPEATED) | {
             **{"id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model},
             **{"status": "in_progress", "error": None, "incomplete_details": None, "usage": None, "store": False},
             "output": self._output,
@@ -70,7 +70,7 @@ class Response:
 
     def _add_text(self, kind: str, text: str) -> None:
         if self._open is None or self._open["type"] != kind:
-            own = {"role": "assistant"} if kind == "message" else {"summary": []}
+            own: dict[str, Any] = {"role": "assistant"} if kind == "message" else {"summary": []}
             self._open = self._begin(
                 {"id": _new_id("msg" if kind == "message" else "rs"), "type": kind, "content": []} | own
             )

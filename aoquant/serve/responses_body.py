@@ -150,7 +150,7 @@ def _messages(items: Any) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
     for number, item in enumerate(items):
         message = _message(item, f"input[{number}]")
-        last = messages[-1] if messages else {"role": None}
+        last: dict[str, Any] = messages[-1] if messages else {"role": None}
         # One turn of the model's comes as several items: its reasoning, its text, and then its calls.
         if last["role"] == message["role"] == "assistant" and "tool_calls" in message:
             last.setdefault("tool_calls", []).extend(message["tool_calls"])

@@ -12,7 +12,7 @@ import threading
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 SECONDS = 1.0  # of CPU time
-_STACK_BYTES = 1 << 19  # no more than a thread of the server has on any system
+_STACK_BYTES = 1 << 21  # a quarter of what the server's threads usually have
 _STEPS = 400
 _MOVING_ON = b'",:{['  # these lead to a schema's later parts
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from llguidance import LLTokenizer
@@ -12,6 +12,7 @@ from llguidance.hf import from_tokenizer
 from aoquant.engine.request import Logprobs
 from aoquant.utils.wording import one_line
 
+_KEPT_SPELLINGS = 1 << 14
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
@@ -19,7 +20,7 @@ class Vocabulary:
     """`exact` is llguidance's reading of the tokenizer. Without one, `why_no_grammars` has the reason."""
 
     def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int]) -> None:
-        self._tokenizer, self.spelling = tokenizer, cache(self._spelling)
+        self._tokenizer, self.spelling = tokenizer, lru_cache(_KEPT_SPELLINGS)(self._spelling)
         self.exact: LLTokenizer | None = None
         self.why_no_grammars = None if end_tokens else "the model has no end token"
         try:

@@ -46,7 +46,10 @@ def tokenizer_with(template=QWEN, special=("<|im_start|>",), markers=MARKERS, en
 
 @contextmanager
 def scripted(tokenizer=None, **options):
-    """Each sequence says the next of `server.says`, as far as a grammar lets it. `server.heard` lists the prompts."""
+    """Each sequence says the next of `server.says`, as far as a grammar lets it. No token spans a "¦" in that.
+
+    `server.heard` lists the prompts.
+    """
     tokenizer, scripts = tokenizer or tokenizer_with(), WeakKeyDictionary()
     model = lively("qwen3", vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=4096)
 
@@ -55,7 +58,7 @@ def scripted(tokenizer=None, **options):
         for row, request in enumerate(batch.sampled):
             if request not in scripts:
                 server.heard.append(tokenizer.decode(request.tokens))
-                scripts[request] = tokenizer.encode(server.says.pop(0))
+                scripts[request] = [id for part in server.says.pop(0).split("¦") for id in tokenizer.encode(part)]
             rest = [*scripts[request][len(request.new_tokens) :], tokenizer.eos_token_id]
             logits[row, rest[0]] = 30
         return logits

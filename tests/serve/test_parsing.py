@@ -63,13 +63,14 @@ def test_what_the_model_says_and_what_the_client_gets(qwen, says, options, wante
         (f"<think>{call('Oslo')}</think>No", {"tools": [WEATHER]}, ("No", call("Oslo"), [], "stop")),
         (f"<think>t</think>\n\n{ROME[1]}", {"response_format": AS_CITY}, (ROME[1], "t", [], "stop")),
         (ROME[1], {"response_format": AS_CITY}, (ROME[1], "", [], "stop")),
+        (f"<think></th¦ink>a</think>{ROME[1]}", {"response_format": AS_CITY}, (ROME[1], "</think>a", [], "stop")),
         (
             f"Hm</think>{FORCED}",
             OPENED | {"tools": [WEATHER], "tool_choice": "required"},
             ("", "Hm", [OSLO], "tool_calls"),
         ),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_reasoning_is_split_off(thinker, says, options, wanted):
     assert both_ways(thinker, says, **options) == wanted
