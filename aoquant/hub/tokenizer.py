@@ -48,7 +48,8 @@ def load_processor(folder: Path, trust_remote_code: bool = False) -> Any:
     try:
         processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # a missing library, such as torchvision, or a missing or broken file
-        return f"the model's processor cannot be loaded ({' '.join(str(error).split())[:300].rstrip('.')})"
+        cause = " ".join(str(error).split()).partition(". ")[0]
+        return f"the model's processor cannot be loaded ({cause[:300].rstrip('.')})"
     return processor if getattr(processor, "image_processor", None) else "the model has no image processor"
 
 

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import openai
@@ -16,7 +16,9 @@ import transformers
 
 import aoquant
 from aoquant.serve import server
+from tests.engine.media_prompts import vision_model
 from tests.pretrained import embedding_model, language_model, letter_tokenizer
+from tests.serve import pictures
 from tests.serve.servers import Client, until
 
 
@@ -76,6 +78,22 @@ def test_a_quantized_model_is_served_with_a_key_until_sigterm(served, llama, mon
     assert found == (tokenizer.decode(ids[0, 3:], skip_special_tokens=True), 64) and (status, out) == (0, "")
     assert "int4wo-32" in err and "Serving it at http://127.0.0.1:" in err and "POST /v1/completions" in err
     assert "secret" not in err and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+def test_a_vision_model_with_its_reasoning_split_off_and_a_web_page(served, tmp_path):
+    def visit(client):
+        message = client.chat(messages=[{"role": "user", "content": "Hi"}], max_tokens=4).choices[0].message
+        with closing(client.send("/v1/models", Origin="http://localhost")) as connection:
+            allowed = connection.getresponse().getheader("Access-Control-Allow-Origin")
+        return pictures.ask(client, pictures.url(pictures.noise(0)), max_tokens=4), message.reasoning_content, allowed
+
+    (model := vision_model("gemma3_vl")).save_pretrained(tmp_path)
+    pictures.save_processor(model, tmp_path, pictures.TEMPLATE + "<think>{# up to </think> #}")
+    flags = "--model", tmp_path, "--torchao-config", "int8wo", "--split-reasoning"
+    _, (contents, reasoning, allowed) = served(
+        visit, signal.SIGTERM, *flags, "--allowed-origins", "HTTP://localhost:80/"
+    )
+    assert reasoning and (contents, allowed) == ([None], "http://localhost")
 
 
 def test_an_embedding_model_is_served_until_ctrl_c(served, tmp_path):

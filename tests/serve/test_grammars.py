@@ -60,8 +60,9 @@ CHAIN = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(2500)} | {
         ({"enum": ["a" * 100_000]}, "over 100000 bytes"),
         ({"$ref": "#/$defs/0", "$defs": CHAIN}, "nests too deeply"),  # it would overflow the server's stack
         ({"type": "object", "patternProperties": {f"^a{n}$": {} for n in range(1000)}}, "takes over 1 s"),
+        (record(a={"type": "null"}, b={"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}), "takes over 1 s"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_schema_that_cannot_be_followed_is_refused(model, schema, words):
     with generating(model, max_request_bytes=200_000) as server, pytest.raises(openai.BadRequestError) as caught:

@@ -1,26 +1,15 @@
 """Images through a tiny Gemma 3 and its real processor, against transformers' `generate`."""
 
-import base64
-import io
-
 import numpy as np
 import openai
 import pytest
-import tokenizers
-import transformers
 from PIL import Image
 
 from aoquant.hub.tokenizer import load_processor
 from aoquant.serve import images
-from tests.engine.families.tiny import IMAGE, IMAGE_END, IMAGE_START
 from tests.engine.media_prompts import vision_model
+from tests.serve.pictures import ask, noise, save_processor, url
 from tests.serve.servers import StepGate, generating
-
-TEMPLATE = (
-    "{% for turn in messages %}{% if turn.content is string %}{{ turn.content }}{% else %}"
-    "{% for part in turn.content %}{{ '<start>' if part.type == 'image' else part.text }}{% endfor %}"
-    "{% endif %}{% endfor %}:"
-)
 
 
 @pytest.fixture(scope="module")
@@ -30,42 +19,13 @@ def model():
 
 @pytest.fixture(scope="module")
 def processor(model, tmp_path_factory):
-    named = {0: "<pad>", 1: "</s>", 10: "\n", IMAGE: "<image>", IMAGE_START: "<start>", IMAGE_END: "<end>"}
-    size = model.config.text_config.vocab_size
-    symbols = {named.get(id, chr(id) if 31 < id < 127 else chr(0x400 + id)): id for id in range(size)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(symbols, []))
-    backend.decoder = tokenizers.decoders.Fuse()
-    extra = {"image_token": "<image>", "boi_token": "<start>", "eoi_token": "<end>"}
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<pad>", extra_special_tokens=extra, chat_template=TEMPLATE
-    )
-    pixels, folder = (
-        transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16}),
-        tmp_path_factory.mktemp("it"),
-    )
-    transformers.Gemma3Processor(pixels, tokenizer, TEMPLATE, image_seq_length=4).save_pretrained(folder)
-    return load_processor(folder)
+    return load_processor(save_processor(model, tmp_path_factory.mktemp("processor")))
 
 
 @pytest.fixture(scope="module")
 def server(model, processor):
     with generating(model, processor.tokenizer, processor=processor) as server:
         yield server
-
-
-def noise(seed):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (12, 20, 3), np.uint8))
-
-
-def url(image, format="PNG", cut=None, **options):
-    image.save(file := io.BytesIO(), format, **options)
-    return f"data:image/{format.lower()};base64,{base64.b64encode(file.getvalue()[:cut]).decode()}"
-
-
-def ask(server, *urls, text="What is it?", **options):
-    parts = [{"type": "image_url", "image_url": {"url": each, "detail": "auto"}} for each in urls]
-    reply = server.chat(messages=[{"role": "user", "content": [*parts, {"type": "text", "text": text}]}], **options)
-    return [choice.message.content for choice in reply.choices]
 
 
 def test_the_answer_is_transformers_own_and_follows_the_image(server, model, processor):
