@@ -131,3 +131,20 @@ def test_commands_parse(desk, capsys):
 def test_no_example_escapes_under_another_name_for_its_language():
     languages = {match[2] for path in PAGES.values() for match in _FENCE.finditer(path.read_text(encoding="utf-8"))}
     assert languages <= {"python", "sh", "console", "text", "json", ""}
+
+
+def test_links_lead_to_files_and_headings_that_exist():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", _FENCE.sub("", path.read_text(encoding="utf-8")), re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in (*PAGES.values(), *ROOT.glob("notebooks/*.ipynb")):
+        for file, anchor in re.findall(r"\]\((?!\w+:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken
+    assert all(
+        f"](docs/{name})" in PAGES["README.md"].read_text(encoding="utf-8") for name in PAGES if name != "README.md"
+    )
