@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from aoquant.utils.chart import Chart
 
 _INDEX = re.compile(r"\b\d+\b")
-_MAX_LINES = 12
+_MAX_ROWS = 16
 _ERROR = "rounding error (estimated)"
 
 
@@ -62,7 +62,7 @@ class Report:
         return asdict(self) | {"coverage": self.coverage}
 
     def plot(self) -> Chart:
-        """The weights' errors by layer, as a matplotlib figure."""
+        """A heat map of the weights' errors, by kind and layer, as a matplotlib figure."""
         return plot(self)
 
     def __repr__(self) -> str:
@@ -110,7 +110,7 @@ def html(report: Report) -> str:
 
 
 def plot(report: Report) -> Chart:
-    from aoquant.utils.chart import by_layer
+    from aoquant.utils.chart import heat_map
 
     # The first number in a name is the layer's. Any others, such as an expert's, are averaged over.
     found: dict[str, dict[int | None, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -122,12 +122,12 @@ def plot(report: Report) -> Chart:
     if not found:
         raise ValueError("there is no error to plot: no weight is quantized by aoquant and has values in memory.")
     errors = {kind: {layer: statistics.fmean(each) for layer, each in found[kind].items()} for kind in found}
-    worst = sorted(errors, key=lambda kind: -max(errors[kind].values()))[:_MAX_LINES]
+    worst = sorted(errors, key=lambda kind: -max(errors[kind].values()))[:_MAX_ROWS]
     stems = {kind[: kind.index("*.") + 2] for kind in worst if "*." in kind}
     stem = stems.pop() if len(stems) == 1 else ""  # such as "model.layers.*."
     labels = {kind: kind if kind.removeprefix(stem) in errors else kind.removeprefix(stem) for kind in worst}
     title = f"the worst {len(worst)} of {len(errors)}" if len(worst) < len(errors) else None
-    return by_layer({labels[kind]: errors[kind] for kind in errors if kind in worst}, _ERROR, title)
+    return heat_map({labels[kind]: errors[kind] for kind in errors if kind in worst}, _ERROR, title)
 
 
 def _remarks(weight: WeightReport) -> list[str]:

@@ -7,7 +7,13 @@ from torch import nn
 
 from aoquant import apply_quant, report
 from tests.tiny_models import tiny
-from tests.utils.pages import AWKWARD, Page, legend
+from tests.utils.pages import AWKWARD, Page
+
+
+def rows_of(figure):
+    figure.draw_without_rendering()
+    labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    return dict(zip(labels, figure.axes[0].images[0].get_array().tolist(), strict=True))
 
 
 def test_the_page_has_the_printed_table_and_a_picture():
@@ -24,18 +30,18 @@ def test_the_plot_puts_each_error_at_its_layer():
         model.model.layers[1].mlp.down_proj.weight[:, 0] = 0.3
     found = report(apply_quant(model, "int8wo", include="lm_head"))
     figure, errors = found.plot(), {weight.name: weight.error for weight in found.weights}
-    lines = dict(zip(legend(figure), figure.axes[0].lines, strict=True))
-    layers, heights = lines["mlp.down_proj"].get_data()
-    assert list(layers) == [0, 1, 2] and heights[1] > 2 * heights[0]
-    assert list(heights) == [errors[f"model.layers.{layer}.mlp.down_proj.weight"] for layer in layers]
-    assert set(lines["lm_head"].get_ydata()) == {errors["lm_head.weight"]}
+    rows = rows_of(figure)
+    assert [label.get_text() for label in figure.axes[0].get_xticklabels()] == ["0", "1", "2", "none"]
+    assert rows["mlp.down_proj"] == [*(errors[f"model.layers.{at}.mlp.down_proj.weight"] for at in range(3)), None]
+    assert rows["mlp.down_proj"][1] > 2 * rows["mlp.down_proj"][0]
+    assert rows["lm_head"] == [None, None, None, errors["lm_head.weight"]]
     assert errors["model.embed_tokens.weight"] is None
 
 
 def test_of_many_kinds_of_weight_the_worst_are_drawn():
     model = nn.ModuleDict({f"part{number}": nn.Linear(32, 4) for number in range(30)})
     figure = report(apply_quant(model, {"*": "int8wo", "part29": "int4wo-32"})).plot()
-    assert "part29" in legend(figure) and figure.legends[0].get_title().get_text() == "the worst 12 of 30"
+    assert "part29" in rows_of(figure) and figure.axes[0].get_title() == "the worst 16 of 30"
 
 
 def test_names_stay_text():
@@ -43,7 +49,7 @@ def test_names_stay_text():
     page = Page(found._repr_html_())
     assert page.rows[1][0] == AWKWARD and "b" not in page.tags and "img" in page.tags
     assert "mathjax_ignore" in page.tags["div"]["class"]
-    assert legend(found.plot()) == [AWKWARD]
+    assert list(rows_of(found.plot())) == [AWKWARD]
 
 
 def test_a_float_model_has_no_plot():
