@@ -31,6 +31,8 @@ def why_not(spec: LatentAttention, fp8: bool = False) -> str | None:
     for name, (size, most) in sizes.items():
         if not size or size % 8 or (most and size > most):
             return f"it needs a positive {name} that 8 divides{f', of at most {most}' * bool(most)}, not {size}"
+    if spec.scale <= 0:
+        return f"it needs attention scores whose scale is positive, not {spec.scale}"
     if spec.kv_up.bias is not None:
         return "its latent attention has a bias after the latent, which cannot be absorbed"
     if spec.kv_norm.weight is None:

@@ -1,5 +1,6 @@
 """The latent attention mixer against float64, which makes each head's keys and values as the model does."""
 
+import math
 from typing import NamedTuple
 
 import pytest
@@ -61,15 +62,16 @@ def query_scale(position):
     return 1 + position % 3 / 8
 
 
+def normed(norm, x):
+    return x * (x.square().mean(1, True) + norm.eps).rsqrt() * (norm.weight.double() + norm.plus_one)
+
+
 def expected(spec, norm, cos_sin, x):
     """One sequence's attention, and what it leaves in the cache."""
 
     def linear(layer, x):
         weight = layer.weight.dequantize() if type(layer.weight) is QuantTensor else layer.weight
         return x @ weight.double().T + (0 if layer.bias is None else layer.bias.double())
-
-    def normed(norm, x):
-        return x * (x.square().mean(1, True) + norm.eps).rsqrt() * (norm.weight.double() + norm.plus_one)
 
     def turned(x):
         pairs = (x[..., ::2], x[..., 1::2]) if spec.rope.interleaved else x.chunk(2, 2)
@@ -217,6 +219,29 @@ def test_long_contexts_and_many_sequences(sizes, step):
     own.check_cache()
 
 
+def test_sums_fade_where_later_scores_are_far_higher(marlin_device):
+    """Random scores seldom outgrow the softmax's slack. These rise in even heads, fall in odd ones, and are exact."""
+    sizes, length = DEEPSEEK_LITE if marlin_device.type == "cuda" else TINY, 300
+    own, at = Sequences(sizes, marlin_device, [length]), torch.arange(length, device=marlin_device)
+    own.cos_sin[:, :, 0], own.cos_sin[:, :, 1] = 1, 0
+    q = own.cache.new_zeros(length, sizes.heads, sizes.nope + sizes.rope)
+    kv = own.cache.new_empty(length, sizes.rank + sizes.rope).normal_()
+    q[:, ::2, sizes.nope], q[:, 1::2, sizes.nope] = 1, -1
+    kv[:, sizes.rank] = at // 8 * 2 ** round(-math.log2(own.spec.scale))
+    rows = torch.tensor([own.token(0, position, 0) for position in range(length)], device=marlin_device)
+    size = latent.tile_tokens(own.spec, own.kernels.gpu, length)
+    tiles = torch.tensor([(first, min(size, length - first)) for first in range(0, length, size)], device=marlin_device)
+    prompt = own.kernels(own.mixer._layer, q.flatten(1), kv, rows, tiles)
+    decoded = own.kernels(own.mixer._layer, q[-1:].flatten(1), kv[-1:], rows[-1:], None)
+
+    scores = q[:, :, sizes.nope].T.double()[:, :, None] * kv[:, sizes.rank].double() * query_scale(at)[:, None]
+    weights = (scores * own.spec.scale).masked_fill(at[:, None] < at, -torch.inf).softmax(2)
+    values = normed(own.spec.kv_norm, kv[:, : sizes.rank].double()) @ own.spec.kv_up.weight.double().T
+    wanted = torch.einsum("hqk,khw->qhw", weights, values.unflatten(1, (sizes.heads, -1))[..., sizes.nope :]).flatten(1)
+    assert_near(prompt, wanted)
+    assert_near(decoded, wanted[-1:])
+
+
 def test_the_check_fails_on_a_wrong_page(marlin_device):
     own = Sequences(TINY, marlin_device, [40])
     own.preload(0, 39)
@@ -243,6 +268,7 @@ def test_options_that_the_kernels_lack_are_refused():
     spec = make_spec(DEEPSEEK, "meta")
     assert latent.why_not(spec) is None
     assert "fp8" in latent.why_not(spec, fp8=True)
+    assert "positive" in latent.why_not(spec._replace(scale=0.0))
     assert "bias" in latent.why_not(spec._replace(kv_up=spec.kv_down))
     with pytest.raises(ValueError, match="fp8 KV cache"):
         latent.Mixer(spec, None, 0, fp8=True)

@@ -70,7 +70,9 @@ INLINE void add_values(float (&sums)[GROUP_PANELS][32], u32 panels, const Exchan
   const float2 fades = exchange.factors[threadIdx.x % GROUP_THREADS];
   uint4 weights[ROWS / 16];
   UNROLL for (int k = 0; k < ROWS / 16; k++) weights[k] = exchange.weights[k][threadIdx.x % GROUP_THREADS];
-  UNROLL for (int i = 0; i < GROUP_PANELS * 32; i++) sums[i / 32][i % 32] *= i % 4 < 2 ? fades.x : fades.y;
+  if (__any_sync(~0u, fades.x != 1 || fades.y != 1)) {
+    UNROLL for (int i = 0; i < GROUP_PANELS * 32; i++) sums[i / 32][i % 32] *= i % 4 < 2 ? fades.x : fades.y;
+  }
   UNROLL for (int n = 0; n < GROUP_PANELS; n++) pin_all(sums[n]);
   const u64 b = descriptor(panels);
   wgmma_fence();

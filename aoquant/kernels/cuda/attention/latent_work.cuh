@@ -88,6 +88,7 @@ struct Work {
 
 // One row's online softmax. LANES neighbouring lanes share the row, and each has some of a stage's scores.
 template <int LANES> struct alignas(16) RowSoftmax {
+  static constexpr float SLACK = 6;  // `top` lags the largest score by up to this, so that sums seldom have to fade
   int seen;
   float scale, top = NO_SCORE, weights = 0;
 
@@ -95,19 +96,20 @@ template <int LANES> struct alignas(16) RowSoftmax {
 
   // Turns scores into weights, and gives the factor by which all that was summed before fades.
   template <int COUNT, typename Score, typename Position> INLINE float soften(Score score, Position position) {
-    float best = top;
-    UNROLL for (int i = 0; i < COUNT; i++) {
-      score(i) = position(i) < seen ? score(i) * scale : __uint_as_float(0xff800000);
-      best = fmaxf(best, score(i));
+    if (position(COUNT - 1) >= seen) {
+      UNROLL for (int i = 0; i < COUNT; i++) score(i) = position(i) < seen ? score(i) : __uint_as_float(0xff800000);
     }
+    float best = score(0);
+    UNROLL for (int i = 1; i < COUNT; i++) best = fmaxf(best, score(i));
     UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
       best = fmaxf(best, __shfl_xor_sync(~0u, best, distance));
     }
+    best = best * scale > top + SLACK ? best * scale : top;
     const float fade = fast_exp2(top - best);
     top = best;
     weights *= fade;
     UNROLL for (int i = 0; i < COUNT; i++) {
-      score(i) = fast_exp2(score(i) - best);
+      score(i) = fast_exp2(score(i) * scale - best);
       weights += score(i);
     }
     return fade;
