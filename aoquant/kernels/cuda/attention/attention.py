@@ -78,7 +78,7 @@ def decode_launch(
     pieces, new_tokens = num_tokens * heads.num_kv_heads * -(-heads.group // 8), MAX_NEW_TOKENS if drafts else 1
     splits = 1 if singles else max(1, min(gpu.num_sms // pieces, _MAX_SPLITS))
     stages, smem_bytes = _decode_stages(gpu, heads, new_tokens)
-    merge_loads = 16 if heads.padded_dim <= 128 else 8  # packets that a merging thread has in flight
+    merge_loads = 8 if heads.fp8 or heads.padded_dim > 128 else 16  # packets that a merging thread has in flight
     pipeline = {"STAGES": stages, "UNSPLIT_ROUNDS": stages + 1, "MERGE_LOADS": merge_loads, "SMEM_BYTES": smem_bytes}
     program = DECODE.program(gpu, bf16, **heads.config, **pipeline, NEW_TOKENS=new_tokens, SINGLES=singles)
     constants = {"num_tokens": num_tokens, "max_splits": splits, "may_split": pieces <= gpu.num_sms}
