@@ -7,18 +7,17 @@ import torch
 
 import aoquant
 from aoquant.hub.tokenizer import load_tokenizer
-from aoquant.serve.generation import Generation
 from tests.engine.families.tiny import build
 from tests.engine.media_prompts import with_media
-from tests.serve.servers import byte_tokenizer
 
+servers = pytest.importorskip("tests.serve.servers")  # which needs the server's packages and openai
 pytestmark = pytest.mark.filterwarnings("error:the .* step failed", "ignore:zeros fill")
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_5_moe_vl", "gemma3_vl", "ministral3_vl")]
 
 
 @pytest.mark.parametrize("name", ["gemma4_edge_vl", *SLOW])
 def test_load_generate_and_serve_take_the_paged_step(name, tmp_path, command):
-    tokenizer = byte_tokenizer()
+    tokenizer = servers.byte_tokenizer()
     sizes = dict.fromkeys(["vocab_size", *["vocab_size_per_layer_input"] * ("gemma4" in name)], len(tokenizer))
     build(name, **sizes).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
@@ -31,13 +30,13 @@ def test_load_generate_and_serve_take_the_paged_step(name, tmp_path, command):
     flags = "--torchao-config", "int8wo", "--device", "cpu", "--max-new-tokens", 3
     status, _, err = command("generate", "--model", tmp_path, "--prompt", "Hi", *flags)
     assert status == 0 and "path paged" in err
-    worker = Generation(model, tokenizer, max_length=64, max_batch_size=2, max_requests=2, compile=False)
+    worker = servers.Generation(model, tokenizer, max_length=64, max_batch_size=2, max_requests=2, compile=False)
     worker.warm_up()
     assert worker.engine.runner.path == "paged"
 
 
 def test_a_chat_template_that_only_the_processor_has_is_used(tmp_path):
-    tokenizer = byte_tokenizer()
+    tokenizer = servers.byte_tokenizer()
     template, tokenizer.chat_template = tokenizer.chat_template, None
     build("ministral3_vl").config.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
