@@ -81,7 +81,7 @@ class CheckpointWeight(Tensor):
     window: Tensor  # the same view of a contiguous meta tensor
 
     def __new__(cls, weight: Weight, window: Tensor) -> Any:
-        self = make_wrapper_subclass(cls, window.shape, window.stride(), dtype=window.dtype, device="cpu")
+        self = make_wrapper_subclass(cls, window.shape, window.stride(), dtype=window.dtype, device=torch.device("cpu"))
         self.weight, self.window = weight, window
         return self
 

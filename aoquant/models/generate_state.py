@@ -67,7 +67,8 @@ def note_while_alive(owner: object, module: nn.Module, note: str | None) -> None
 
 
 def engine_notes(model: nn.Module) -> list[str]:
-    return [note for module, note in list(_NOTES.values()) if note and module() in model.modules()]
+    notes = [(reference(), note) for reference, note in list(_NOTES.values())]
+    return [note for module, note in notes if note and module is not None and module in model.modules()]
 
 
 def engine_owners(module: nn.Module) -> list[nn.Module]:

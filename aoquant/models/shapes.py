@@ -15,7 +15,7 @@ def _config(*row: Any, **rest: Any) -> dict[str, Any]:
     return dict(zip(_CONFIG_KEYS, row, strict=True)) | rest
 
 
-_GEMMA_4 = {"head_dim": 256, "global_head_dim": 512, "attention_k_eq_v": True, "sliding_window": 1024}
+_GEMMA_4: dict[str, Any] = {"head_dim": 256, "global_head_dim": 512, "attention_k_eq_v": True, "sliding_window": 1024}
 _GEMMA_4 |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0}
 SHAPES = {
     "llama-3-8b": _config("llama", 32, 4096, 14336, 32, 8, 128256, 8192),

@@ -122,8 +122,8 @@ class InputBuffer:
             pages, seen, end = _pages(kind, chunk), chunk.last_seen(bool(kind.mixer.window)), first + chunk.count
             if chunk.count > _FEW_TOKENS:
                 index, fields = np.arange(chunk.count), words[first * size : end * size].reshape(-1, size).T
-                page = _page_tables(kind, [chunk])[(chunk.start + index) // PAGE_SIZE]
-                for field, value in zip(fields, _token(kind, chunk, index, row, page, table, drafts), strict=True):
+                own = _page_tables(kind, [chunk])[(chunk.start + index) // PAGE_SIZE]
+                for field, value in zip(fields, _token(kind, chunk, index, row, own, table, drafts), strict=True):
                     field[:] = value
             else:
                 for at, position in enumerate(range(chunk.start, chunk.end), first):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -74,26 +74,24 @@ class Place(NamedTuple):
     """Where a layer's part of the cache is."""
 
     kind: int | None  # None for a recurrent layer
-    index: int  # among the layers of its store
+    layer: int  # among the layers of its store
 
 
 class KvCache:
     def __init__(self, spec: ModelSpec, fp8: bool = False) -> None:
         self._spec, self.fp8 = spec, fp8
+        mixers: list[Any] = [layer.mixer for layer in spec.layers]
         groups: dict[Hashable, list[int]] = {}
-        for number, layer in enumerate(spec.layers):
-            if getattr(layer.mixer, "kv_source", None) is None:
-                groups.setdefault(_kind_of(layer.mixer), []).append(number)
+        for number, mixer in enumerate(mixers):
+            if getattr(mixer, "kv_source", None) is None:
+                groups.setdefault(_kind_of(mixer), []).append(number)
         states = groups.pop(None, [])
         places = {number: Place(None, index) for index, number in enumerate(states)}
         for kind, group in enumerate(groups.values()):
             places |= {number: Place(kind, index) for index, number in enumerate(group)}
-        self.places = [
-            places[number if number in places else layer.mixer.kv_source]  # type: ignore[union-attr, index]
-            for number, layer in enumerate(spec.layers)
-        ]
-        self.kinds = [self._kind(spec.layers[group[0]].mixer, len(group)) for group in groups.values()]
-        state_bytes = max((recurrent.state_bytes(spec.layers[number].mixer) for number in states), default=0)
+        self.places = [places[number if number in places else each.kv_source] for number, each in enumerate(mixers)]
+        self.kinds = [self._kind(mixers[group[0]], len(group)) for group in groups.values()]
+        state_bytes = max((recurrent.state_bytes(mixers[number]) for number in states), default=0)
         self.slots = Store(len(states), state_bytes, 1, 0, spec.device) if states else None
 
     @property

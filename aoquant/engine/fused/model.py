@@ -74,9 +74,7 @@ class FusedModel:
         self.may_wait = any(rest.may_wait for rest in self._rests)
         embed = spec.embed
         self._plain_table = type(embed) is nn.Embedding and type(embed.weight) is nn.Parameter and not embed.max_norm
-        self._aliases = torch.arange(len(spec.head.weight), device=spec.device) if spec.id_aliases else None
-        for token, other in spec.id_aliases:
-            self._aliases[token : token + 1] = other  # type: ignore[index]
+        self._aliases = _id_table(spec) if spec.id_aliases else None
 
     def __call__(self, inputs: Inputs) -> Tensor:
         """The final norm's output. For a step that is all padding, a call changes nothing."""
@@ -106,3 +104,11 @@ class FusedModel:
         _, normed = add_rms_norm(Residual(projected), own.norm)
         mixed = (normed.view(len(x), -1) + own.table(ids)) * own.scale
         return mixed.view(len(x), -1, normed.shape[1]).transpose(0, 1).contiguous().unbind()
+
+
+def _id_table(spec: ModelSpec) -> Tensor:
+    """For each id, the one whose rows the embedding tables give for it."""
+    table = torch.arange(len(spec.head.weight), device=spec.device)
+    for token, other in spec.id_aliases:
+        table[token : token + 1] = other
+    return table
