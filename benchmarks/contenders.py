@@ -9,12 +9,12 @@ from aoquant import kernels
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import parse
 from aoquant.nn.tensor import QuantTensor
+from benchmarks import vllm_peers
 
 BF16 = torch.bfloat16
 HUMMING = {
     "int4": {"dtype": "uint4", "group_size": 128, "has_zero_point": True},
     "fp8": {"dtype": "float8e4m3"},
-    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
 }
 
 
@@ -67,8 +67,8 @@ DENSE = {
     "torchao-fp8wo": (8, stock(lambda ao: ao.Float8WeightOnlyConfig())),
     "torchao-fp8dq": (8, stock(lambda ao: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()))),
     "humming-int4": (4, humming("int4")),
-    "humming-nvfp4": (4, humming("nvfp4")),
     "humming-fp8": (8, humming("fp8")),
+    **vllm_peers.DENSE,
     "int4wo-128": (4, ours("int4wo-128")),
     # What AWQ and GPTQ checkpoints load as: float16 scales, and float16 activations unless bfloat16 is asked for.
     "int4-awq": (4, ours("int4wo-128", dtype=torch.float16, scale_dtype=torch.float16)),
@@ -80,7 +80,7 @@ DENSE = {
 
 
 def input_for(layer, x):
-    return x.to(layer.weight.dtype) if isinstance(layer.weight, QuantTensor) else x
+    return x.to(layer.weight.dtype) if isinstance(getattr(layer, "weight", None), QuantTensor) else x
 
 
 # A maker of experts takes both float stacks and gives `prepare(x, ids, shares)`, which does the untimed work and gives

@@ -1,4 +1,4 @@
-"""Time aoquant's matmuls beside bf16, stock torchao and Humming, on one GPU, with random weights.
+"""Time aoquant's matmuls beside bf16, stock torchao, Humming and vLLM's kernels, on one GPU, with random weights.
 
     python -m benchmarks.kernels [--models llama-3-8b ...] [--rows 1 16 ...] [--contenders bf16 ...] [--output FILE]
 
@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contenders, shapes
+from benchmarks import contenders, shapes, vllm_peers
 
 COLD_BYTES = 4e8
 ALLOWED_ERROR = {16: 0.02, 8: 0.1, 4: 0.3}  # relative, after a whole block
@@ -165,10 +165,13 @@ def installed(package):
 
 def main():
     models, everyone = [*shapes.DENSE, *shapes.EXPERTS], list(contenders.DENSE | contenders.EXPERTS)
+    usual = [name for name in everyone if name not in vllm_peers.DENSE]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="*", choices=models, default=models)
     parser.add_argument("--rows", nargs="+", type=int, default=shapes.ROWS)
-    parser.add_argument("--contenders", nargs="+", choices=everyone, default=everyone)
+    parser.add_argument(
+        "--contenders", nargs="+", choices=everyone, default=usual, help="the default leaves out vLLM's"
+    )
     parser.add_argument("--matmuls-only", action="store_true", help="leave out host time and first use")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "kernels.json")
     args = parser.parse_args()
@@ -176,6 +179,8 @@ def main():
         raise SystemExit("this benchmark needs a CUDA GPU; benchmarks/cpu.py is the one for CPUs")
     if not installed("humming-kernels") and any(name.startswith("humming") for name in args.contenders):
         raise SystemExit("Humming is missing: pip install humming-kernels, or name others with --contenders")
+    if vllm_peers.DENSE.keys() & args.contenders and not vllm_peers.library():
+        raise SystemExit("vLLM is missing: pip install --no-deps vllm==0.26.0, which is built for torch 2.11")
 
     torch.manual_seed(0)
     versions = {package: installed(package) for package in ("torch", "torchao", "humming-kernels")}
