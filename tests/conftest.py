@@ -1,8 +1,29 @@
+import gc
 import os
+import tempfile
 from types import SimpleNamespace
 
 import pytest
 import torch
+
+
+def pytest_configure(config):
+    """Give the emulator one folder for this run's builds, which workers and their children inherit."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="aoquant-builds-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["AOQUANT_TEST_BUILDS"] = folder.name
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make lives as long as the run, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

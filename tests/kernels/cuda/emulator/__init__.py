@@ -5,6 +5,8 @@ of races between blocks, of sm_90's instructions or of 8-bit activations.
 """
 
 import ctypes
+import hashlib
+import os
 import re
 import shutil
 import subprocess
@@ -13,6 +15,8 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
+from filelock import FileLock
 
 from aoquant import kernels
 from aoquant.kernels.cuda.marlin import Marlin
@@ -20,6 +24,9 @@ from aoquant.kernels.cuda.runtime import Gpu, launch
 
 GPU = Gpu((8, 0), 4, 164 * 1024, hopper=False)
 _HERE = Path(__file__).parent
+_FLAGS = "-O1 -w -Wno-narrowing -fno-strict-aliasing -U_FORTIFY_SOURCE -fno-gnu-unique -fno-plt -fno-exceptions"
+_FLAGS += " -fsanitize=thread --param=tsan-instrument-func-entry-exit=0"
+_FLAGS += " -mf16c" * torch.backends.cpu.get_cpu_capability().startswith("AVX")  # else float16 is converted in software
 _FUNCTION = re.compile(r"^(?:template [^\n]*)?INLINE [^\n(]*?(\w+)\([^\n{]*\{(?:[^\n]*\}$|.*?^\})", re.M | re.S)
 _EMULATED = set(re.findall(r"^\S[^\n(]*?(\w+)\(", (_HERE / "ptx.h").read_text("utf-8"), re.M))
 
@@ -36,24 +43,37 @@ def _as_cpp(name, files, done):
     return re.sub(r'#include "(.*)"', lambda found: _as_cpp(found[1], files, done), text)
 
 
-def _build(text, flags, mode=ctypes.RTLD_LOCAL):
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{_HERE}", "-xc++", "-", "-o", f"{folder}/run.so"]
-        subprocess.run(command + flags, input=text, text=True, check=True)
-        return ctypes.CDLL(f"{folder}/run.so", mode)
+@cache
+def _own_folder():
+    return tempfile.TemporaryDirectory()
+
+
+def _build(name, text, flags, source="source.cpp"):
+    """The file that g++ makes of `text`. All processes of a test run share these, so that each is made once."""
+    builds = os.environ.get("AOQUANT_TEST_BUILDS") or _own_folder().name
+    folder = Path(builds, hashlib.sha256(repr((text, flags)).encode()).hexdigest())
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / name).exists():
+            (folder / source).write_text(text, "utf-8")
+            command = ["g++", "-std=c++20", "-fPIC", "-pipe", source, *flags, f"-I{_HERE}", "-o", "draft"]
+            subprocess.run(command, cwd=folder, check=True)
+            (folder / "draft").rename(folder / name)
+    return folder / name
 
 
 @cache
 def _load_race_finder():
-    _build('#include "races.cpp"', ["-O3"], ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(_build("races.so", '#include "races.cpp"', ["-O3", "-shared"]), ctypes.RTLD_GLOBAL)
 
 
 @cache
 def _library(text, options):
     _load_race_finder()
-    flags = "-O1 -w -Wno-narrowing -fno-strict-aliasing -U_FORTIFY_SOURCE -fno-gnu-unique"
-    watched = "-fsanitize=thread --param=tsan-instrument-func-entry-exit=0 -nodefaultlibs -lm -lc -lgcc"
-    library = _build(f'#include "ptx.h"\n{text}', [*options, *flags.split(), *watched.split()])
+    include, flags = '#include "ptx.h"\n', [*options, *_FLAGS.split()]
+    header = _build("ptx.h.gch", include, flags, "source.h")  # parsing it would take a third of each build
+    linked = ["-shared", "-nodefaultlibs", "-lm", "-lc", "-lgcc"]
+    library = ctypes.CDLL(_build("kernel.so", include + text, [*flags, f"-I{header.parent}", *linked]))
     library.launch.restype = ctypes.c_char_p
     return library
 
