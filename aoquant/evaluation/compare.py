@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Container, Iterable, Iterator, Mapping
-from itertools import count, tee
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from itertools import count, product, tee
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from aoquant.models import running
 from aoquant.models.structure import require_whole, sites
 from aoquant.quantize import checks
 from aoquant.quantize.apply import apply_quant, check_method, parse_recipes
-from aoquant.quantize.calibration import data, parse_method
+from aoquant.quantize.calibration import MethodOption, data, method_name, parse_method
 from aoquant.quantize.report import report
 from aoquant.quantize.selection import Patterns, listed
 from aoquant.utils import windows
@@ -38,7 +38,7 @@ def compare(
     tokenizer: Any = None,
     window: int | None = None,
     limit: int | None = None,
-    method: str = "rtn",
+    method: MethodOption | Sequence[MethodOption] = "rtn",
     calibration: Any = None,
     exclude: Patterns = None,
     include: Patterns = None,
@@ -56,6 +56,7 @@ def compare(
             names its row.
         texts: What quality is measured on, as in `evaluate`. So are `tokenizer`, `window` and `limit`.
         method: For every config, as in `apply_quant`. So are `calibration`, `exclude`, `include` and `kernel`.
+            A list of methods gives each config a row for each of them.
         compile: As in `Decoder`.
         kv_cache_dtype: As in `Decoder`, for every config. With `"fp8"`, the config `"none"` shows the cache's own cost.
     """
@@ -63,16 +64,17 @@ def compare(
         raise TypeError(f"compile must be True, False or None, not {compile!r:.60}")
     if (fp8_kv := is_fp8(kv_cache_dtype)) and compile:
         raise ValueError("a compiled step has no fp8 KV cache. Leave compile or kv_cache_dtype out.")
-    candidates, method = _labelled(configs, fp8_kv), parse_method(method)
-    calibration = _calibration(candidates, method, calibration)
-    choices: dict[str, Any] = {"method": method, "kernel": kernel}
-    choices |= {"exclude": listed(exclude), "include": listed(include)}
+    methods = _methods(method)
+    labelled = _labelled(configs, fp8_kv)
+    calibration = _calibration(labelled, methods, calibration)
+    candidates = _with_methods(labelled, methods)
+    choices: dict[str, Any] = {"kernel": kernel, "exclude": listed(exclude), "include": listed(include)}
     copies = _text_copies(texts, len(candidates))
     reference = _shallow_copy(_float_model(model, load_options))
     if fp8_kv:
         kv_cache.check(reference)
 
-    def run_trial(label: str, config: Any) -> tuple[Trial, Speed]:
+    def run_trial(label: str, config: Any, method: MethodOption) -> tuple[Trial, Speed]:
         """Quantize and measure one config. Its weights are freed on return, so only one set exists at a time."""
         if isinstance(config, nn.Module):
             quantized = _shallow_copy(config)
@@ -80,16 +82,16 @@ def compare(
             quantized = reference
         else:
             text = calibration if _needs_calibration(config, method) else None
-            quantized = apply_quant(_shallow_copy(reference), config, calibration=text, **choices)
+            quantized = apply_quant(_shallow_copy(reference), config, method=method, calibration=text, **choices)
         quality = evaluate(quantized, next(copies), reference=reference, tokenizer=tokenizer, **scoring)
         return _trial(label + kv_cache.LABEL * fp8_kv, quantized, quality, tokenizer, compile, fp8_kv)
 
     scoring: dict[str, Any] = {"window": window, "limit": limit, "kv_cache_dtype": kv_cache_dtype}
     results = []
     with progress("Comparing", len(candidates) + 1, "model") as bar:
-        for label, config in candidates.items():
+        for label, candidate in candidates.items():
             try:
-                results.append(run_trial(label, config))
+                results.append(run_trial(label, *candidate))
             except Exception as error:
                 error.add_note(f"compare was trying {label!r:.200}. The model is unchanged.")
                 raise
@@ -97,7 +99,7 @@ def compare(
         quality = reference_quality(results[0][0].quality)
         label = _unique_label(_dtype_name(reference), candidates)
         results.insert(0, _trial(label, reference, quality, tokenizer, compile))
-    return Comparison([row for row, _ in results], list(_notes(results, method)))
+    return Comparison([row for row, _ in results], list(_notes(results, methods)))
 
 
 def _is_none(config: Any) -> bool:
@@ -120,6 +122,27 @@ def _labelled(configs: Any, keep_none: bool) -> dict[str, Any]:
     return found
 
 
+def _methods(method: MethodOption | Sequence[MethodOption]) -> list[MethodOption]:
+    methods = [parse_method(each) for each in (method if isinstance(method, list | tuple) else [method])]
+    if not methods:
+        raise ValueError("the list of methods is empty. Give names or functions, as in ['rtn', 'gptq'].")
+    return [each for index, each in enumerate(methods) if each not in methods[:index]]
+
+
+def _takes_method(config: Any) -> bool:
+    return not isinstance(config, nn.Module) and not _is_none(config)
+
+
+def _with_methods(configs: Mapping[str, Any], methods: list[MethodOption]) -> dict[str, tuple[Any, MethodOption]]:
+    """Each row's config and method, by label. The label names the method if there are several."""
+    found: dict[str, tuple[Any, MethodOption]] = {}
+    for label, config in configs.items():
+        own = methods if _takes_method(config) else methods[:1]
+        for method in own:
+            found[_unique_label(f"{label}, {method_name(method)}" if len(own) > 1 else label, found)] = config, method
+    return found
+
+
 def _unique_label(label: str, taken: Container[str]) -> str:
     numbered = (f"{label} ({number})" if number > 1 else label for number in count(1))
     return next(name for name in numbered if name not in taken)
@@ -135,17 +158,17 @@ def _label(config: Any) -> str:
     return (config or "none").strip()
 
 
-def _needs_calibration(config: Any, method: str) -> bool:
+def _needs_calibration(config: Any, method: MethodOption) -> bool:
     return method != "rtn" or bool(parse_budget(config))
 
 
-def _calibration(candidates: Mapping[str, Any], method: str, calibration: Any) -> list[Any] | None:
+def _calibration(candidates: Mapping[str, Any], methods: list[MethodOption], calibration: Any) -> list[Any] | None:
     """The text, read once for all configs. A method or a text that none of them would use is refused."""
-    configs = [config for config in candidates.values() if not isinstance(config, nn.Module) and not _is_none(config)]
-    if not configs and (method != "rtn" or calibration is not None):
+    configs = list(filter(_takes_method, candidates.values()))
+    if not configs and (methods != ["rtn"] or calibration is not None):
         raise ValueError("method= and calibration= are for config strings, and these models are quantized already.")
-    used = any(_needs_calibration(config, method) for config in configs)
-    for config in configs:
+    used = any(_needs_calibration(config, method) for config, method in product(configs, methods))
+    for config, method in product(configs, methods):
         check_method(config, method, None if used else calibration)
     return data.read(calibration)
 
@@ -213,10 +236,10 @@ def _trial(
     return Trial(label, kernels, found.bytes_after, rates.input, rates.output, quality), rates
 
 
-def _notes(results: list[tuple[Trial, Speed]], method: str) -> Iterator[str]:
+def _notes(results: list[tuple[Trial, Speed]], methods: list[MethodOption]) -> Iterator[str]:
     yield f"Quality: against the float model, on {results[0][0].quality.tokens:,} tokens; ± is one standard error."
-    if method != "rtn":
-        yield f"Method: {method}."
+    if len(methods) == 1 and methods != ["rtn"]:
+        yield f"Method: {method_name(methods[0])}."
     ways = dict.fromkeys(speed.how for _, speed in results)
     for way in ways:
         which = ", ".join(row.config for row, speed in results if speed.how == way)

@@ -17,7 +17,7 @@ from aoquant.nn.tensor import QuantTensor
 class Method(TypedDict):
     """How a calibration method treated one weight."""
 
-    name: str  # "awq", "gptq" or "best"
+    name: str  # "awq", "gptq", "best", or a function's name and "()"
     outcome: str  # in words, for the report
     fell_back: bool  # whether the weight, or some of its experts, got plain rounding instead
 

@@ -19,7 +19,7 @@ from aoquant.models.structure import CONVOLUTION, TABLE, Site, sites
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
 from aoquant.quantize import checks, torchao_native
-from aoquant.quantize.calibration import allocation, parse_method
+from aoquant.quantize.calibration import MethodOption, allocation, method_name, parse_method
 from aoquant.quantize.calibration.data import Samples
 from aoquant.quantize.calibration.driver import Calibration
 from aoquant.quantize.selection import Choice, Patterns, listed, require_some, select
@@ -32,6 +32,7 @@ Recipe: TypeAlias = Scheme | AOBaseConfig
 
 _UNFINISHED = "apply_quant stopped before it got here; the same call again finishes the job"
 _UNFINISHED_BUDGET = "apply_quant stopped before it got here; a budget starts again from the float model"
+_UNFINISHED_FUNCTION = "apply_quant stopped before it got here; a function starts again from the float model"
 _UNCALIBRATED = "plain rounding, as it is outside the blocks or is shared"
 _WARN_FRACTION = 0.1  # of a model's elements: if more than this cannot be quantized, there is a warning
 
@@ -40,7 +41,7 @@ def apply_quant(
     model: Model,
     config: Config | Mapping[str, Config],
     *,
-    method: str = "rtn",
+    method: MethodOption = "rtn",
     calibration: Any = None,
     exclude: Patterns = None,
     include: Patterns = None,
@@ -56,7 +57,9 @@ def apply_quant(
             `None`, `""` and `"none"` change nothing. `"auto-4.5bit"` or `"auto-6GB"` measures the model, and gives
             each layer the scheme that makes the best of that size.
         method: `"rtn"` rounds to the nearest code. `"awq"`, `"gptq"` and `"best"` take longer and lose less.
-        calibration: Text for those three: strings, conversations, token ids, or the path of a text or JSON Lines
+            A function is called with each matrix, which has a `weight`, a `hessian` and `grid()`, and returns
+            `(values, grid)`, such as `grid.round(matrix.weight), grid`.
+        calibration: Text for all but `"rtn"`: strings, conversations, token ids, or the path of a text or JSON Lines
             file. Without it the model generates its own.
         exclude: Name patterns to leave float, besides the output head, routers, towers and keep-in-fp32 modules.
         include: Name patterns to quantize although they are among those defaults.
@@ -65,7 +68,8 @@ def apply_quant(
             step whenever that honours all of a call's arguments. The default keeps an earlier False.
 
     Raises:
-        ValueError: For a bad string, pattern, kernel, weight or text. The model is then unchanged.
+        ValueError: For a bad string, pattern, kernel, weight or text, or if a `method` function fails or returns
+            values that are off its grid. The model is then unchanged.
             Also if calibration meets numbers that are not finite: the blocks before that one are then quantized.
     """
     if diffusion.is_pipeline(model) or diffusion.is_model(model):
@@ -90,6 +94,8 @@ def apply_quant(
     choices: list[Choice[Recipe]] = select(model, recipes, exclude=exclude, include=include)
     work = _check(choices, kernel)
     calibrating = _prepare(model, choices, work, method, samples)
+    if calibrating:
+        calibrating.prepare(kernel)
 
     generate_state.record_fast_generate(model, fast_generate)
     if work:
@@ -98,7 +104,7 @@ def apply_quant(
         _record(site, None if reason == (site.skip_reason or site.unsupported_reason) else reason)
     for tied, _ in work:
         for site in tied:
-            _record(site, _UNFINISHED_BUDGET if budget else _UNFINISHED)
+            _record(site, _UNFINISHED_BUDGET if budget else _UNFINISHED_FUNCTION if callable(method) else _UNFINISHED)
     if calibrating:
         calibrating.run(kernel)
         work = [(tied, recipe) for tied, recipe in work if not _is_done(tied[0], recipe, kernel)]
@@ -106,9 +112,8 @@ def apply_quant(
         for tied, recipe in work:
             for site in tied:
                 if not _is_quantized(site):
-                    record_method(
-                        site.module, site.parameter, Method(name=method, outcome=_UNCALIBRATED, fell_back=True)
-                    )
+                    rounded = Method(name=method_name(method), outcome=_UNCALIBRATED, fell_back=True)
+                    record_method(site.module, site.parameter, rounded)
             _replace(tied, recipe, kernel)
             bar.update(tied[0].elements)
     warn_of_gaps(choices)
@@ -162,25 +167,32 @@ def _recipe(config: Any) -> Recipe | None:
     return config if isinstance(config, AOBaseConfig) else parse(config)
 
 
-def check_method(config: Any, method: str, calibration: Any) -> None:
+def check_method(config: Any, method: MethodOption, calibration: Any) -> None:
     """Refuse a method or a text that would go unused."""
     if parse_budget(config):
         return
     if method == "rtn" and calibration is not None:
         raise ValueError("plain rounding uses no calibration text. Name a method too: best, gptq or awq.")
     if method != "rtn" and any(isinstance(recipe, AOBaseConfig) for recipe in parse_recipes(config).values()):
-        raise ValueError(f"method {method!r} is for config strings: torchao's own configs round in their own way.")
+        name = method_name(method)
+        raise ValueError(f"method {name!r} is for config strings: torchao's own configs round in their own way.")
 
 
 def _prepare(
-    model: nn.Module, choices: list[Choice[Recipe]], work: list[tuple[list[Site], Recipe]], method: str, data: Samples
+    model: nn.Module,
+    choices: list[Choice[Recipe]],
+    work: list[tuple[list[Site], Recipe]],
+    method: MethodOption,
+    data: Samples,
 ) -> Calibration | None:
     if method == "rtn":
         return None
     for site in (choice.site for choice in choices if choice.scheme and _is_quantized(choice.site)):
-        if method_of(site.module, site.parameter) != method:
+        # A name does not tell a function from another, or from an edited one, so its work is never taken as done.
+        if callable(method) or method_of(site.module, site.parameter) != method:
             raise ValueError(
-                f"{site.name} is already quantized, and method {method!r} needs float values. Reload the float model."
+                f"{site.name} is already quantized, and method {method_name(method)!r} needs float values. "
+                "Reload the float model."
             )
     pending = {tied[0]: recipe for tied, recipe in work if isinstance(recipe, Scheme)}
     pending = {site: scheme for site, scheme in pending.items() if not _is_quantized(site)}

@@ -60,6 +60,23 @@ def test_each_row_is_that_of_the_model_quantized_on_its_own(device):
     assert json.loads(json.dumps(found.to_dict())) == found.to_dict()
 
 
+@pytest.mark.filterwarnings("ignore:.*calibration tokens")
+def test_a_list_of_methods_gives_each_config_a_row_for_each():
+    def clipped(matrix):
+        grid = matrix.grid(matrix.weight / 2)
+        return grid.round(matrix.weight), grid
+
+    model = tiny("llama", num_hidden_layers=1)
+    before, done = state(model), apply_quant(copy.deepcopy(model), "int4wo-64", method=clipped, calibration=IDS)
+    methods = ["rtn", clipped, "RTN"]
+    found = compare(model, ["int4wo-64", ("done", done)], IDS, method=methods, calibration=IDS)
+    assert [row.config for row in found.rows] == ["float32", "int4wo-64, rtn", "int4wo-64, clipped()", "done"]
+    assert found.rows[1].quality.kl < found.rows[2].quality.kl == found.rows[3].quality.kl
+    assert state(model) == before
+    with pytest.raises(ValueError, match="list of methods is empty"):
+        compare(model, "int4wo-64", IDS, method=[])
+
+
 @pytest.mark.parametrize("share", [1, 0.5])
 def test_speeds_are_tokens_over_seconds_and_a_busy_cpu_is_noted(share, monkeypatch):
     passes, model = [], tiny("llama")

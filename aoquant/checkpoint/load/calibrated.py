@@ -10,16 +10,17 @@ import torch
 from aoquant import kernels
 from aoquant.core.budget import parse_budget
 from aoquant.quantize.apply import Config, apply_quant, check_method, parse_recipes
-from aoquant.quantize.calibration import data, parse_method
+from aoquant.quantize.calibration import MethodOption, data, method_name, parse_method
 from aoquant.quantize.report import report
 
 
-def needs_float_model(config: Config | Mapping[str, Config], method: str, calibration: Any) -> bool:
+def needs_float_model(config: Config | Mapping[str, Config], method: MethodOption, calibration: Any) -> bool:
     """Whether quantizing must run the float model. A method or calibration text that would go unused is refused."""
     method = parse_method(method)
     check_method(config, method, calibration)
     if config is None and method != "rtn":
-        raise ValueError(f"method {method!r} needs a config string to quantize a float model to, such as int4wo-128.")
+        name = method_name(method)
+        raise ValueError(f"method {name!r} needs a config string to quantize a float model to, such as int4wo-128.")
     return bool(parse_budget(config)) or (method != "rtn" and any(parse_recipes(config).values()))
 
 

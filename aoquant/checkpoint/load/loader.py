@@ -27,6 +27,7 @@ from aoquant.models.diffusion import refuse_calibration
 from aoquant.parallel import process_group
 from aoquant.parallel.rank_plan import RankPlan
 from aoquant.quantize.apply import parse_recipes
+from aoquant.quantize.calibration import MethodOption
 from aoquant.quantize.selection import Patterns
 
 _DTYPES = {
@@ -48,7 +49,7 @@ def load(
     name: str | os.PathLike[str],
     *,
     torchao_config: str | AOBaseConfig | Mapping[str, Any] | None = None,
-    method: str = "rtn",
+    method: MethodOption = "rtn",
     calibration: Any = None,
     quantization: str | None = None,
     exclude: Patterns = None,

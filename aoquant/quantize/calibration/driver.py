@@ -1,9 +1,13 @@
-"""The block-by-block calibration loop. Each block is replaced atomically, so the model works whenever it stops."""
+"""The block-by-block calibration loop. Each block is replaced atomically, so the model works whenever it stops.
+
+A user's function may fail at any matrix, and cannot be told from an edited one of the same name. So its blocks are
+replaced all together once the last is solved, and are never kept in the journal.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +20,11 @@ from aoquant.models.state import Method, record_method, record_notes, record_ski
 from aoquant.models.structure import Site, sites
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
-from aoquant.quantize.calibration import blocks, journal
+from aoquant.quantize.calibration import MethodOption, blocks, journal, method_name
 from aoquant.quantize.calibration.data import Samples
 from aoquant.quantize.calibration.fitting import BlockCalibrator
 from aoquant.quantize.calibration.results import BlockResult, stored_bytes
+from aoquant.quantize.calibration.user_method import UserMethod, within
 from aoquant.utils.progress import progress
 from aoquant.utils.texts import numbered
 
@@ -32,11 +37,14 @@ class Calibration:
     """One model's calibration. The constructor checks and captures the inputs; only `run` changes the model."""
 
     @torch.no_grad()
-    def __init__(self, model: nn.Module, work: Mapping[Site, Scheme], method: str, samples: Samples) -> None:
-        self.model, self.work, self.method, self.samples = model, work, method, samples
+    def __init__(self, model: nn.Module, work: Mapping[Site, Scheme], method: MethodOption, samples: Samples) -> None:
+        self.model, self.work, self.name, self.samples = model, work, method_name(method), samples
+        self.method = method if isinstance(method, str) else UserMethod(method)
+        self._all_at_once = isinstance(self.method, UserMethod)
+        self._installs: list[Callable[[], None]] = []  # of the blocks that are solved and not yet in the model
         self.blocks = blocks.find(model, list(work))
         members = list(self.blocks.values())
-        self.journal, self.key = journal.current(), ""
+        self.journal, self.key = None if self._all_at_once else journal.current(), ""
         with running.evaluating(model):
             if self.journal:
                 self.journal.require_room(self._disk_bytes(), keys_known=False)
@@ -61,13 +69,24 @@ class Calibration:
         float_bytes = sum(tensor.nbytes for tensor in self.model.parameters() if id(tensor) not in chosen)
         return float_bytes + 2 * sum(stored_bytes(*item) for item in self.work.items()) + _KEPT_STATES * states
 
-    @torch.no_grad()
+    def prepare(self, kernel: str | None) -> None:
+        """Do all that must succeed before the model is changed."""
+        if self._all_at_once:
+            self._solve(kernel)
+
     def run(self, kernel: str | None) -> None:
+        if self._all_at_once:
+            self._install()
+        else:
+            self._solve(kernel)
+
+    @torch.no_grad()
+    def _solve(self, kernel: str | None) -> None:
         skips = {site.name: site.skip_reason for site in sites(self.model)}
         holders = Counter(id(tensor) for _, tensor in self.model.named_parameters(remove_duplicate=False))
         todo = {site.name: site for site in self.work if holders[id(site.tensor)] == 1}
         finished = self._resume()
-        with progress(f"Calibrating ({self.method})", len(self.blocks), "block") as bar:
+        with progress(f"Calibrating ({self.name})", len(self.blocks), "block") as bar:
             for number, (path, block) in enumerate(self.blocks.items(), 1):
                 if not any(name.startswith(f"{other}.") for name in todo for other in self.blocks):
                     break
@@ -75,22 +94,21 @@ class Calibration:
                 if self.journal and number <= finished:
                     result = BlockResult.from_entry(self.journal.read(self.key, f"block{number}"))
                     self._commit(block, own, result, kernel)
-                    record_notes(self.model, self.samples.take_notes())
                     bar.update()
                     continue
                 copy = blocks.working_copy(block, blocks.work_device(block)).eval()
                 schemes = {name: self.work[site] for name, site in own.items()}
                 dtypes = {name: tensor.dtype for name, tensor in block.named_parameters() if holders[id(tensor)] == 1}
                 try:
-                    fitting = BlockCalibrator(copy, self.method, schemes, self.probe, self.batches)
+                    fitting = BlockCalibrator(copy, within(self.method, path), schemes, self.probe, self.batches)
                     fitting.run({name: skips.get(f"{path}.{name}") for name in dtypes}, dtypes, self.float_batches)
                     result = self._result(block, own, fitting)
                     entry = self.journal and result.to_entry()
                     self._commit(block, own, result, kernel)
                 except ValueError as error:
-                    raise ValueError(f"{path} cannot be calibrated: {error}. It and later blocks are float.") from error
+                    left = "The model is unchanged" if self._all_at_once else "It and later blocks are float"
+                    raise ValueError(f"{path} cannot be calibrated: {error}. {left}.") from error
                 del fitting
-                record_notes(self.model, self.samples.take_notes())
                 self.probe = self.probe.after(copy)
                 for index, batch in enumerate(self.batches):
                     self.batches[index] = batch.after(copy)
@@ -142,11 +160,11 @@ class Calibration:
                 fitting.weights[name] = [round_to_nearest(matrix, self.work[site]) for matrix in matrices]
                 cause = "no token reached it" if site.tensor.ndim == 2 else "its routing cannot be followed"
                 outcome = f"plain rounding, as {cause}"
-            notes[name] = Method(name=self.method, outcome=outcome, fell_back=rounded or bool(unseen))
+            notes[name] = Method(name=self.name, outcome=outcome, fell_back=rounded or bool(unseen))
         return BlockResult(folded, fitting.weights, notes)
 
     def _commit(self, block: nn.Module, own: Mapping[str, Site], result: BlockResult, kernel: str | None) -> None:
-        """Put a result into the model's own block. Its weights are freed as they are packed."""
+        """Pack a result for the model's own block, and install it unless all wait for the last."""
         new: dict[str, Tensor] = {}
         for name, values in result.folded.items():
             old = block.get_parameter(name)
@@ -165,11 +183,20 @@ class Calibration:
                 else:
                     setattr(module, parameter, value)
 
+        self._installs.append(install)
+        if not self._all_at_once:
+            self._install()
+
+    def _install(self) -> None:
         try:
-            install()
+            for install in self._installs:
+                install()
         except KeyboardInterrupt:
-            install()  # half-applied AWQ scales would make the model wrong
+            for install in self._installs:  # half-applied AWQ scales would make the model wrong
+                install()
             raise
+        self._installs.clear()
+        record_notes(self.model, self.samples.take_notes())
 
 
 def _pack(site: Site, weights: Sequence[Weight], kernel: str | None) -> QuantTensor:

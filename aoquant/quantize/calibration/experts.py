@@ -14,6 +14,7 @@ from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 from aoquant.nn.moe import activate, first_name
 from aoquant.quantize.calibration.methods import InputStats, choose_scales, quantize_stack
+from aoquant.quantize.calibration.user_method import UserMethod
 
 _CHUNK = {"cpu": 1 << 23}  # elements of the experts that are solved side by side
 # Times GPTQ's damping, for the fit to the float model. Tokens with large top-k weights dominate an expert's Hessian,
@@ -31,7 +32,7 @@ class Routing:
 
 
 def calibrate(
-    module: Any, method: str, schemes: Mapping[str, Scheme], routing: Routing
+    module: Any, method: str | UserMethod, schemes: Mapping[str, Scheme], routing: Routing
 ) -> tuple[dict[str, list[Weight]], list[int]]:
     """Each parameter's quantized experts, and the experts that saw no token. `module` gets the dequantized values."""
     stacks = {name: _stack(module, name) for name in (first_name(module), "down_proj")}
@@ -48,10 +49,11 @@ def calibrate(
 
 
 def _calibrate_chunk(
-    module: Any, method: str, schemes: Mapping[str, Scheme], routing: Routing, chunk: list[int]
+    module: Any, method: str | UserMethod, schemes: Mapping[str, Scheme], routing: Routing, chunk: list[int]
 ) -> dict[str, Weight]:
     up, down = _stack(module, first_name(module)), _stack(module, "down_proj")
-    folds = method != "gptq" and len(schemes) == 2 and _is_linear_in_up(module)
+    rescales = method in ("awq", "best")
+    folds = rescales and len(schemes) == 2 and _is_linear_in_up(module)
     tokens, targets, found = {}, {}, {}
     for expert in chunk:
         rows, slots = (routing.topk_ids == expert).nonzero(as_tuple=True)
@@ -60,10 +62,11 @@ def _calibrate_chunk(
         # that every other token uses. The inputs come from a norm, and need no such care.
         weights = topk_weights if routing.importance is None else topk_weights * routing.importance[rows].to(up)
         tokens[expert] = inputs, topk_weights, weights
-        if method != "gptq":
+        if rescales:
             source = inputs if routing.float_inputs is None else routing.float_inputs[rows].to(up.device)
             targets[expert] = _hidden(module, expert, source) * weights
         if folds:
+            assert isinstance(method, str)
             channels = torch.arange(down.shape[2], device=down.device)
             moments = InputStats.of(targets[expert], full=method == "awq")
             scales = choose_scales(method, down[expert], schemes["down_proj"], channels, moments)
@@ -73,7 +76,11 @@ def _calibrate_chunk(
 
     def finish(name: str, inputs: list[Tensor], cross_term: Tensor | None = None) -> None:
         stack, stats = _stack(module, name), list(map(InputStats.of, inputs))
-        found[name] = quantize_stack(method, stack[chunk], schemes[name], stats, cross_term, _RIDGE)
+        if isinstance(method, UserMethod):
+            pairs = zip(chunk, stats, strict=True)
+            found[name] = Weight.stack([method.quantize(name, stack[e], schemes[name], each, e) for e, each in pairs])
+        else:
+            found[name] = quantize_stack(method, stack[chunk], schemes[name], stats, cross_term, _RIDGE)
         stack[chunk] = found[name].dequantize()
 
     if first_name(module) in schemes:

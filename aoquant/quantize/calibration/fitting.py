@@ -16,6 +16,7 @@ from aoquant.quantize.calibration import awq, dataflow, experts, folding
 from aoquant.quantize.calibration.blocks import Batch, StopForward, first, hooked
 from aoquant.quantize.calibration.correction import ErrorCorrection
 from aoquant.quantize.calibration.methods import InputStats, choose_scales, quantize_stack
+from aoquant.quantize.calibration.user_method import UserMethod, within
 
 _MASSIVE = 4  # times the median norm of a token's hidden state
 
@@ -24,7 +25,12 @@ class BlockCalibrator:
     """One block's calibration. Layers and parameters are named by their paths inside the block."""
 
     def __init__(
-        self, block: nn.Module, method: str, schemes: Mapping[str, Scheme], probe: Batch, batches: Sequence[Batch]
+        self,
+        block: nn.Module,
+        method: str | UserMethod,
+        schemes: Mapping[str, Scheme],
+        probe: Batch,
+        batches: Sequence[Batch],
     ) -> None:
         self.block, self.method, self.schemes, self.probe, self.batches = block, method, schemes, probe, batches
         self.dataflow = dataflow.trace(block, probe)
@@ -150,6 +156,7 @@ class BlockCalibrator:
         return correction.finish(None if factor else torch.cat([_out_by_in(site) for site in self._matrices(stage)]))
 
     def _fold_scales(self, skips: Mapping[str, str | None], dtypes: Mapping[str, torch.dtype]) -> None:
+        assert isinstance(self.method, str)
         previous: list[str] = []
         for stage in self.dataflow.stages:
             path, layers, previous = stage[0], previous, stage
@@ -179,6 +186,12 @@ class BlockCalibrator:
         self, stage: list[str], stats: InputStats, cross_term: Tensor | None = None, ridge: float = 1
     ) -> None:
         """Quantize a stage. Layers that share their inputs and their scheme are solved as one matrix."""
+        if isinstance(self.method, UserMethod):
+            for site in self._matrices(stage):
+                weight = self.method.quantize(site.name, _out_by_in(site), self.schemes[site.name], stats)
+                _out_by_in(site).copy_(weight.dequantize())
+                self.weights[site.name] = [weight]
+            return
         joined = defaultdict(list)
         for site in self._matrices(stage):
             scheme = self.schemes[site.name]
@@ -203,7 +216,7 @@ class BlockCalibrator:
         schemes = {site.parameter: self.schemes[site.name] for site in self._pending([path])}
         importance = None if floats is None else torch.cat(self._importances)
         routing = experts.Routing(inputs, topk_ids, topk_weights, floats, importance)
-        weights, unseen = experts.calibrate(self.block.get_submodule(path), self.method, schemes, routing)
+        weights, unseen = experts.calibrate(self.block.get_submodule(path), within(self.method, path), schemes, routing)
         for name, stack in weights.items():
             self.weights[f"{path}.{name}"], self.unseen[f"{path}.{name}"] = stack, unseen
 
