@@ -150,7 +150,7 @@ def measure(shape, args, ready, turn):
             else:
                 seconds(model.generate, 1, PROMPT, 2)
         finally:
-            torch.cuda.empty_cache()
+            free_memory()
             ready.wait()
         with turn:
             found = {"gpu": torch.cuda.get_device_name()}
@@ -164,9 +164,15 @@ def measure(shape, args, ready, turn):
                     found[part] = PARTS[part](model)
                 except Exception:
                     found[part] = traceback.format_exc(-3)
-                gc.collect()
-                torch.cuda.empty_cache()
+                free_memory()
+            del model
+            free_memory()
     return found
+
+
+def free_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def measure_bf16(shape, turn):
@@ -175,8 +181,7 @@ def measure_bf16(shape, turn):
         seconds(model.generate, 1, PROMPT, 2)
         short, long = (seconds(model.generate, 1, PROMPT, count) for count in (2, 18))
         del model
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
     return {"transformers bf16": {"decoding": round(16 / (long - short), 1)}}
 
 
