@@ -34,45 +34,22 @@ struct Cursor {
   }
 };
 
-// A warp's NUM_STAGES records in shared memory, and the next one to load. With USE_TMA each stage has an mbarrier.
+// A warp's NUM_STAGES records in shared memory, and the next one to load.
 struct Pipeline {
   u8* stages;
-  u32 barriers;
   Cursor next;
   const u8* source;
-  u64 policy;
 
   INLINE void seek(const Weights& weights) {
     source = weights.segment(next.segment / PARTS, next.segment % PARTS).codes + next.k_tile * RECORD_STRIDE;
   }
   INLINE void load(const Weights& weights, int stage, bool wanted, int lane) {
     if (wanted) {
-      const u32 to = smem_address(stages) + stage * RECORD;
-      if constexpr (!Config::USE_TMA) {
-        copy_record(weights.args, to, source, lane);
-      } else if (elect_one()) {
-        mbarrier_expect_tx(barriers + 8 * stage, RECORD);
-        tma_load_1d(to, source, RECORD, barriers + 8 * stage, policy);
-      }
+      copy_record(weights.args, smem_address(stages) + stage * RECORD, source, lane);
       source += TEAM_WARPS * RECORD_STRIDE;
       if ((PARTS > 1 || Config::ROW_MAJOR || Config::MERGED) && next.advance(weights.args.k_tiles)) seek(weights);
     }
-    if (!Config::USE_TMA) cp_async_commit();
-  }
-  INLINE void fill(const Weights& weights, int lane) {
-    if constexpr (Config::USE_TMA) {
-      policy = cache_policy(true);
-      if (lane < NUM_STAGES) mbarrier_init(barriers + 8 * lane, 1);
-      fence_proxy_async();
-      __syncwarp();
-    }
-    seek(weights);
-    _Pragma("unroll 1") for (int i = 0; i < NUM_STAGES; i++) load(weights, i, i < weights.work.count, lane);
-  }
-  INLINE void wait(int stage, u32 phase) const {
-    if constexpr (Config::USE_TMA) return mbarrier_wait(barriers + 8 * stage, phase);
-    cp_async_wait<NUM_STAGES - 1>();
-    __syncwarp();
+    cp_async_commit();
   }
 };
 
@@ -80,18 +57,17 @@ struct Pipeline {
 INLINE void mainloop(const Weights& weights, Pipeline& pipeline, Cursor at, StagedX x, float* partials, int warp) {
   const int lane = threadIdx.x % 32, rows = weights.work.rows, count = weights.work.count;
   Input input;
-  for (int i = 0, stage = 0, phase = 0; i < count; i++) {
+  for (int i = 0, stage = 0; i < count; i++, stage = stage + 1 == NUM_STAGES ? 0 : stage + 1) {
     const u8* const first_row = x.data + (Config::SUM_TOP_K ? at.segment % PARTS * x.row_bytes : 0);
     input.load(first_row + at.k_tile * Input::BYTES, x.row_bytes, rows, lane);
-    pipeline.wait(stage, phase);
+    cp_async_wait<NUM_STAGES - 1>();
+    __syncwarp();
     Codes codes[2];
     Group groups[8 / GROUP_STEPS];
     UNROLL for (int half = 0; half < 2; half++) codes[half].load(pipeline.stages + stage * RECORD, half, lane);
     UNROLL for (int j = 0; j < 8 / GROUP_STEPS; j++) groups[j].load(pipeline.stages + stage * RECORD, j, lane);
     __syncwarp();
     pipeline.load(weights, stage, i + NUM_STAGES < count, lane);
-    stage = stage + 1 == NUM_STAGES ? 0 : stage + 1;
-    phase ^= stage == 0;
     input.multiply(codes, groups);
     const int segment = at.segment;
     if (at.advance(weights.args.k_tiles) || i + 1 == count) {
@@ -104,15 +80,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, Config::BLOCKS_PER_SM)
 aoquant_gemv(const __grid_constant__ Args args) {
   extern __shared__ uint4 smem[];  // the pipelines, x, the prologue's scratch, and the partial sums
   __shared__ int ids[INPUTS];
-  if (!Config::GATED) pdl_launch_dependents();
+  if (!HOLDS_NEXT_BACK) pdl_launch_dependents();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   Work work(args);
   if (!work.tiles && !Config::ROUTES) return hold_half_sm();
   work.split_k(args, warp);
   u8* const stages = (u8*)smem + warp * NUM_STAGES * RECORD;
-  u8* const barriers = (u8*)smem + Config::NUM_WARPS * NUM_STAGES * RECORD;
   // The padding of x puts neighbouring rows in different banks.
-  const StagedX x = {barriers + Config::USE_TMA * Config::NUM_WARPS * NUM_STAGES * 8, args.k_tiles * Input::BYTES + 64};
+  const StagedX x = {(u8*)smem + Config::NUM_WARPS * NUM_STAGES * RECORD, args.k_tiles * Input::BYTES + 64};
   u8* const scratch = x.data + work.rows * INPUTS * x.row_bytes;
   float* const partials = (float*)(scratch + Config::SCRATCH_BYTES);
   if (TEAM_WARPS > 1) {  // a warp may have no record of a segment that its team has
@@ -124,10 +99,11 @@ aoquant_gemv(const __grid_constant__ Args args) {
   Weights weights = {args, work, ids};
   auto expert = [&](int part) { return weights.expert(part); };
   const Cursor first = {work.first_record / (u32)args.k_tiles, work.first_record % (u32)args.k_tiles};
-  Pipeline pipeline = {stages, smem_address(barriers) + warp * NUM_STAGES * 8, first};
+  Pipeline pipeline = {stages, first};
   Epilogue epilogue;
   auto start = [&] {
-    pipeline.fill(weights, lane);
+    pipeline.seek(weights);
+    _Pragma("unroll 1") for (int i = 0; i < NUM_STAGES; i++) pipeline.load(weights, i, i < work.count, lane);
     epilogue.prepare(args, work, weights, threadIdx.x);
   };
   if constexpr (Config::ROUTES) {

@@ -35,7 +35,6 @@ class Gemv:
     num_stages: int
     num_blocks: int
     blocks_per_sm: int = 2
-    use_tma: bool = False  # for the records, in place of cp.async
 
 
 def batch_size(problem: Problem) -> int:
@@ -68,7 +67,7 @@ def smem_bytes(problem: Problem, tiling: Gemv) -> int:
     """The warps' pipelines, x, the prologue's scratch and the partial sums, as gemv.cu lays them out."""
     layout, inputs, rows = problem.layout, problem.sum_top_k or 1, 1 if problem.num_experts else problem.m
     segments = -(-problem.out_tiles // (tiling.num_blocks // batch_size(problem))) * (2 if problem.gated else inputs)
-    pipelines = tiling.num_warps * tiling.num_stages * (layout.record_bytes + 8 * tiling.use_tma)
+    pipelines = tiling.num_warps * tiling.num_stages * layout.record_bytes
     pipelines += tables.smem_bytes(layout, problem.gpu, 1)
     x = rows * inputs * ((400 if _has_integer_x(problem) else 256) * layout.k_tiles + 64)
     partials = (segments * tiling.team_warps + tiling.num_warps) * rows * 64 + segments * 16
@@ -90,7 +89,6 @@ def launch(problem: Problem, tiling: Gemv) -> Launch:
         NUM_WARPS=tiling.num_warps,
         TEAM_WARPS=tiling.team_warps,
         NUM_STAGES=tiling.num_stages,
-        USE_TMA=tiling.use_tma,
         BLOCKS_PER_SM=tiling.blocks_per_sm,
         SHARED_STEPS=tables.shared_steps(layout, problem.gpu, 1),
         INTEGER_X=_has_integer_x(problem),

@@ -8,16 +8,18 @@ constexpr int INPUTS = Config::SUM_TOP_K ? Config::SUM_TOP_K : 1;  // experts th
 
 struct StagedX { u8* data; int row_bytes; };
 
-// A gated kernel lets the next one start only once all before it have ended, and the routing has been written.
+// The experts' second GEMV reads the routing before it waits, so their first lets it start only once that is written.
+constexpr bool HOLDS_NEXT_BACK = Config::MOE && Config::GATED;
+
 INLINE void wait_for_x() {
   pdl_wait();
-  if (Config::GATED && !Config::ROUTES) pdl_launch_dependents();
+  if (HOLDS_NEXT_BACK && !Config::ROUTES) pdl_launch_dependents();
 }
 
-// Waits for x, and loads a thread's vectors of it. Those with no address are zeros.
-template <int COUNT> INLINE void load_x(uint4 (&values)[COUNT], const uint4* const (&from)[COUNT]) {
-  wait_for_x();
-  UNROLL for (int i = 0; i < COUNT; i++) values[i] = from[i] ? __ldcg(from[i]) : uint4{};
+// One vector of a row, or zeros. Do not mark the latter with a null pointer: CUDA 13.0 can then test the pointer before
+// its zeros have arrived in the registers, and load from whatever they held.
+INLINE uint4 load_vector(const void* row, int vector, bool inside) {
+  return inside ? __ldcg((const uint4*)row + vector) : uint4{};
 }
 
 // With experts the blocks are dealt out over args.m GEMVs, as evenly as can be.
@@ -65,18 +67,17 @@ template <typename Expert> INLINE void stage_x(const Args& args, const StagedX& 
   auto row_of = [&](u32 at) -> int { return MAX_M * INPUTS == 1 ? 0 : at / steps; };
   for (int base = threadIdx.x - lane; base < all_steps; base += 2 * THREADS) {
     uint4 values[4];
-    const uint4* from[4];
     Step own[2];
     UNROLL for (int i = 0; i < 2; i++) {
       const int at = base + i * THREADS + lane, row = row_of(at);
       if (at < all_steps) own[i].look_up(args, expert(row), at - row * steps);
-      const int step = at - row * steps, x_row = Config::MOE ? (batch_index(args) * INPUTS + row) / args.top_k : row;
-      UNROLL for (int h = 0; h < 2; h++) {
-        const bool inside = at < all_steps && step * 16 + h * 8 < args.k;
-        from[2 * i + h] = inside ? (const uint4*)(args.x + x_row * args.x_stride) + 2 * step + h : nullptr;
-      }
     }
-    load_x(values, from);
+    wait_for_x();
+    UNROLL for (int i = 0; i < 4; i++) {
+      const int at = base + i / 2 * THREADS + lane, row = row_of(at), vector = 2 * (at - row * steps) + i % 2;
+      const int x_row = Config::MOE ? (batch_index(args) * INPUTS + row) / args.top_k : row;
+      values[i] = load_vector(args.x + x_row * args.x_stride, vector, at < all_steps && vector * 8 < args.k);
+    }
     UNROLL for (int i = 0; i < 2; i++) {
       if (base + i * THREADS >= all_steps) break;
       const int at = base + i * THREADS + lane, row = row_of(at);
@@ -93,22 +94,22 @@ INLINE void stage_normed_x(const Args& args, const StagedX& x, int rows, float* 
   const int steps = args.k_tiles * 8, lane = threadIdx.x % 32;
   int row[HELD], step[HELD];
   uint4 values[2 * HELD], weights[2 * HELD] = {};
-  const uint4* from[2 * HELD];
   Step own[HELD];
+  auto load = [&](uint4* to, const void* from, int i) {
+    UNROLL for (int h = 0; h < 2; h++) {
+      to[2 * i + h] = load_vector(from, 2 * step[i] + h, row[i] < rows && step[i] * 16 + h * 8 < args.k);
+    }
+  };
   UNROLL for (int i = 0; i < HELD; i++) {
     const int at = i * THREADS + threadIdx.x;
     row[i] = MAX_M == 1 ? at >= steps : at / steps;
     step[i] = at - row[i] * steps;
-    UNROLL for (int h = 0; h < 2; h++) {
-      const int vector = 2 * step[i] + h;
-      const bool inside = row[i] < rows && vector * 8 < args.k;
-      from[2 * i + h] = inside ? (const uint4*)(args.x + row[i] * args.x_stride) + vector : nullptr;
-      if (inside && Config::NORM != WEIGHTLESS) weights[2 * i + h] = __ldcg(args.pending[0].norm_weights[3] + vector);
-    }
+    if (Config::NORM != WEIGHTLESS) load(weights, args.pending[0].norm_weights[3], i);
     if (row[i] < rows) own[i].look_up(args, 0, step[i]);
   }
   auto warp_has = [&](int i) { return i * THREADS + (int)threadIdx.x - lane < rows * steps; };
-  load_x(values, from);
+  wait_for_x();
+  UNROLL for (int i = 0; i < HELD; i++) load(values, args.x + row[i] * args.x_stride, i);
   UNROLL for (int i = 0; i < HELD; i++) {
     if (!warp_has(i)) break;
     const float sum = warp_sum<8>(dot(values[2 * i], values[2 * i]) + dot(values[2 * i + 1], values[2 * i + 1]));
@@ -130,12 +131,8 @@ INLINE void stage_normed_x(const Args& args, const StagedX& x, int rows, float* 
 }
 
 INLINE void load_x_row(const Args& args, Row& row) {
-  const uint4* from[THREAD_VECTORS];
-  UNROLL for (int i = 0; i < THREAD_VECTORS; i++) {
-    const int vector = i * THREADS + threadIdx.x;
-    from[i] = vector < ROW_VECTORS ? (const uint4*)args.x + vector : nullptr;
-  }
-  load_x(row, from);
+  wait_for_x();
+  load_row(row, (const uint4*)args.x, 0);
 }
 
 // Stages the one row that add_rms_norm.cuh has left in registers. The first half of each warp takes its k-steps.
