@@ -15,7 +15,7 @@
 // SHARED_SLOTS: a shared expert, in args.more_matrices, is sliced into this many experts that follow the others.
 // WEIGHTED, RESIDUAL: the epilogue applies args.topk_weights, and args.residual.  BIASED: each segment has a bias.
 // x may first go through add_rms_norm.cuh, in SCRATCH_BYTES of shared memory.  ROUTES: see gemv_route.cuh.
-// The sizes in `args` may be constants of the compiled kernel, which saves a fifth of its instructions.
+// The sizes in `args` may be constants of the compiled kernel, which spares it their divisions.
 #include "gemv_epilogue.cuh"
 #include "gemv_route.cuh"
 
