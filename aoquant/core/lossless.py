@@ -81,7 +81,8 @@ def as_asked(weight: Weight, scheme: Scheme | None, name: str) -> Weight:
     if scheme not in (None, weight.scheme):
         raise ValueError(
             f"{name} is already {weight.scheme} in the checkpoint, and making it {scheme} would add one error to "
-            "the other. Leave out the config string, or give it with a float or 8-bit model."
+            "the other. Leave out the config string, or give it with the float model. Only 8-bit weights are "
+            "requantized, and only to 4 bits."
         )
     return weight
 

@@ -79,7 +79,13 @@ _OTHER_NAMES = {
     "mxfp4": "mxfp4wo",
     "nf4": "nf4wo-64",
     "iq4": "iq4wo-32",
+    "fp4": "mxfp4wo",
+    "mxfp8": "fp8wo",
     "q4_0": "int4wo-32-sym",
+    "q4": "iq4wo-32",
+    "q8": "int8wo",
+    "w4a16": "int4wo-128-sym",
+    "w8a16": "int8wo",
 }
 
 
@@ -109,6 +115,10 @@ def _advice(name: str) -> str:
         if name.startswith(stem):
             same = [each for each in STRINGS if each.startswith(stem) and each.endswith(name[-3:])]
             return f"Did you mean {next(iter(same), string)!r}? "
+    # The nearest spelling would often be of the other kind.
+    if name.startswith("int4") and "sym" in name:
+        group = next((size for size in re.findall(r"\d+", name) if f"int4wo-{size}" in STRINGS), 128)
+        return f"Did you mean 'int4wo-{group}{'' if 'asym' in name else '-sym'}'? "
     # SGLang matched these by substring and dropped the rest without a word.
     for stem in ("int8wo", "int8dq", "fp8wo"):
         if stem in name:

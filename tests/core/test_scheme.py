@@ -104,3 +104,22 @@ def test_w4a8_schemes_print_apart():
 def test_a_scheme_is_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         parse("int4wo").group_size = 64
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("int4wo-128-asym", "int4wo-128"),
+        ("int4wo-sym-64", "int4wo-64-sym"),
+        ("int4wo-sym", "int4wo-128-sym"),
+        ("fp4wo-32", "mxfp4wo"),
+        ("mxfp8", "fp8wo"),
+        ("Q8_0", "int8wo"),
+        ("Q4_0", "int4wo-32-sym"),
+        ("Q4_K_M", "iq4wo-32"),
+        ("W4A16", "int4wo-128-sym"),
+    ],
+)
+def test_advice_keeps_the_kind_of_weight_that_was_asked_for(text, meant):
+    with pytest.raises(ValueError, match=f"Did you mean '{meant}'"):
+        parse(text)
