@@ -21,6 +21,12 @@ from aoquant.nn import ops
 from aoquant.nn.tensor import QuantTensor
 
 _WARMED: set[object] = set()
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _form(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    """What `Module.to` would change. A kernel would misread the tensors after that."""
+    return tensors[0].device.type, *[each.dtype for each in tensors if each is not None]
 
 
 class _Block(nn.Module):
@@ -37,12 +43,19 @@ class _Block(nn.Module):
         self.description = "; ".join([f"{weight.spec.scheme} on the {weight.kernel} kernel", *weight.notes])
         for name, tensor in zip(Packed._fields, weight.packed, strict=True):
             self.register_buffer(name, tensor, persistent=False)
+        self._made_as = _form(weight.packed)
+
+    def _tensors(self) -> tuple[Any, ...]:
+        tensors = self.codes, self.scales, self.zeros, self.order
+        if _form(tensors) != self._made_as:
+            raise ValueError("a PackedWeight was moved or converted, as by .to() or .half(). Pack the weight again.")
+        return tensors
 
     def for_op(self) -> tuple[Any, ...]:
-        return self.codes, self.scales, self.zeros, self.order, self.key
+        return *self._tensors(), self.key
 
     def for_kernel(self) -> tuple[Packed, Spec]:
-        return Packed(self.codes, self.scales, self.zeros, self.order), Spec.from_key(self.key)
+        return Packed(*self._tensors()), Spec.from_key(self.key)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         x = nn.functional.pad(x, (0, self.padding)) if self.padding else x
@@ -96,6 +109,10 @@ class PackedWeight(nn.Module):
 def pack(weight: Tensor, config: str) -> PackedWeight:
     """Quantize a float `[N, K]` matrix or `[E, N, K]` stack to a config string's scheme, on its own device."""
     scheme = parse(config)
+    if not isinstance(weight, Tensor) or isinstance(weight, QuantTensor):
+        raise TypeError(f"pack needs a plain torch.Tensor, not a {type(weight).__name__}")
+    if weight.is_meta or (weight.is_floating_point() and weight.dtype not in _DTYPES):
+        raise ValueError(f"pack needs values in bfloat16, float16 or float32, not {weight.dtype} on {weight.device}")
     if scheme is None or weight.ndim not in (2, 3) or not weight.is_floating_point() or not weight.numel():
         raise ValueError(
             f"pack needs a float matrix or a stack of them and a config string such as 'int4wo-128', not "
@@ -195,6 +212,8 @@ def _swiglu(x: Tensor) -> Tensor:
 
 
 def _check_input(x: Tensor, weight: PackedWeight, ndim: int) -> None:
+    if not isinstance(weight, PackedWeight):
+        raise TypeError(f"the weight must be a PackedWeight from pack or a ShardLoader, not a {type(weight).__name__}")
     if len(weight.shape) != ndim:
         raise ValueError(f"linear takes a matrix and moe stacks of experts, not a weight of {list(weight.shape)}")
     if x.shape[-1:] != weight.shape[-1:] or x.dtype != weight.dtype or x.device != weight.device:

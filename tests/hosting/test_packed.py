@@ -109,3 +109,22 @@ from aoquant import hosting
 hosting.linear(torch.ones(1, 32), hosting.pack(torch.ones(8, 32), "int4wo-32"))
 assert "transformers" not in sys.modules"""
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("string", ["int4wo-32", "int8wo"])
+def test_a_weight_that_was_converted_with_its_model_is_refused(string):
+    packed = hosting.pack(torch.randn(64, 128), string)
+    torch.nn.Sequential(packed).half()
+    with pytest.raises(ValueError, match="moved or converted"):
+        hosting.linear(torch.randn(3, 128), packed)
+
+
+def test_a_weight_of_another_kind_is_named():
+    matrix = torch.randn(16, 32)
+    for wrong in matrix.double(), matrix.to(torch.float8_e4m3fn), matrix.to("meta"):
+        with pytest.raises(ValueError, match="needs values in"):
+            hosting.pack(wrong, "int8wo")
+    with pytest.raises(TypeError, match="not a ndarray"):
+        hosting.pack(matrix.numpy(), "int8wo")
+    with pytest.raises(TypeError, match="from pack or a ShardLoader"):
+        hosting.linear(matrix, matrix)
