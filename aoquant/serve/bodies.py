@@ -51,6 +51,7 @@ class Generating(Body):
     """The fields that both kinds of completion have. None leaves a choice to the model's generation config."""
 
     ignored: ClassVar = ("parallel_tool_calls",)
+    remedies: ClassVar = dict.fromkeys(("guided_json", "structured_outputs"), "Give a schema as response_format.")
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int | None = Field(None, ge=0)
     temperature: float | None = Field(None, ge=0)
@@ -87,7 +88,7 @@ class Generating(Body):
 
 
 class Chat(Generating):
-    off: ClassVar = {"best_of": [1], "modalities": [["text"]], "function_call": ["none", "auto"]}
+    off: ClassVar = {"best_of": [1], "echo": [False], "modalities": [["text"]], "function_call": ["none", "auto"]}
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     chat_template_kwargs: dict[str, Any] = {}
@@ -128,6 +129,9 @@ class Chat(Generating):
         if self.tool_choice.mode == "required" and not self.forced:
             missing = "is empty" if self.tool_choice.name is None else f"has no {self.tool_choice.name!a:.60}"
             raise ApiError(400, f"tool_choice forces a call, and tools {missing}.", "tool_choice")
+        for function in self.forced:
+            if function.arguments_schema["type"] not in ("object", ["object"]):
+                raise ApiError(400, f"tools: the parameters of {function.name} must be of the type 'object'.", "tools")
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs=true.", "top_logprobs")
         return self

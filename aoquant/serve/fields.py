@@ -25,6 +25,7 @@ class JsonObject(BaseModel):
     # What is not supported, with the values at which it asks for nothing. Many clients always send those.
     off: ClassVar[dict[str, list[Any]]] = {}
     ignored: ClassVar[tuple[str, ...]] = ()  # what changes no answer, such as parts of a reply that clients send back
+    remedies: ClassVar[dict[str, str]] = {}  # for fields that belong elsewhere, and are not to be left out
 
     @model_validator(mode="before")
     @classmethod
@@ -36,6 +37,7 @@ class JsonObject(BaseModel):
             if name not in known and value not in (None, "", [], {}, *cls.off.get(name, ())):
                 near = [] if name in cls.off else difflib.get_close_matches(name[:60], fields, 1, 0.8)
                 remedy = f"Did you mean {near[0]}?" if near else "Leave it out."
+                remedy = cls.remedies.get(name, remedy)
                 message = f"{name:.60}={json.dumps(value):.60} is not supported. {remedy}"
                 raise ApiError(400, message, name[:60], "unsupported_parameter")
         return {name: value for name, value in given.items() if value is not None}

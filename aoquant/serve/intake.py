@@ -16,7 +16,7 @@ from aoquant.serve.chat_format import ChatFormat
 from aoquant.serve.conversation import prompt_text
 from aoquant.serve.errors import ApiError, too_long
 from aoquant.serve.grammars import Grammar, Grammars, Reasoning
-from aoquant.serve.images import Images, Pictures
+from aoquant.serve.images import Images
 from aoquant.serve.parsing import MessageStream
 from aoquant.serve.text import TextStream
 from aoquant.serve.vocabulary import Vocabulary
@@ -65,6 +65,7 @@ class Intake:
         return answers, sum(len(each.tokens) for each in answers if each.counts_prompt)
 
     def _chat(self, job: Job, body: bodies.Chat) -> list[Answer]:
+        images = self._images_for(body)  # first, since a text model's template fails obscurely at an image
         prompt, markers = prompt_text(body, self._tokenizer, self._format), self._format.markers
         reasoning = None
         if body.is_constrained and markers and not markers.closed_in(prompt):
@@ -73,7 +74,8 @@ class Intake:
             elif markers.open_in(prompt):
                 prompt += f"{markers.close}\n\n"  # reasoning in the content would keep it from being JSON
         ids = self._encode(prompt, "messages", add_special_tokens=False)
-        if pictures := self._pictures(body, prompt):
+        pictures = images and images.process(prompt, [url for message in body.messages for url in message.images])
+        if pictures:
             ids = self._encode(pictures.ids, "messages", add_special_tokens=False)
         answers, is_parsed = [], MessageStream.is_needed(body, self._split_reasoning)
         closing = self._grammars.special_token(reasoning.markers.close) if reasoning and self._grammars else None
@@ -103,12 +105,12 @@ class Intake:
                 answers[-1].echo = echo
         return answers
 
-    def _pictures(self, body: bodies.Chat, prompt: str) -> Pictures | None:
-        if not (urls := [url for message in body.messages for url in message.images]):
+    def _images_for(self, body: bodies.Chat) -> Images | None:
+        if not any(message.images for message in body.messages):
             return None
         if isinstance(self._images, str):
             raise ApiError(400, f"this server takes no images, since {self._images}.", "messages")
-        return self._images.process(prompt, urls)
+        return self._images
 
     def _encode(self, prompt: str | list[int], param: str, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):

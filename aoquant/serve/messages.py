@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from aoquant.serve.fields import JsonObject, Text, whole
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
 
 
 class ImageUrl(NamedTuple):
@@ -94,10 +95,23 @@ class Function(JsonObject):
 
     @property
     def arguments_schema(self) -> dict[str, Any]:
-        return {"type": "object", **(self.parameters or {"additionalProperties": False})}
+        """A function takes only the arguments that it lists, unless its schema says or implies that it takes more."""
+        own = self.parameters or {"properties": {}}
+        listed, required = own.get("properties"), own.get("required", [])
+        lists_all = (
+            isinstance(listed, dict)
+            and isinstance(required, list)
+            and all(isinstance(name, str) and name in listed for name in required)
+            and own.keys() <= _PLAIN_KEYWORDS
+        )
+        return {"type": "object", **own, **({"additionalProperties": False} if lists_all else {})}
 
 
 class Tool(JsonObject):
+    remedies: ClassVar = {
+        **dict.fromkeys(("name", "description", "parameters", "strict"), "It belongs inside the tool's 'function'."),
+        "custom": "Only functions can be tools.",
+    }
     type: Literal["function"]
     function: Function
 
@@ -130,6 +144,7 @@ class JsonSchema(JsonObject):
 
 
 class ResponseFormat(JsonObject):
+    remedies: ClassVar = {"schema": "Send {'type': 'json_schema', 'json_schema': {'name': ..., 'schema': ...}}."}
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 

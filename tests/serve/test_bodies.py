@@ -25,6 +25,27 @@ def called(arguments):
     return said(None, role="assistant", tool_calls=[{"function": {"name": "f", "arguments": arguments}}])
 
 
+def forced(parameters):
+    return {"tools": [TOOL | {"function": {"name": "f", "parameters": parameters}}], "tool_choice": "required"}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "others"),
+    [
+        ({}, False),
+        ({"type": "object", "properties": {}}, False),
+        ({"title": "F", "properties": {"a": {}}, "required": ["a"]}, False),
+        ({"properties": {"a": {}}, "additionalProperties": True}, True),
+        ({"properties": {"a": {}}, "required": ["b"]}, None),
+        ({"properties": {"a": {}}, "allOf": [{"required": ["b"]}]}, None),
+        ({"type": "object"}, None),
+    ],
+)
+def test_a_forced_call_invents_no_arguments(parameters, others):
+    (function,) = parse(Chat, **forced(parameters)).forced
+    assert function.arguments_schema.get("additionalProperties") is others
+
+
 def test_what_asks_for_nothing_changes_nothing():
     idle = {"frequency_penalty": 0.0, "presence_penalty": 0, "logit_bias": {}, "user": "me", "seed": None, "stop": ""}
     chat = {"tools": [], "tool_choice": "auto", "logprobs": False, "response_format": {"type": "text"}, "store": True}
@@ -45,6 +66,9 @@ def test_a_body_that_was_saved_by_an_editor(encoding):
         (Chat, {"tools": [{"type": "function"}]}, "tools[0].function", "required"),
         (Chat, {"tools": [TOOL | {"type": "web_search"}]}, "tools[0].type", "function"),
         (Chat, {"tools": [{"type": "function", "function": {"name": 'a"'}}]}, "tools[0].function.name", "pattern"),
+        (Chat, {"tools": [{"type": "function", "name": "f"}]}, "name", "inside the tool's 'function'"),
+        (Chat, {"response_format": {"type": "json_object", "schema": {"type": "object"}}}, "schema", "'json_schema'"),
+        (Chat, forced({"type": "string"}), "tools", "of the type 'object'"),
         (Chat, {"tools": [TOOL, TOOL]}, "tools", "same name"),
         (Chat, {"tools": [TOOL] * 129}, "tools", "at most 128"),
         (Chat, {"tool_choice": "required"}, "tool_choice", "is empty"),

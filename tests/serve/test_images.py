@@ -7,9 +7,10 @@ from PIL import Image
 
 from aoquant.hub.tokenizer import load_processor
 from aoquant.serve import images
+from tests.engine.families import tiny
 from tests.engine.media_prompts import vision_model
 from tests.serve.pictures import ask, noise, save_processor, url
-from tests.serve.servers import StepGate, generating
+from tests.serve.servers import StepGate, byte_tokenizer, generating
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +87,10 @@ def test_a_server_that_cannot_read_images_says_why(model, processor, tmp_path):
     assert "processor cannot be loaded" in refusal(model, load_processor(tmp_path))
     with model.model.language_model.layers[0].register_forward_hook(lambda *_: None):
         assert "only the fused and paged paths" in refusal(model, processor)
+
+
+def test_a_text_model_refuses_an_image_before_its_template_sees_it():
+    tokenizer = byte_tokenizer("{% for turn in messages %}{{ '>' + turn.content }}{% endfor %}")
+    with generating(tiny.build("llama", vocab_size=len(tokenizer)), tokenizer) as server:
+        with pytest.raises(openai.BadRequestError, match="takes no images"):
+            ask(server, url(noise(0)))
