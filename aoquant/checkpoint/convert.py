@@ -17,7 +17,7 @@ from aoquant.checkpoint.load.hf_quantizer import LoadRequest
 from aoquant.checkpoint.save import saver
 from aoquant.checkpoint.save.destination import require_other_folder
 from aoquant.checkpoint.save.export import Contents, Export, check_budget, parse_size
-from aoquant.checkpoint.save.gguf.writer import GgufExport, is_gguf, output_file
+from aoquant.checkpoint.save.gguf.writer import GgufExport, is_gguf, output_file, warn_if_named_gguf
 from aoquant.core.budget import Budget, parse_budget
 from aoquant.core.scheme import parse
 from aoquant.core.spec import Spec
@@ -57,6 +57,7 @@ def convert(
     choices: dict[str, Any] = {"method": method, "exclude": exclude, "include": include}
     if is_gguf(format):
         return _convert_to_gguf(name, output_file(folder), torchao_config, calibration, device, choices, options)
+    warn_if_named_gguf(folder)
     destination = output_path(folder)
     require_other_folder(destination, name)
     saver.check_folder(destination, {}, 0)

@@ -32,6 +32,7 @@ EMBEDDING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence
 _CONFIG_FILES = (*CONFIG_FILES, "generation_config.json")
 PIPELINE_INDEX = "model_index.json"  # of a diffusers pipeline
 _MODULE_FILES = ("config.json", "model.safetensors")  # in the folder of a pooling or dense module
+_NO_GGUF = "aoquant writes GGUF for llama.cpp, and does not read it. Give the model that it was made from."
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
@@ -73,7 +74,8 @@ def locate(name: str | os.PathLike[str], *, code: bool = False, **options: Any) 
         check_save_finished(path)
         return path.resolve()
     if path.is_file():
-        raise NotADirectoryError(f"{text} is a file. Give the folder that holds it and config.json.")
+        advice = _NO_GGUF if path.suffix.lower() == ".gguf" else "Give the folder that holds it and config.json."
+        raise NotADirectoryError(f"{text} is a file. {advice}")
     patterns = [*_CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *EMBEDDING_FILES, PIPELINE_INDEX]
     patterns += ["*.py"] if code else []
     try:
@@ -113,6 +115,15 @@ def weights(name: str | os.PathLike[str], folder: Path, **options: Any) -> Path:
     except GatedRepoError as error:  # some models keep only their weights behind the gate
         raise _gated(name, error) from error
     return main
+
+
+def fetch_into(name: str | os.PathLike[str], folder: Path, patterns: list[str], **options: Any) -> None:
+    """Fetch whichever of these files a hub model has, into the `folder` that `locate` gave."""
+    if not Path(name).expanduser().is_dir():
+        try:
+            _fetch(os.fspath(name), patterns, options | {"revision": folder.name})
+        except GatedRepoError as error:
+            raise _gated(os.fspath(name), error) from error
 
 
 def _fetch(name: str, patterns: list[str], options: dict[str, Any], required: bool = False) -> Path:
@@ -170,7 +181,8 @@ def require_config(name: str | os.PathLike[str], folder: Path) -> None:
         raise DiffusersCheckpointError(os.fspath(name), folder)
     if config is None:
         check_save_finished(folder)
-        raise CheckpointError(f"{os.fspath(name)} has no config.json, so it is not a transformers checkpoint.")
+        advice = f" {_NO_GGUF}" if any(folder.glob("*.gguf")) else ""
+        raise CheckpointError(f"{os.fspath(name)} has no config.json, so it is not a transformers checkpoint.{advice}")
 
 
 def companions(folder: Path, stages: bool = True) -> Iterator[str]:

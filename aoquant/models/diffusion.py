@@ -48,10 +48,12 @@ def denoisers(pipeline: object) -> nn.ModuleDict:
 
 
 def outside_blocks(model: nn.Module) -> Iterator[str]:
-    """The names of a diffusers model's children that hold no list of blocks, if any child does."""
+    """The names of a diffusers model's children that hold no list of blocks, if the others are most of the model."""
     children = dict(model.named_children()) if is_model(model) else {}
     repeated = {name for name, child in children.items() if any(isinstance(m, nn.ModuleList) for m in child.modules())}
-    return (name for name in children if repeated and name not in repeated)
+    sizes = {name: sum(each.numel() for each in child.parameters()) for name, child in children.items()}
+    is_most = 2 * sum(sizes[name] for name in repeated) > sum(sizes.values())
+    return (name for name in children if is_most and name not in repeated)
 
 
 def fused_layers(attention: nn.Module) -> dict[str, list[nn.Module]]:

@@ -1,7 +1,9 @@
 """A tiny Flux pipeline, and some other diffusers models, through every call that takes them."""
 
 import copy
+import fnmatch
 import json
+import shutil
 
 import pytest
 import torch
@@ -94,7 +96,7 @@ def test_only_the_denoisers_blocks_are_quantized_by_default():
 def test_quantizing_while_loading_gives_what_quantizing_after_does(source, dtype):
     choices = {"exclude": "ff_context", "include": "x_embedder"}
     config = {"*": "int4wo-32", "transformer.single_transformer_blocks": "int8wo"}
-    after = diffusers.DiffusionPipeline.from_pretrained(source, torch_dtype=dtype)
+    after = diffusers.DiffusionPipeline.from_pretrained(source, dtype=dtype)
     aoquant.apply_quant(after, config, **choices)
     during = aoquant.load(source, torchao_config=config, dtype=dtype, **choices)
     assert aoquant.report(during).weights == aoquant.report(after).weights
@@ -128,6 +130,60 @@ def test_a_hub_name_is_fetched_by_diffusers(source, tmp_path, monkeypatch):
     monkeypatch.setattr(diffusers.DiffusionPipeline, "download", lambda *a, **k: calls.append((a, k)) or source)
     assert schemes(aoquant.load("org/flux", torchao_config="int8wo", revision="v1"))
     assert calls == [(("org/flux",), {"revision": "v1"})]
+
+
+@pytest.mark.parametrize("variant", [None, "fp16"])
+@pytest.mark.parametrize("subfolder", ["", "transformer"])
+def test_one_model_of_the_hub_is_fetched_without_its_other_variants(subfolder, variant, tmp_path, monkeypatch):
+    hub, cache, model = tmp_path / "hub", tmp_path / "cache", flux_transformer()
+    for each in None, "fp16":
+        model.save_pretrained(hub / subfolder, variant=each, max_shard_size="300kB")
+    if subfolder:
+        (hub / "model_index.json").write_text("{}")
+
+    def download(name, allow_patterns, **options):
+        (cache / subfolder).mkdir(parents=True, exist_ok=True)
+        names = [path.relative_to(hub).as_posix() for path in hub.rglob("*.*")]
+        for found in (found for pattern in allow_patterns for found in fnmatch.filter(names, pattern)):
+            shutil.copy(hub / found, cache / found)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    options = ({"subfolder": subfolder} if subfolder else {}) | ({"variant": variant} if variant else {})
+    loaded = aoquant.load("org/flux", torchao_config="int8wo", **options)
+    assert schemes(loaded) == schemes(aoquant.apply_quant(model, "int8wo"))
+    assert {"fp16" in path.name for path in cache.rglob("*.safetensors")} == {bool(variant)}
+
+
+def test_a_denoiser_that_cannot_be_quantized_while_loading_is_named(source, tmp_path):
+    with pytest.raises(ValueError, match="transformer that is passed in"):
+        aoquant.load(source, torchao_config="int8wo", transformer=flux_transformer())
+    for subfolder, words in ("transfomer", "spelling"), ("text_encoder", "AoQuantConfig"):
+        with pytest.raises(ValueError, match=words):
+            aoquant.load(source, torchao_config="int8wo", subfolder=subfolder)
+    shutil.copy(source / "model_index.json", tmp_path)
+    with pytest.raises(ValueError, match=r"no transformer/config\.json"):
+        aoquant.load(tmp_path, torchao_config="int8wo")
+
+
+def test_an_unused_tensor_of_a_float_model_is_an_error_only_if_it_is_a_layers(tmp_path):
+    flux_transformer().save_pretrained(tmp_path)
+    file = tmp_path / "diffusion_pytorch_model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    save_file(tensors | {"caption_projection.y_embedding": torch.ones(2)}, file)
+    with pytest.warns(UserWarning, match="y_embedding"):
+        assert schemes(aoquant.load(tmp_path, torchao_config="int8wo"))
+    for key in "proj_out.scale_weight", "transformer_blocks.1.attn.to_q.weight":
+        save_file(tensors | {key: torch.ones(2)}, file)
+        with pytest.raises(ValueError, match="no place for"):
+            aoquant.load(tmp_path)
+
+
+def test_a_model_whose_blocks_are_in_no_list_is_quantized_whole():
+    model = diffusers.ModelMixin()
+    model.norms = torch.nn.ModuleList([torch.nn.LayerNorm(32)])
+    model.blocks = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32))
+    assert len(schemes(aoquant.apply_quant(model, "int8wo"))) == 2
 
 
 def unet():
@@ -239,6 +295,7 @@ def test_what_does_not_apply_is_refused(source, tmp_path, capsys):
         (lambda tensors, config: tensors.update(stray=torch.ones(1)), "has stray"),
         (lambda tensors, config: tensors.pop(f"{ATTENTION}.to_q.weight_scales"), "to_q.weight_scales"),
         (lambda tensors, config: tensors["proj_out.bias"].fill_(torch.nan), "proj_out.bias"),
+        (lambda tensors, config: config.update(num_layers="one"), "config.json makes no Flux"),
         (lambda tensors, config: config.update(in_channels=8), "the config needs"),
         (lambda tensors, config: config.update(_class_name="utils"), "not among diffusers' models"),
         (lambda tensors, config: config.update(quantization_config={"quant_method": "quanto"}), "another library"),

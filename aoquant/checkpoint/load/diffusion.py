@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,10 +30,11 @@ from aoquant.quantize.selection import Choice, Patterns, require_some, select
 from aoquant.quantize.torchao_config import quantize
 from aoquant.utils.compat.diffusers import CLASS_NAME, IGNORED_ON_LOAD
 from aoquant.utils.progress import progress
-from aoquant.utils.wording import some
+from aoquant.utils.wording import one_line, some
 
 _FLOAT_STEM = "diffusion_pytorch_model"
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_OF_A_LAYER = re.compile("weight|bias|scale|zero")  # in the last part of a tensor's name
 
 
 class Request(NamedTuple):
@@ -70,12 +72,12 @@ def load(name: str | os.PathLike[str], folder: Path, request: Request, load_othe
         raise ImportError(f'{os.fspath(name)} needs diffusers: pip install "aoquant[diffusers]"') from error
     device, variant = _device(request.device_map), options.get("variant")
     fetching = {key: value for key in repo.OPTIONS if (value := options.pop(key, None)) is not None}
-    if not (folder / repo.PIPELINE_INDEX).is_file():
+    subfolder = options.pop("subfolder", None) or ""
+    if subfolder or not (folder / repo.PIPELINE_INDEX).is_file():
         if unknown := options.keys() - {"variant", "trust_remote_code"}:
             raise TypeError(f"aoquant.load does not take {min(unknown)}= for a diffusers model.")
-        if not variant:
-            repo.weights(name, folder, **fetching)
-        return _load_models(diffusers, {"": _open(folder, variant)}, request, device)[""]
+        repo.fetch_into(name, folder, [Path(subfolder, each).as_posix() for each in _files(variant)], **fetching)
+        return _load_models(diffusers, {"": _open(folder / subfolder, variant)}, request, device)[""]
     if not Path(name).expanduser().is_dir():
         wanted = {key: options[key] for key in ("variant", "trust_remote_code") if key in options}
         folder = Path(diffusers.DiffusionPipeline.download(os.fspath(name), **fetching, **wanted))
@@ -89,12 +91,33 @@ def load(name: str | os.PathLike[str], folder: Path, request: Request, load_othe
     own = [
         part for part in configs if CLASS_NAME in configs[part] and (diffusion.is_denoiser(part) or part in quantized)
     ]
+    if any(parse_recipes(request.torchao_config).values()):
+        _require_denoisers(folder, index, configs, options)
     stored = {part: _open(folder / part, variant) for part in own}
     dtype = request.dtype or next((each.dtype for each in stored.values()), torch.float32)
     loaded = _load_models(diffusers, stored, request._replace(dtype=dtype), device)
     for part in sorted(quantized - loaded.keys()):
         loaded[part] = load_other(folder / part, dtype=dtype, device_map=device, kernel=request.kernel)
-    return diffusers.DiffusionPipeline.from_pretrained(folder, torch_dtype=dtype, **loaded, **options).to(device)
+    return diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, **loaded, **options).to(device)
+
+
+def _files(variant: str | None) -> list[str]:
+    """Patterns for one model's files. Beside them often lie other variants, and the same weights in one file."""
+    suffix = f".{variant}" if variant else ""
+    found = ["config.json"]
+    for stem, own in (_FLOAT_STEM, suffix), ("model", ""):
+        found += [f"{stem}{own}.safetensors", f"{stem}{own}-?????-of-?????.safetensors"]
+        found.append(f"{stem}.safetensors.index{own}.json")
+    return found
+
+
+def _require_denoisers(folder: Path, index: dict[str, Any], configs: dict[str, Any], given: dict[str, Any]) -> None:
+    """A denoiser that is not read from its files would stay float."""
+    for part in filter(diffusion.is_denoiser, index):
+        if given.get(part) is not None:
+            raise ValueError(f"torchao_config does not reach a {part} that is passed in. Call apply_quant on it.")
+        if part not in given and part not in configs and isinstance(index[part], list) and all(index[part]):
+            raise CheckpointError(f"{folder} has no {part}/config.json, which its {repo.PIPELINE_INDEX} names.")
 
 
 def _has_config(folder: Path) -> bool:
@@ -115,7 +138,10 @@ def _device(device_map: Any) -> torch.device:
 
 
 def _open(folder: Path, variant: str | None) -> _Stored:
-    config = limits.read_json(folder / "config.json")
+    config = limits.read_json(folder / "config.json") if _has_config(folder) else {}
+    if CLASS_NAME not in config:
+        advice = "For a text encoder, call from_pretrained with an AoQuantConfig." if config else "Check the spelling."
+        raise CheckpointError(f"{folder} holds no diffusers model. {advice}")
     described = config.pop("quantization_config", None)
     if described and (not isinstance(described, dict) or described.get("quant_method") != formats.Native.method):
         raise CheckpointError(
@@ -168,12 +194,14 @@ def _empty_model(diffusers: Any, stored: _Stored, dtype: torch.dtype) -> Any:
         torch.set_default_dtype(dtype)
         try:
             return getattr(diffusers, name).from_config(stored.config)
+        except (TypeError, ValueError, KeyError, IndexError, RuntimeError) as error:
+            raise CheckpointError(f"{stored.folder / 'config.json'} makes no {name}: {one_line(error)}") from error
         finally:
             torch.set_default_dtype(previous)
 
 
 def _keys_by_parameter(model: Any, stored: _Stored) -> dict[str, list[str]]:
-    """The files' tensors for each entry of the state dict. Each must have some, and none may be left over."""
+    """The files' tensors for each entry of the state dict. Each must have some, and no layer's may be left over."""
     keys, ignored = defaultdict[str, list[str]](list), getattr(model, IGNORED_ON_LOAD, None) or ()
     wanted = model.state_dict().keys()
     for key in stored.files.entries:
@@ -183,7 +211,10 @@ def _keys_by_parameter(model: Any, stored: _Stored) -> dict[str, list[str]]:
     if missing := sorted(wanted - keys.keys()):
         raise CheckpointError(f"{stored.folder} lacks {some(missing)}, which {type(model).__name__} needs.")
     if extra := sorted(key for key in keys.keys() - wanted if not any(re.search(each, key) for each in ignored)):
-        raise CheckpointError(f"{stored.folder} has {some(extra)}, which {type(model).__name__} has no place for.")
+        problem = f"{stored.folder} has {some(extra)}, which {type(model).__name__} has no place for"
+        if stored.format or any(_OF_A_LAYER.search(key.rpartition(".")[2]) for key in extra):
+            raise CheckpointError(f"{problem}. If diffusers runs it well, load it there and call apply_quant.")
+        warnings.warn(f"{problem}. It is left out, as in diffusers.", stacklevel=1)
     return {name: keys[name] for name in wanted}
 
 

@@ -144,7 +144,7 @@ def run(
     **options: Any,
 ) -> Any:
     """Open a checkpoint and pass it through `from_pretrained`. The request then holds the plan."""
-    _refuse(options.keys() - {"variant"})  # which a diffusers pipeline takes
+    _refuse(options.keys() - {"variant", "subfolder"})  # which a diffusers pipeline takes
     if not isinstance(trust_remote_code, bool | None):
         raise TypeError(f"trust_remote_code must be True or False, not {trust_remote_code!r:.60}")
     trusted = bool(trust_remote_code)  # None would have transformers ask on the terminal
@@ -156,6 +156,8 @@ def run(
     request.stamps = repo.stamps(folder)
     request.sets_layers = bool(limits.layer_counts(options))
     with _explained(request, folder):
+        if not (folder / repo.PIPELINE_INDEX).is_file():
+            _refuse(options.keys() & {"subfolder"})
         repo.require_config(name, folder)
         _refuse(options.keys())
         for file in (*formats.CONFIG_FILES, "generation_config.json"):

@@ -19,7 +19,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from aoquant.checkpoint.save import diffusion as diffusion_saver
 from aoquant.checkpoint.save.destination import Destination, has_other_vocabulary
 from aoquant.checkpoint.save.export import Contents, Export, parse_size
-from aoquant.checkpoint.save.gguf.writer import GgufExport, is_gguf, output_file
+from aoquant.checkpoint.save.gguf.writer import GgufExport, is_gguf, output_file, warn_if_named_gguf
 from aoquant.core.weight import Weight
 from aoquant.hub import repo, text_repair
 from aoquant.hub.atomic import output_path, replacing, require_room, restore
@@ -84,6 +84,7 @@ def save(
         for note in GgufExport(contents, tokenizer).write(path):
             warnings.warn(f"{note}.", stacklevel=2)
     else:
+        warn_if_named_gguf(folder)
         files = companions(source or latest)
         extras = {name: path for name, path in files.items() if tokenizer is None or not repo.is_tokenizer_file(name)}
         write(contents, folder, format, max_shard_size, extras, tokenizer)

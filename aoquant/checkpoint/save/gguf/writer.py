@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,12 @@ _FLOAT_DTYPES = {name: dtype for dtype, name in _FLOAT_TYPES.items()}
 
 def is_gguf(format: str | None) -> bool:
     return str(format).strip().lower() == "gguf"
+
+
+def warn_if_named_gguf(folder: str | os.PathLike[str]) -> None:
+    if Path(folder).suffix.lower() == ".gguf":
+        advice = "For a GGUF file, add format='gguf' or --format gguf."
+        warnings.warn(f"{os.fspath(folder)} is to be a folder of safetensors. {advice}", stacklevel=3)
 
 
 def output_file(name: str | os.PathLike[str]) -> Path:

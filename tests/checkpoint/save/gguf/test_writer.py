@@ -168,3 +168,13 @@ def test_the_missing_package_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(ImportError, match=r"aoquant\[gguf\]"):
         aoquant.save(sources.model("qwen3"), tmp_path, format="gguf")
+
+
+def test_a_gguf_name_without_the_format_is_warned_of_and_gguf_is_not_read(tmp_path):
+    model = quantized("llama")
+    with pytest.warns(UserWarning, match="add format='gguf'"):
+        aoquant.save(model, tmp_path / "folder.gguf")
+    aoquant.save(model, tmp_path / "out", format="gguf", tokenizer=sources.tokenizer())
+    for name in "out", "out/model.gguf":
+        with pytest.raises((OSError, ValueError), match="does not read it"):
+            aoquant.load(tmp_path / name)
