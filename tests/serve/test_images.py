@@ -91,6 +91,6 @@ def test_a_server_that_cannot_read_images_says_why(model, processor, tmp_path):
 
 def test_a_text_model_refuses_an_image_before_its_template_sees_it():
     tokenizer = byte_tokenizer("{% for turn in messages %}{{ '>' + turn.content }}{% endfor %}")
-    with generating(tiny.build("llama", vocab_size=len(tokenizer)), tokenizer) as server:
-        with pytest.raises(openai.BadRequestError, match="takes no images"):
-            ask(server, url(noise(0)))
+    model = tiny.build("llama", vocab_size=len(tokenizer))
+    with generating(model, tokenizer) as server, pytest.raises(openai.BadRequestError, match="takes no images"):
+        ask(server, url(noise(0)))
