@@ -163,7 +163,7 @@ def test_gpt_oss_from_its_mxfp4_checkpoint_takes_the_engine(tmp_path):
     model = aoquant.load(tmp_path, kernel="reference")
     decoder = aoquant.Decoder(model)
     assert_as_transformers(decoder, twin)
-    assert decoder.path == "paged" and str(model.model.layers[0].mlp.experts.down_proj.spec.scheme) == "fp4wo-32"
+    assert decoder.path == "paged" and str(model.model.layers[0].mlp.experts.down_proj.spec.scheme) == "mxfp4wo"
 
 
 @pytest.mark.real
