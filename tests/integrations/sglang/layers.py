@@ -64,8 +64,11 @@ if __name__ == "__main__":
         prepare_server_args(flags.split()), role="scheduler", ranks=runtime_context.SpawnRanks(rank)
     )
 
-    from sglang.srt import distributed
+    from sglang.srt.distributed import parallel_state as distributed
 
+    no_gpus = {"use_pynccl": False, "use_custom_allreduce": False, "use_message_queue_broadcaster": False}
+    make_group = distributed.init_model_parallel_group
+    distributed.init_model_parallel_group = lambda *args, **options: make_group(*args, **options | no_gpus)
     distributed.init_distributed_environment(ranks, rank, f"file://{meeting}", rank, "gloo")
     distributed.initialize_model_parallel()
     with torch.no_grad():

@@ -3,12 +3,19 @@
 AOQUANT_TEST_VLLM=/path/to/venv/bin/python pytest -m slow -s tests/integrations/vllm/test_plugin.py
 """
 
+import http.client
+import json
+import os
+import socket
+import subprocess
+import time
+
 import pytest
 import torch
 import transformers
 
 import aoquant
-from tests.integrations.vllm.asking import LENGTH, PROMPTS, ask, needs_vllm, score
+from tests.integrations.vllm.asking import ENVIRONMENT, LENGTH, PROMPTS, PYTHON, ask, needs_vllm, score
 
 pytestmark = [pytest.mark.slow, needs_vllm]
 
@@ -63,6 +70,58 @@ def test_on_the_cpu(name, ranks, format, tmp_path):
 def test_compiled_with_experts_on_separate_ranks(tmp_path):
     options = {"enforce_eager": False, "tensor_parallel_size": 2, "enable_expert_parallel": True}
     check("qwen2_moe", "compressed-tensors", tmp_path, "float32", 2e-2, **options)
+
+
+@pytest.mark.real
+def test_the_server_takes_the_flag(tmp_path):
+    model = aoquant.load(REAL["smollm"], torchao_config="int4wo-64", dtype="float32")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = f"--quantization aoquant --torchao-config int4wo-64 --host 127.0.0.1 --port {port} --dtype float32"
+    flags += " --enforce-eager --max-model-len 128 --kv-cache-memory-bytes 134217728 --gpu-memory-utilization 0.15"
+    command = [PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", REAL["smollm"], *flags.split()]
+    environment = os.environ | ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    body = {"prompt": PROMPTS, "max_tokens": LENGTH, "temperature": 0, "logprobs": 0}
+    with (log := tmp_path / "log").open("w") as file:
+        server = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
+    try:
+        deadline = time.monotonic() + 600
+        while "startup complete" not in log.read_text():
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
+            time.sleep(1)
+        body |= {"return_token_ids": True, "ignore_eos": True}
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
+        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+        reply = json.load(connection.getresponse())
+    finally:
+        server.terminate()
+        server.wait(120)
+    answers = [
+        {
+            "prompt": each["prompt_token_ids"],
+            "tokens": each["token_ids"],
+            "logprobs": each["logprobs"]["token_logprobs"],
+        }
+        for each in reply["choices"]
+    ]
+    assert "qkv_proj is int4wo-64" in log.read_text()
+    assert score(model, answers)[1] < 2e-2
+
+
+def test_an_engine_that_does_not_ask_for_it_imports_no_kernel_and_keeps_its_method():
+    code = """import sys, time
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.plugins import load_general_plugins
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+began = time.process_time()
+load_general_plugins()
+print(f"the plug-ins took {time.process_time() - began:.3f} s")
+args = AsyncEngineArgs.from_cli_args(AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args([]))
+assert args.quantization is None and args.additional_config == {}
+assert get_quantization_config("aoquant").override_quantization_method({"quant_method": "awq"}, None) is None
+assert not {"aoquant.hosting", "aoquant.kernels"} & sys.modules.keys()"""
+    subprocess.run([PYTHON, "-c", code], env=os.environ | ENVIRONMENT | {"HF_HUB_OFFLINE": "0"}, check=True)
 
 
 @pytest.mark.gpu
