@@ -138,7 +138,7 @@ class Allocator:
     def publish(self, request: Request) -> None:
         """Offer the request's whole pages to later requests."""
         full = min(request.computed, len(request.tokens)) // PAGE_SIZE
-        if full > request.published:
+        if full > request.published and (self.slots.retain or not self.needs.slot_cost):  # or no state would match
             digests = digests_of(request, full)
             for index in range(request.published, full):
                 self.pages.publish(request.pages[index], digests[index])
@@ -147,8 +147,7 @@ class Allocator:
             request.published = full
 
     def release(self, request: Request) -> None:
-        """Take back all that a request holds, and keep what a later one might reuse."""
-        self.publish(request)
+        """Take back all that a request holds. What it has published stays for later ones, and so does its state."""
         self.pages.release(request.pages)
         self.window_pages.release([page for page in request.window_pages if page >= 0])
         if request.slot is not None:
@@ -175,7 +174,8 @@ class Allocator:
         most = (request.length - 1) // PAGE_SIZE  # the last token is always computed, for its logits
         most = 0 if request.has_unscored_prompt else most
         first = None if self._first_reuse is None else self._first_reuse.get(_identity(request))
-        digests = digests_of(request, most)[: first[0] if first else most]
+        # Most prompts miss early, so a page's name is worked out only once those before it have been found.
+        digests = (digests_of(request, index + 1)[index] for index in range(min(first[0], most) if first else most))
         reused = common = missing = 0
         for common, digest in enumerate(takewhile(self.pages.__contains__, digests), 1):
             end = common * PAGE_SIZE
@@ -231,6 +231,8 @@ class Allocator:
     def _take(self, wanted: list[int]) -> list[list[int]]:
         taken: list[list[int]] = [[], [], []]
         for kind, pool in enumerate(self.pools):
+            if not pool.unused:  # so there is nothing to choose
+                taken[kind], wanted[kind] = pool.grow(wanted[kind]), 0
             retained = self.retained(pool) if wanted[kind] else 0
             while wanted[kind]:
                 is_paid = pool is self.pages and pool.size < self.reserved

@@ -70,6 +70,11 @@ class PagePool:
         self._users[page] = 1
         return page
 
+    def grow(self, count: int) -> list[int]:
+        """So many new pages to write."""
+        self._users += [1] * count
+        return list(range(self.size - count, self.size))
+
     def share(self, digests: Iterable[bytes]) -> list[int]:
         """Use the pages with these names, which the pool must hold."""
         pages = [self._page_of[digest] for digest in digests]

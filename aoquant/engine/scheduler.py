@@ -180,11 +180,10 @@ class Scheduler:
         chunk = Chunk(request, start, end - start, last, sources[request] if request.pending else None)
         if self.allocator and not self.allocator.place(chunk):
             return None
+        if self.allocator and self.allocator.pages.retain:
+            self.allocator.publish(request)  # the earlier chunks' pages, while the device is still busy with them
         request.computed = end
         request.pending += last and request.sampling is not None
-        if self.allocator:
-            # Each layer writes a step's keys and values before it reads any, so the same step may share these pages.
-            self.allocator.publish(request)
         chunks.append(chunk)
         return chunk.count
 
@@ -206,7 +205,7 @@ class Scheduler:
             rows = [*self.running, request]
             if self.running and len(rows) * max(each.length for each in rows) > self.max_batch_tokens:
                 return False
-        elif not self.allocator.admit(request, len(self.running), self.max_batch_tokens):
+        elif not self._give_memory(self.allocator, request):
             if not self.running:
                 self.finish(request, "out_of_memory")
                 self.refused.append(request)
@@ -216,6 +215,12 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return True
 
+    def _give_memory(self, allocator: Allocator, request: Request) -> bool:
+        # Each layer writes a step's keys and values before it reads any, so the same step may share these pages.
+        for each in self.running:
+            allocator.publish(each)
+        return allocator.admit(request, len(self.running), self.max_batch_tokens)
+
     def _preempt(self, request: Request) -> None:
         self._stop(request)
         self.waiting.appendleft(request)
@@ -223,6 +228,8 @@ class Scheduler:
     def _stop(self, request: Request) -> None:
         self.running.remove(request)
         if self.allocator:
+            if self.allocator.pages.retain or self.waiting or not request.finish_reason:  # or none would read them
+                self.allocator.publish(request)
             self.allocator.release(request)
         else:
             request.forget_progress()

@@ -153,7 +153,7 @@ def test_a_runner_that_was_half_prepared_is_not_used_again(error, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(PagePool, "take"), (PagePool, "release"), (Allocator, "admit"), (Allocator, "publish"), (paths, "every")],
+    [(PagePool, "share"), (PagePool, "release"), (Allocator, "admit"), (Allocator, "publish"), (paths, "every")],
 )
 def test_ctrl_c_within_the_bookkeeping_does_not_break_the_next_call(owner, name, monkeypatch):
     model, original = lively("llama"), getattr(owner, name)
