@@ -2,6 +2,7 @@
 
     python -m benchmarks.speculation rounds [--model llama-3-8b qwen3.5-9b] [--output FILE]
     python -m benchmarks.speculation acceptance [--torchao-config int8wo] [--output FILE]
+    python -m benchmarks.speculation tables --output FILE
 
 `rounds` has random weights at the models' true shapes, which say nothing of acceptance. It times whole calls of
 `Decoder.generate`, less a call that only reads the prompt, and divides by their steps. So that every round has drafts,
@@ -166,15 +167,32 @@ def show(row):
     return row
 
 
+def tables(results):
+    """Those of docs/performance.md."""
+    if rows := results.get("rounds", {}).get("rows"):
+        models = dict.fromkeys(row["model"] for row in rows)
+        cells = {(row["case"], row["model"]): f"{row['plain_steps']:.2f}" for row in rows}
+        print(f"| drafter | {' | '.join(models)} |\n|---|{'--:|' * len(models)}")
+        for case in dict.fromkeys(row["case"] for row in rows if not row["case"].startswith("plain")):
+            print(f"| {case} | {' | '.join(cells.get((case, model), '') for model in models)} |")
+    if rows := results.get("acceptance", {}).get("rows"):
+        print("\n| task | drafter | tokens a step | drafts accepted | speed-up | by CPU time |\n|---|---|" + "--:|" * 4)
+        line = "| {task} | {drafter} | {tokens_per_step:.2f} | {accepted} of {drafted} | {speedup:.2f} | {cpu:.2f} |"
+        for row in (row for row in rows if row["drafter"] != "none"):
+            print(line.format(**row, cpu=row["speedup_by_cpu_time"]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["rounds", "acceptance"])
+    parser.add_argument("part", choices=["rounds", "acceptance", "tables"])
     parser.add_argument("--model", nargs="+", default=["llama-3-8b", "qwen3.5-9b"], help="for rounds")
     parser.add_argument("--torchao-config", help="default: int4wo-128 for rounds, and int8wo for acceptance")
     parser.add_argument("--new-tokens", type=int, default=160, help="the most, for acceptance")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, help="a JSON file, whose other part is kept")
     args = parser.parse_args()
+    if args.part == "tables":
+        return tables(json.loads(args.output.read_text()))
     if args.part == "rounds":
         device, string = torch.device("cuda", 0), args.torchao_config or "int4wo-128"
         rows = [show(row) for name in args.model for row in Rounds(name, string, device).measure(args.repeats)]
