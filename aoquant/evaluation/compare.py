@@ -123,7 +123,8 @@ def _labelled(configs: Any, keep_none: bool) -> dict[str, Any]:
 
 
 def _methods(method: MethodOption | Sequence[MethodOption]) -> list[MethodOption]:
-    methods = [parse_method(each) for each in (method if isinstance(method, list | tuple) else [method])]
+    given: Sequence[Any] = method if isinstance(method, list | tuple) else [method]
+    methods = [parse_method(each) for each in given]
     if not methods:
         raise ValueError("the list of methods is empty. Give names or functions, as in ['rtn', 'gptq'].")
     return [each for index, each in enumerate(methods) if each not in methods[:index]]

@@ -74,7 +74,8 @@ class Intake:
             elif markers.open_in(prompt):
                 prompt += f"{markers.close}\n\n"  # reasoning in the content would keep it from being JSON
         ids = self._encode(prompt, "messages", add_special_tokens=False)
-        pictures = images and images.process(prompt, [url for message in body.messages for url in message.images])
+        urls = [url for message in body.messages for url in message.images]
+        pictures = images.process(prompt, urls) if images else None
         if pictures:
             ids = self._encode(pictures.ids, "messages", add_special_tokens=False)
         answers, is_parsed = [], MessageStream.is_needed(body, self._split_reasoning)
