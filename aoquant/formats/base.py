@@ -50,6 +50,8 @@ class Format(ABC):
     has_dynamic: ClassVar[bool] = False  # whether its config may have GPTQModel's `dynamic` rules
     # Whether keys such as `experts.down_proj_scale` follow the axes of the model's parameter, and not `[E, N, K]`
     stacks_follow_model: ClassVar[bool] = False
+    # Whether stacked experts are `[E, K, N]`, and are written only for models that hold them so
+    stacks_are_transposed: ClassVar[bool] = False
 
     def __init__(self, settings: Settings) -> None:
         self.expects_tensors = True  # False where the config quantizes no weight, only the KV cache

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
-from aoquant.formats import known_keys
+from aoquant.formats import bits, groups, known_keys, nvfp4
 from aoquant.formats.fp8 import MX_BLOCK, Fp8
-from aoquant.formats.module_tensors import FormatError, ModuleTensors
+from aoquant.formats.module_tensors import FLOATS, FormatError, ModuleTensors
 from aoquant.formats.quant_config import Settings, read_json
 
 SIDE_FILE = "hf_quant_config.json"
@@ -40,11 +42,40 @@ class _Algorithm(Fp8):
     def _is_nvfp4(self, stored: ModuleTensors) -> bool:
         return self.name.endswith("NVFP4")
 
+    def _shape(self, stored: ModuleTensors) -> Sequence[int]:
+        if stored.peek("weight").ndim != 3:
+            return super()._shape(stored)
+        experts, k, n = stored.peek("weight").shape
+        return experts, n, k * 2 if self._is_nvfp4(stored) else k
+
+    def _read(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight:
+        return self._read_stack(stored, *shape) if len(shape) == 3 else super()._read(stored, shape)
+
+    def _read_stack(self, stored: ModuleTensors, experts: int, n: int, k: int) -> Weight:
+        """Llama 4's and gpt-oss's experts: packed along the inputs, then transposed, with one tensor scale for all."""
+        layout = f"ModelOpt's {self.name} layout of {experts} stacked experts of shape {[n, k]}"
+
+        def transposed(suffix: str, length: int, dtype: torch.dtype) -> Tensor:
+            return stored.take(suffix, (experts, length, n), (dtype,), layout).mT.contiguous()
+
+        def scalar(suffix: str) -> Tensor:
+            return stored.take(suffix, (1,) * stored.peek(suffix).ndim, FLOATS, layout).reshape(()).float()
+
+        if self._is_nvfp4(stored):
+            codes = bits.unpack(transposed("weight", groups.count(k, 2), torch.uint8), 4, k)
+            scales = transposed("weight_scale", groups.count(k, nvfp4.NVFP4.group_size), torch.float8_e4m3fn)
+            return nvfp4.weight(codes, scales, scalar("weight_scale_2"))
+        if self.name != "FP8":
+            raise FormatError(f"{stored.module} holds stacked experts, which are read as NVFP4 or FP8, not {self.name}")
+        codes = transposed("weight", k, torch.float8_e4m3fn).view(torch.uint8)
+        return Weight(Scheme("fp8"), codes, scalar("weight_scale").repeat(experts, n, 1))
+
 
 class ModelOpt(Fp8):
     method = "modelopt"
     harmless = known_keys.MODELOPT
     has_dynamic = False
+    stacks_are_transposed = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -62,8 +93,6 @@ class ModelOpt(Fp8):
         return self._candidates(stored)[0]._shape(stored)
 
     def _read(self, stored: ModuleTensors, shape: tuple[int, ...]) -> Weight:
-        if len(shape) == 3:
-            raise FormatError(f"{stored.module} holds stacked experts, and ModelOpt's layout of those is not read")
         errors = []
         for algorithm in self._candidates(stored):
             try:

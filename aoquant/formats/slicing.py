@@ -65,6 +65,8 @@ class Module:
     ) -> None:
         self._format, self._name, self._read = format, name, read
         self._stack, self._matrix = list(shape[:-2]), list(shape[-2:])
+        if self._stack and format.stacks_are_transposed:
+            raise FormatError(f"{name} has a layout that cannot be sliced")
         self._has_shape = "weight_shape" in shapes
         plain = (self._matrix, list(shape), [self._matrix] * sum(self._stack))
         if self._has_shape and read("weight_shape", None, ()).tolist() not in plain:

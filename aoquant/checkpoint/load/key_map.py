@@ -142,6 +142,11 @@ class KeyMap:
                 f"{first} belongs to a stack of experts that the model transposes or converts, and that layout is not "
                 "read. Quantize the float checkpoint with aoquant instead."
             )
+        elif format.stacks_are_transposed and len(target.shape) == 3 and (place.converter or not target.transposed):
+            raise CheckpointError(
+                f"{first} belongs to stacked experts, which are read from {format.method} only where the model holds "
+                "them inputs first, as Llama 4 and gpt-oss do. Export the experts one by one."
+            )
         elif joined and module.endswith("gate_up_proj") and not format.can_cut_at(module, target.shape[-2] // 2):
             raise CheckpointError(
                 f"{first} may have gate and up packed together or apart, which differ at this size, so that layout "
