@@ -51,6 +51,11 @@ class ShardLoader:
 
     def load(self, param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
         """The parameter's `weight_loader`, which takes and returns what the engine's does."""
+        if not loaded_weight.is_floating_point() or loaded_weight.itemsize == 1:
+            raise ValueError(
+                f"aoquant cannot load {self._name}: it comes as {loaded_weight.dtype} codes without their scales. A "
+                "quantized checkpoint needs its quantization config, and the engine's default --load-format."
+            )
         target = nn.Parameter(torch.empty(self._shape, dtype=param.dtype, device="meta"), requires_grad=False)
         vars(target).update(vars(param))
         source = torch.empty(loaded_weight.shape, dtype=loaded_weight.dtype, device="meta")

@@ -146,3 +146,9 @@ def test_a_loader_that_cannot_be_followed_is_an_error(load, problem):
 
 def test_dummy_weights_need_no_shards():
     assert values(loader((16, 64), "int4wo-32", dummy=True)).std() > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8, torch.int32])
+def test_codes_that_bypassed_read_checkpoint_are_not_taken_for_values(dtype):
+    with pytest.raises(ValueError, match="codes without their scales"):
+        give(loader((16, 128), "int4wo-128"), torch.ones(16, 128).to(dtype))
