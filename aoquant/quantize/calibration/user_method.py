@@ -92,7 +92,8 @@ class UserMethod:
         where = matrix.name if expert is None else f"expert {expert} of {matrix.name}"
         failed = f"method {method_name(self.function)} failed on {where}"
         try:
-            answer = self.function(matrix)
+            with torch.enable_grad():  # for a method that learns its rounding
+                answer = self.function(matrix)
         except Exception as error:
             raise ValueError(f"{failed} with {type(error).__name__}: {str(error).rstrip('.')}") from error
         try:

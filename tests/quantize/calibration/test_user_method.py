@@ -204,3 +204,12 @@ def test_on_a_gpu_the_function_gets_its_tensors_there_and_may_answer_from_the_cp
 
     model = quantized(tiny("llama", torch.bfloat16).cuda(), spy, string)
     assert torch.equal(model.get_parameter(LAST).unpack().dequantize().cpu(), returned[LAST])
+
+
+def test_a_function_may_use_autograd():
+    def stepped(matrix):
+        grid, values = matrix.grid(), matrix.weight.clone().requires_grad_()
+        values.square().sum().backward()
+        return grid.round(values - values.grad / 2), grid
+
+    assert not quantized(tiny("llama"), stepped).get_parameter(LAST).dequantize().any()
