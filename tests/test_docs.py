@@ -27,7 +27,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [f"Note {number}: air scatters blue light more than red, so the sky is blue." for number in range(8)]
 RANKS = "parallel.md"  # its examples are for torchrun
 # These are only parsed: they download a data set or a large model, or talk to a server that is not the test's own.
-ELSEWHERE = re.compile(r"^(import|from) (diffusers|lm_eval|openai|requests|httpx|urllib)\b", re.MULTILINE)
+ELSEWHERE = re.compile(r"^(import|from) (diffusers|lm_eval|openai|requests|httpx|urllib|vllm)\b", re.MULTILINE)
 _FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
