@@ -172,10 +172,11 @@ def unpaged(model):
 
 
 def queued(server, gate, pool, calls):
-    """Futures of the calls, which have all reached the server, in order, before its model takes a step."""
+    """Futures of the calls. The first is held alone at the gate until the others have reached the server, in order."""
     futures = []
     for count, call in enumerate(calls, 1):
         futures.append(pool.submit(call))
         until(lambda count=count: (load := server.worker.load())["running"] + load["waiting"] == count)
+        until(lambda: gate.steps)
     gate.open()
     return futures
