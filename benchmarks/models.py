@@ -111,12 +111,10 @@ def profile(model, batch=1, length=PROMPT, count=40):
     return {role: [round(sum(times) / steps), round(statistics.mean(times), 1)] for role, times in spent.items()}
 
 
-def long_context(model, kv_cache_dtype):
-    """Through `Decoder`, by the times at which its streamer gets the tokens."""
-    decoder, ids = (
-        aoquant.Decoder(model, 32_768, kv_cache_dtype=kv_cache_dtype),
-        timing.random_prompts(model, 1, 32_000),
-    )
+def long_context(model, kv_cache_dtype, length=32_000):
+    """Through `Decoder`, by the times at which its streamer gets the tokens. The model's own limit is raised."""
+    model.config.max_position_embeddings = 32_768
+    decoder, ids = aoquant.Decoder(model, 32_768, kv_cache_dtype=kv_cache_dtype), torch.randint(1, 100, (1, length))
     marks, streamer = [], SimpleNamespace(end=lambda: None)
     streamer.put = lambda tokens: marks.append(time.perf_counter())
     decoder.generate(ids, max_new_tokens=LONG, streamer=streamer)
