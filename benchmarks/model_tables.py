@@ -1,0 +1,63 @@
+"""Print the tables of whole models for docs/performance.md and the README, from the results of models.py.
+
+python -m benchmarks.model_tables [RESULTS.json]
+"""
+
+import json
+import sys
+from pathlib import Path
+
+TITLES = {
+    "qwen3.5-9b": "Qwen3.5-9B",
+    "qwen3.6-35b-a3b": "Qwen3.6-35B-A3B",
+    "qwen3.8-27b": "Qwen3.8-27B",
+    "gemma-4-26b-a4b": "Gemma-4-26B-A4B",
+    "gemma-4-31b": "Gemma-4-31B",
+    "gpt-oss-20b": "gpt-oss-20b",
+    "glm-4.7-flash": "GLM-4.7-Flash",
+    "qwen3-30b-a3b": "Qwen3-30B-A3B",
+    "llama-3-8b": "Llama-3-8B",
+    "llama-3.2-1b": "Llama-3.2-1B",
+}
+# Each column's part of the results, and its format.
+DECODING = {
+    "batch 1": ("int8-head", "{0[decoding]:,.0f}"),
+    "the whole call": ("int8-head", "{0[call]:,.0f}"),
+    "float head alone": ("batch-1", "{0[decoding]:,.0f} ({0[of bandwidth]:.0%})"),
+    "batch 16": ("batch-16", "{0[decoding]:,.0f}"),
+    "8,192 tokens in": ("context-8192", "{0[decoding]:,.0f}"),
+    "transformers, bf16": ("transformers bf16", "{0[decoding]:,.0f}"),
+}
+PROMPTS = {
+    "2,048 tokens": ("prompt-2048", "{0[ms]:.0f} ms"),
+    "its matmuls alone": ("prompt-2048", "{0[matmuls alone, ms]:.0f} ms ({0[share]:.0%})"),
+    "cold start": ("cold start, s", "{0:.1f} s"),
+}
+HEADLINE = {
+    "tokens/s": DECODING["batch 1"],
+    "at batch 16": DECODING["batch 16"],
+    "a prompt of 2,048 tokens": PROMPTS["2,048 tokens"],
+    "transformers in bf16, tokens/s": DECODING["transformers, bf16"],
+}
+
+
+def table(models, corner, columns, needed):
+    rows = [[corner, *columns], ["---", *["--:"] * len(columns)]]
+    for shape, found in models.items():
+        if needed in found:
+            cells = [form.format(found[part]) if part in found else "" for part, form in columns.values()]
+            rows.append([TITLES.get(shape, shape), *cells])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def tables(path=Path(__file__).parent / "results" / "models.json"):
+    models = json.loads(Path(path).read_text())["models"]
+    return [
+        table(models, "tokens/s", DECODING, "batch-1"),
+        table(models, "first token", PROMPTS, "prompt-2048"),
+        table(models, "model", HEADLINE, "transformers bf16"),
+    ]
+
+
+if __name__ == "__main__":
+    print(*tables(*sys.argv[1:]), sep="\n")
