@@ -148,3 +148,11 @@ def test_links_lead_to_files_and_headings_that_exist():
     assert all(
         f"](docs/{name})" in PAGES["README.md"].read_text(encoding="utf-8") for name in PAGES if name != "README.md"
     )
+
+
+def test_the_tables_of_whole_models_are_those_of_the_results():
+    from benchmarks.model_tables import tables
+
+    root = Path(__file__).parents[1]
+    pages = (root / "README.md").read_text("utf-8") + (root / "docs" / "performance.md").read_text("utf-8")
+    assert [table in pages for table in tables()] == [True] * 3
