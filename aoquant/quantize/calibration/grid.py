@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from aoquant.core.elements import ScaleFormat
+from aoquant.core.elements import ElementType, ScaleFormat
 from aoquant.core.rounding import (
     grouped,
     peaks,
@@ -23,6 +23,7 @@ from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 
 _CHUNK = {"cpu": 1 << 18}  # elements searched at once, so that they stay in the cache
+_CELLS = 4096  # of a codebook's range, when candidates are compared
 # The factors on a symmetric group's peak that are tried. One above 1 may put its few weights nearer to the levels.
 _PEAK_RATIOS = (1.0, *(1.04**step for step in range(-8, 5) if step), 1.25, 1.35, 1.5)
 
@@ -128,13 +129,29 @@ def _search_rows(
 def _search_symmetric(groups: Tensor, absmax: Tensor, costs: Tensor, scheme: Scheme) -> Tensor:
     element, tops = scheme.element_type, peaks(groups)
     ratios = (1.0, 0.5, 2.0) if element.scale_format is ScaleFormat.E8M0 else _PEAK_RATIOS
+    nearest = element.round_ if element.is_integer else _by_lookup(element, groups)
     best: list[Tensor] = []
     for sign, ratio in product((1, -1) if element.signed_scales else (1,), ratios):
         scales = symmetric_scales(tops * (sign * ratio), scheme, absmax)
         levels = groups / scales
-        errors = element.round_(levels.clamp(element.qmin, element.qmax)).sub_(levels)
+        errors = nearest(levels.clamp(element.qmin, element.qmax)).sub_(levels)
         best = _better(best, [_losses(errors, scales, absmax, costs), scales])
     return best[1].squeeze(-1)
+
+
+def _by_lookup(element: ElementType, like: Tensor) -> Callable[[Tensor], Tensor]:
+    """Rounding through a table of even cells, which is quicker than a search among a codebook's values.
+
+    It can miss only within half a cell of a midpoint, where both neighbours are about as far.
+    """
+    width = (element.qmax - element.qmin) / _CELLS
+    table = element.round_(torch.arange(_CELLS + 1).to(like).add_(0.5).mul_(width).add_(element.qmin))
+
+    def round_(levels: Tensor) -> Tensor:
+        cells = levels.sub_(element.qmin).div_(width).int().clamp_(0, _CELLS)
+        return table.index_select(0, cells.flatten()).view_as(levels)
+
+    return round_
 
 
 def _losses(errors: Tensor, scales: Tensor, absmax: Tensor, costs: Tensor) -> Tensor:

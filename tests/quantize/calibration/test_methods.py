@@ -119,3 +119,18 @@ def test_scales_lower_the_error_and_are_one_a_channel(shared):
             loss(x, round_to_nearest(matrix * scales[channels], INT4).dequantize() / scales[channels], matrix)
             < 0.7 * plain
         )
+
+
+@pytest.mark.parametrize("string", ["iq4wo-32", "nf4wo-64", "nvfp4wo", "mxfp4wo"])
+def test_the_lookup_finds_scales_as_good_as_exact_rounding_does(string, monkeypatch):
+    generator, scheme = torch.Generator().manual_seed(0), STRINGS[string]
+    matrices, costs = torch.randn(1, 32, 256, generator=generator), torch.rand(1, 256, generator=generator)
+
+    def loss():
+        found = grid.clip_by_column_cost(matrices, scheme, costs)
+        errors = found.weight(found.nearest(matrices)).expert(0).dequantize() - matrices[0]
+        return (errors.double().square() * costs).sum().item()
+
+    quick = loss()
+    monkeypatch.setattr(grid, "_by_lookup", lambda element, like: element.round_)
+    assert quick == pytest.approx(loss(), rel=1 / grid._CELLS)
