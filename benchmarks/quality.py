@@ -3,25 +3,28 @@
 python -m benchmarks.quality --model NAME --calibration valid.txt --text test.txt [other.txt ...] [--methods ...]
 
 Each finished measurement is kept in --results and is not taken again. Without --model, the file is only printed.
+--plot draws the most measured model's loss on its first text against the bits of a weight, and needs matplotlib.
 """
 
 import argparse
 import functools
 import json
 import math
+import os
 import statistics
-import time
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import aoquant
+from aoquant.core.scheme import parse
 from aoquant.utils.texts import read_text
-from benchmarks.quantizers import PEERS
+from benchmarks.quantizers import PEERS, can_make
 
 WINDOW = 512
 OURS = ["rtn", "awq", "gptq", "best", "best-no-data"]
+PLOTTED = ["rtn", "best", "llama.cpp", "llm-compressor-gptq", "autoround", "autoround-batch-1"]
 
 
 def windows(path, tokenizer, count):
@@ -52,23 +55,28 @@ def remembering(model):
     return model
 
 
+def cpu_seconds():
+    """Of this process and of the programs that it has run."""
+    return sum(os.times()[:4])
+
+
 def quantized(args, method, tokenizer):
     """A float model with the method's rounded weights, so that no kernel plays a part, and the CPU time taken."""
     model, ids = load(args.model), windows(args.calibration, tokenizer, args.calibration_windows)
-    start = time.process_time()
+    start = cpu_seconds()
     if method in PEERS:
-        PEERS[method](model, args.group_size, ids, tokenizer)
+        PEERS[method](model, parse(args.scheme), ids, tokenizer)
     else:
         data = None if method in ("rtn", "best-no-data") else ids
-        aoquant.apply_quant(model, f"int4wo-{args.group_size}", method=method.partition("-")[0], calibration=data)
-    seconds = time.process_time() - start
+        aoquant.apply_quant(model, args.scheme, method=method.partition("-")[0], calibration=data)
+    seconds = cpu_seconds() - start
     return aoquant.dequantize(model), seconds
 
 
 def measure(args):
     tokenizer, reference = AutoTokenizer.from_pretrained(args.model), remembering(load(args.model))
     texts = {path.stem: windows(path, tokenizer, args.windows // (2 if n else 1)) for n, path in enumerate(args.text)}
-    title = f"{args.model}, int4wo-{args.group_size}, {args.calibration_windows} calibration windows"
+    title = f"{args.model}, {args.scheme}, {args.calibration_windows} calibration windows"
     for method in args.methods:
         model = None
         for text, rows in texts.items():
@@ -114,19 +122,60 @@ def show(results):
                 print("|", " | ".join([method, kl, str(row["perplexity"]), str(row["cpu_seconds"]), *gains]), "|")
 
 
+def bits(scheme):
+    """The bits of a 4-bit weight, with its share of its group's scale and zero point."""
+    scale = 8 if scheme.element_type.block else 16
+    zero_point = 0 if scheme.symmetric else scheme.bits
+    return scheme.bits + (scale + zero_point) / scheme.group_size
+
+
+def plot(results, path):
+    import matplotlib.pyplot as plt
+
+    runs = [(*title.split(", ")[:2], next(iter(texts.values()))) for title, texts in results.items()]
+    model = statistics.mode(name for name, _, _ in runs)
+    figure, panel = plt.subplots(figsize=(9, 5.5), layout="constrained")
+    for color, method in enumerate(PLOTTED):
+        found = [(parse(string), rows[method]["kl"]) for name, string, rows in runs if name == model and method in rows]
+        found = [(scheme, kl) for scheme, kl in found if scheme.bits == 4 and scheme.group_size]
+        if not found:
+            continue
+        points = [(bits(scheme), statistics.fmean(kl), standard_error(kl)) for scheme, kl in found]
+        label, marker = (method, "s") if method in PEERS else (f"aoquant {method}", "o")
+        panel.errorbar(*zip(*points, strict=True), fmt=f"C{color}{marker}", label=label)
+        for (scheme, _), point in zip(found, points, strict=True):
+            place = {"xytext": (-7, 0), "ha": "right"} if method in PEERS else {"xytext": (7, 0)}
+            style = {"textcoords": "offset points", "va": "center", "color": f"C{color}", "size": "small"}
+            panel.annotate(str(scheme), point[:2], **place, **style)
+    panel.set(title=model, xlabel="bits a weight, with scales and zero points", yscale="log")
+    panel.set_ylabel("KL divergence from the float model (nats a token)")
+    panel.yaxis.set(major_formatter="{x:g}", minor_formatter="{x:g}")
+    panel.margins(x=0.15)
+    panel.legend(fontsize="small", loc="lower left")
+    figure.savefig(path, dpi=100)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model")
     parser.add_argument("--calibration", type=Path, help="text to calibrate on")
     parser.add_argument("--text", type=Path, nargs="+", help="other text, to score")
-    parser.add_argument("--methods", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
-    parser.add_argument("--group-size", type=int, default=64)
+    parser.add_argument("--methods", nargs="+", choices=[*OURS, *PEERS], help="by default, all that have the scheme")
+    parser.add_argument("--scheme", default="int4wo-64", help="a config string")
     parser.add_argument("--calibration-windows", type=int, default=16)
     parser.add_argument("--windows", type=int, default=12, help="of the first text; the others get half as many")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "quality.json")
+    parser.add_argument("--plot", type=Path, help="a picture to write")
     args = parser.parse_args()
     if args.model:
         if not (args.calibration and args.text and args.windows > 3):
             parser.error("--model needs --calibration, --text and at least four --windows")
+        scheme = parse(args.scheme)
+        able = [*OURS, *(peer for peer in PEERS if can_make(peer, scheme))]
+        args.methods = args.methods or able
+        if unable := [method for method in args.methods if method not in able]:
+            parser.error(f"{', '.join(unable)} cannot make {scheme}")
         measure(args)
     show(read(args.results))
+    if args.plot:
+        plot(read(args.results), args.plot)
