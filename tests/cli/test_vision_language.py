@@ -1,5 +1,6 @@
 """The commands on a vision-language checkpoint, as such models are published."""
 
+import copy
 import json
 
 import pytest
@@ -36,7 +37,7 @@ def test_load_generate_and_serve_take_the_paged_step(name, tmp_path, command):
 
 
 def test_a_chat_template_that_only_the_processor_has_is_used(tmp_path):
-    tokenizer = servers.byte_tokenizer()
+    tokenizer = copy.deepcopy(servers.byte_tokenizer())  # the server's tests share the original
     template, tokenizer.chat_template = tokenizer.chat_template, None
     build("ministral3_vl").config.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
