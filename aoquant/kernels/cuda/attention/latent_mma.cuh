@@ -90,9 +90,9 @@ INLINE void attend(const Args& args, const Work& work, u8* shared) {
   Exchange& exchange = *(Exchange*)(shared + 2 * STAGE_BYTES);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, row = threadIdx.x / 8;
   exchange.softmaxes[threadIdx.x] = work.token_of(args, row);
-  const u16* const first_key = work.key(args, work.page(work.begin + row), row);
+  const RowSource first_key = work.key(args, work.page(work.begin + row), work.begin + row);
   const u16* page = work.page(work.begin + ROWS + row);
-  const bool early = work.begin + row < work.settled || !first_key;
+  const bool early = work.begin + row < work.settled || !first_key.exists;
   if (early) fetch_row(stages, row, first_key, args.queries);
 
   pdl_wait();
@@ -108,7 +108,7 @@ INLINE void attend(const Args& args, const Work& work, u8* shared) {
     cp_async_wait<0>();
     __syncthreads();
     if (first + ROWS < work.end) {
-      fetch_row(stages + (stage ^ 1) * STAGE_BYTES, row, work.key(args, page, row), args.queries);
+      fetch_row(stages + (stage ^ 1) * STAGE_BYTES, row, work.key(args, page, first + ROWS + row), args.queries);
       cp_async_commit();
       page = work.page(first + 2 * ROWS + row);
     }

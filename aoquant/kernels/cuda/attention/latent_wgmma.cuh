@@ -95,7 +95,8 @@ struct Fetcher {
   }
   INLINE void fetch(const Args& args, const Work& work, u32 stage, int first) {
     UNROLL for (int i = 0; i < ROWS / PAGE_SIZE; i++) {
-      fetch_row(stage, i * PAGE_SIZE + row(), work.key(args, pages[i], row()), args.queries);
+      const int at = i * PAGE_SIZE + row();
+      fetch_row(stage, at, work.key(args, pages[i], first + at), args.queries);
     }
     look_up(work, first + ROWS);
   }

@@ -13,12 +13,16 @@ INLINE u32 swizzled(u32 matrix, u32 row, u32 vector) {
   return matrix + vector / 8 * PANEL_BYTES + row * 128 + (vector ^ row) % 8 * 16;
 }
 
-// Eight neighbouring threads copy a row, or with no `from` fill it with zeros. `valid` is any address in global memory.
-INLINE void fetch_row(u32 matrix, int row, const u16* from, const void* valid) {
+// A row to copy. It has a flag, since CUDA 13.0 can test a null pointer before its zeros have reached the registers.
+struct RowSource { const u16* address; bool exists; };
+
+// Eight neighbouring threads copy a row, or fill one that does not exist with zeros.
+// `valid` is any address in global memory.
+INLINE void fetch_row(u32 matrix, int row, RowSource from, const void* valid) {
   const int vector = threadIdx.x % 8;
-  const uint4* const source = (from ? (const uint4*)from : (const uint4*)valid) + vector;
+  const uint4* const source = (from.exists ? (const uint4*)from.address : (const uint4*)valid) + vector;
   UNROLL for (int panel = 0; panel < PANELS; panel++) {
-    const bool inside = from && panel * 8 + vector < WIDTH / 8;
+    const bool inside = from.exists && panel * 8 + vector < WIDTH / 8;
     cp_async_zfill(swizzled(matrix, row, vector) + panel * PANEL_BYTES, source + panel * 8, inside);
   }
 }
@@ -64,13 +68,13 @@ struct Work {
   INLINE const Token& token_of(const Args& args, int row) const {
     return args.tokens[(u32)(first_row + min(row, num_rows - 1)) / NUM_HEADS];
   }
-  INLINE const u16* query(const Args& args, int row) const {
-    return row < num_rows ? args.queries + (i64)(first_row + row) * WIDTH : nullptr;
+  INLINE RowSource query(const Args& args, int row) const {
+    return {args.queries + (i64)(first_row + row) * WIDTH, row < num_rows};
   }
-  // Null past the end, where the cache may hold NaN, which no weight would hide.
   INLINE const u16* page(int position) const { return position < end ? pages[(u32)position / PAGE_SIZE] : nullptr; }
-  INLINE const u16* key(const Args& args, const u16* page, int position) const {
-    return page ? page + args.layer_offset + (u32)position % PAGE_SIZE * WIDTH : nullptr;
+  // None exists past the end, where the cache may hold NaN, which no weight would hide.
+  INLINE RowSource key(const Args& args, const u16* page, int position) const {
+    return {page + args.layer_offset + (u32)position % PAGE_SIZE * WIDTH, position < end};
   }
   INLINE i64 part(const Args& args, int row) const { return (i64)(first_row + row) * args.max_splits + split; }
 
