@@ -134,7 +134,7 @@ def plot(results, path):
 
     runs = [(*title.split(", ")[:2], next(iter(texts.values()))) for title, texts in results.items()]
     model = statistics.mode(name for name, _, _ in runs)
-    figure, panel = plt.subplots(figsize=(9, 5.5), layout="constrained")
+    figure, panel = plt.subplots(figsize=(8, 4.5), layout="constrained")
     for color, method in enumerate(PLOTTED):
         found = [(parse(string), rows[method]["kl"]) for name, string, rows in runs if name == model and method in rows]
         found = [(scheme, kl) for scheme, kl in found if scheme.bits == 4 and scheme.group_size]
@@ -150,8 +150,8 @@ def plot(results, path):
     panel.set(title=model, xlabel="bits a weight, with scales and zero points", yscale="log")
     panel.set_ylabel("KL divergence from the float model (nats a token)")
     panel.yaxis.set(major_formatter="{x:g}", minor_formatter="{x:g}")
-    panel.margins(x=0.15)
-    panel.legend(fontsize="small", loc="lower left")
+    panel.margins(x=0.25)
+    figure.legend(fontsize="small", loc="outside lower center", ncols=len(PLOTTED))
     figure.savefig(path, dpi=100)
 
 
