@@ -28,6 +28,9 @@ def _try(lark: str) -> None:
         likely = [byte for byte in allowed if byte in _MOVING_ON and rng.random() < 0.5]
         matcher.consume_token(rng.choice(likely or allowed))
         mask = matcher.compute_logit_bias()
+        if matcher.is_error():  # it took only bytes that were allowed, so it has met one of llguidance's limits
+            print(matcher.get_error())
+            return
 
 
 if __name__ == "__main__":

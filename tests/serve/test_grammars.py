@@ -60,7 +60,10 @@ CHAIN = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(2500)} | {
         ({"enum": ["a" * 100_000]}, "over 100000 bytes"),
         ({"$ref": "#/$defs/0", "$defs": CHAIN}, "nests too deeply"),  # it would overflow the server's stack
         ({"type": "object", "patternProperties": {f"^a{n}$": {} for n in range(1000)}}, "takes over 1 s"),
-        (record(a={"type": "null"}, b={"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}), "takes over 1 s"),
+        (
+            record(a={"type": "null"}, b={"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}),
+            "takes over 1 s|too many expressions",  # the CPU's speed decides which limit comes first
+        ),
     ],
     ids=range(8),
 )
