@@ -156,6 +156,22 @@ def capture(model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Ten
     return found
 
 
+@contextmanager
+def bypassed(model: nn.Module, blocks: Sequence[nn.Module], ids: Tensor) -> Iterator[list[Tensor]]:
+    """A context in which no block runs, and the last gives the states that are put in the list. `ids` are a probe."""
+    last: list[Tensor] = []
+
+    def skip(output: Any, is_last: bool, /, *args: Any, **kwargs: Any) -> Any:
+        states = args[0] if args else next(iter(kwargs.values()))
+        states = last.pop().to(states.device, first(output).dtype, copy=True) if is_last else states
+        return states if isinstance(output, Tensor) else (states, *output[1:])
+
+    with ExitStack() as stack:
+        for block, output in zip(blocks, _check_chain(model, blocks, ids), strict=True):
+            stack.enter_context(_forward_replaced(block, partial(skip, output, block is blocks[-1])))
+        yield last
+
+
 def working_copy(block: nn.Module, device: torch.device) -> nn.Module:
     """The block in float32, with float values for whatever is quantized already."""
     memo: dict[int, Any] = {}

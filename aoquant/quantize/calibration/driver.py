@@ -20,7 +20,7 @@ from aoquant.models.state import Method, record_method, record_notes, record_ski
 from aoquant.models.structure import Site, sites
 from aoquant.nn import layer
 from aoquant.nn.tensor import QuantTensor
-from aoquant.quantize.calibration import MethodOption, blocks, journal, method_name
+from aoquant.quantize.calibration import MethodOption, blocks, gradients, journal, method_name
 from aoquant.quantize.calibration.data import Samples
 from aoquant.quantize.calibration.fitting import BlockCalibrator
 from aoquant.quantize.calibration.results import BlockResult, stored_bytes
@@ -36,12 +36,14 @@ _KEPT_STATES = 2  # hidden states are large, so the journal holds only those aft
 class Calibration:
     """One model's calibration. The constructor checks and captures the inputs; only `run` changes the model."""
 
+    @torch.inference_mode(False)  # autograd cannot use inference tensors
     @torch.no_grad()
     def __init__(self, model: nn.Module, work: Mapping[Site, Scheme], method: MethodOption, samples: Samples) -> None:
         self.model, self.work, self.name, self.samples = model, work, method_name(method), samples
         self.method = method if isinstance(method, str) else UserMethod(method)
         self._all_at_once = isinstance(self.method, UserMethod)
         self._installs: list[Callable[[], None]] = []  # of the blocks that are solved and not yet in the model
+        self._shortfall = ""  # for the notes, if "best" could not have the model's gradients
         self.blocks = blocks.find(model, list(work))
         members = list(self.blocks.values())
         self.journal, self.key = None if self._all_at_once else journal.current(), ""
@@ -53,7 +55,12 @@ class Calibration:
                 self.key = self.journal.key(model, method, {site.name: str(work[site]) for site in work}, *rows)
             size = _BATCH_TOKENS.get(blocks.work_device(members[0]).type, 4096)
             probe = max(rows, key=len)[:_PROBE_TOKENS].unsqueeze(0)
-            self.probe, *self.batches = blocks.capture(model, members, [probe, *_batches(rows, size)])
+            dense = [scheme for site, scheme in work.items() if site.tensor.ndim == 2]
+            traces = method == "best" and any(map(gradients.is_worthwhile, dense))
+            traced, others = gradients.split(rows) if traces else ([], rows)
+            self._traced_ids = _batches(traced, size)  # of the first batches, whose gradients are taken
+            ids = [probe, *self._traced_ids, *_batches(others, size)]
+            self.probe, *self.batches = blocks.capture(model, members, ids)
             if self.journal:
                 streams = self.probe.by_token().shape[-1] // self.probe.states.shape[-1]
                 self.journal.require_room(self._disk_bytes(streams))
@@ -80,12 +87,15 @@ class Calibration:
         else:
             self._solve(kernel)
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _solve(self, kernel: str | None) -> None:
         skips = {site.name: site.skip_reason for site in sites(self.model)}
         holders = Counter(id(tensor) for _, tensor in self.model.named_parameters(remove_duplicate=False))
         todo = {site.name: site for site in self.work if holders[id(site.tensor)] == 1}
+        traced = self.batches[: len(self._traced_ids)]
         finished = self._resume()
+        slopes = self._gradients(traced, finished)
         with progress(f"Calibrating ({self.name})", len(self.blocks), "block") as bar:
             for number, (path, block) in enumerate(self.blocks.items(), 1):
                 if not any(name.startswith(f"{other}.") for name in todo for other in self.blocks):
@@ -100,7 +110,8 @@ class Calibration:
                 schemes = {name: self.work[site] for name, site in own.items()}
                 dtypes = {name: tensor.dtype for name, tensor in block.named_parameters() if holders[id(tensor)] == 1}
                 try:
-                    fitting = BlockCalibrator(copy, within(self.method, path), schemes, self.probe, self.batches)
+                    method, given = within(self.method, path), slopes.pop(number - 1, ())
+                    fitting = BlockCalibrator(copy, method, schemes, self.probe, self.batches, given)
                     fitting.run({name: skips.get(f"{path}.{name}") for name in dtypes}, dtypes, self.float_batches)
                     result = self._result(block, own, fitting)
                     entry = self.journal and result.to_entry()
@@ -119,6 +130,18 @@ class Calibration:
                     states = [(batch.states, batch.carried) for batch in self._in_flight()]
                     self.journal.write(self.key, f"states{number}", states)
                 bar.update()
+
+    def _gradients(self, batches: list[blocks.Batch], finished: int) -> dict[int, list[Tensor]]:
+        """The loss's gradients at the outputs of the blocks that are left, or none if the model has no such thing."""
+        if not batches or finished == len(self.blocks):
+            return {}
+        try:
+            with running.evaluating(self.model):
+                return gradients.at_blocks(self.model, list(self.blocks.values()), self._traced_ids, batches, finished)
+        except (RuntimeError, FloatingPointError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            self._shortfall = f", against each layer's own output, as the model's backward pass failed ({cause:.200})"
+            return {}
 
     def _in_flight(self) -> list[blocks.Batch]:
         return [self.probe, *self.batches, *self.float_batches]
@@ -151,7 +174,7 @@ class Calibration:
             if not folded[name].isfinite().all():
                 raise ValueError(f"scaling takes {name} out of the range of {old.dtype}. Use method='gptq'")
         for name, site in own.items():
-            outcome = f"calibrated on {self.tokens:,} tokens"
+            outcome = f"calibrated on {self.tokens:,} tokens{self._shortfall}"
             if unseen := fitting.unseen.get(name):
                 outcome += f", but {numbered('expert', unseen)} saw none and got plain rounding"
             if rounded := name not in fitting.weights:
@@ -160,7 +183,7 @@ class Calibration:
                 fitting.weights[name] = [round_to_nearest(matrix, self.work[site]) for matrix in matrices]
                 cause = "no token reached it" if site.tensor.ndim == 2 else "its routing cannot be followed"
                 outcome = f"plain rounding, as {cause}"
-            notes[name] = Method(name=self.name, outcome=outcome, fell_back=rounded or bool(unseen))
+            notes[name] = Method(name=self.name, outcome=outcome, fell_back=rounded or bool(unseen or self._shortfall))
         return BlockResult(folded, fitting.weights, notes)
 
     def _commit(self, block: nn.Module, own: Mapping[str, Site], result: BlockResult, kernel: str | None) -> None:

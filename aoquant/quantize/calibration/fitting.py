@@ -12,7 +12,7 @@ from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 from aoquant.models.structure import GATE, ROUTER, Site, float_class, own_sites
 from aoquant.nn.moe import follows_convention
-from aoquant.quantize.calibration import awq, dataflow, experts, folding
+from aoquant.quantize.calibration import awq, dataflow, experts, folding, gradients
 from aoquant.quantize.calibration.blocks import Batch, StopForward, first, hooked
 from aoquant.quantize.calibration.correction import ErrorCorrection
 from aoquant.quantize.calibration.methods import InputStats, choose_scales, quantize_stack
@@ -31,7 +31,9 @@ class BlockCalibrator:
         schemes: Mapping[str, Scheme],
         probe: Batch,
         batches: Sequence[Batch],
+        output_gradients: Sequence[Tensor] = (),
     ) -> None:
+        """`output_gradients` are those of the model's loss at this block's output, for the first batches."""
         self.block, self.method, self.schemes, self.probe, self.batches = block, method, schemes, probe, batches
         self.dataflow = dataflow.trace(block, probe)
         self.weights: dict[str, list[Weight]] = {}  # one for each expert; a layer that saw no token is left out
@@ -43,6 +45,8 @@ class BlockCalibrator:
         self._others = {path: [path] for path in paths if path not in staged and self._matrices([path])}
         self._experts = [path for path in paths if follows_convention(float_class(block.get_submodule(path)))]
         self._stats: dict[str, InputStats] = {}
+        self._output_gradients = output_gradients
+        self._gradients: dict[str, InputStats] = {}  # at the output of each layer that has a 4-bit matrix
         self._routings: dict[str, list[list[Tensor]]] = defaultdict(list)
         # From the float model, for each batch: a stage's inputs, or the residual stream after a layer that adds to it.
         self._targets: dict[str, list[Tensor]] = defaultdict(list)
@@ -54,6 +58,7 @@ class BlockCalibrator:
             self._record_float_targets(floats)
             self._fold_scales(skips, dtypes)
             self._stats.clear()
+            self._gather_gradients()
             for path, stage in self._stages.items():
                 if self._matrices(stage):
                     self._quantize(stage, *self._error_correction(path, stage))
@@ -103,6 +108,12 @@ class BlockCalibrator:
         for batch in self.batches if stages or self._experts else ():
             with hooked(self._submodules([*stages, *self._experts]), before=keep):
                 batch.run(self.block)
+
+    def _gather_gradients(self) -> None:
+        paths = [path for stage in (self._stages | self._others).values() for path in stage]
+        found = {site.name: site for site in self._matrices(paths) if gradients.is_worthwhile(self.schemes[site.name])}
+        pairs = zip(self.batches, self._output_gradients, strict=False)
+        self._gradients = gradients.at_layers(self.block, found, pairs) if found else {}
 
     def _record_float_targets(self, floats: list[Batch]) -> None:
         residual: list[Tensor] = []
@@ -185,7 +196,7 @@ class BlockCalibrator:
     def _quantize(
         self, stage: list[str], stats: InputStats, cross_term: Tensor | None = None, ridge: float = 1
     ) -> None:
-        """Quantize a stage. Layers that share their inputs and their scheme are solved as one matrix."""
+        """Quantize a stage. Layers that share their scheme and have no gradients are solved as one matrix."""
         if isinstance(self.method, UserMethod):
             for site in self._matrices(stage):
                 weight = self.method.quantize(site.name, _out_by_in(site), self.schemes[site.name], stats)
@@ -195,12 +206,14 @@ class BlockCalibrator:
         joined = defaultdict(list)
         for site in self._matrices(stage):
             scheme = self.schemes[site.name]
-            joined[scheme, site.name if scheme.per_tensor else None].append(site)
+            joined[scheme, site.name if scheme.per_tensor or site.name in self._gradients else None].append(site)
         for (scheme, _), sites in joined.items():
             matrix, cross = torch.cat([_out_by_in(site) for site in sites]), None
             if cross_term is not None:
                 cross = (cross_term if self._residual_factor(stage[0]) else matrix @ cross_term).unsqueeze(0)
-            weight, start = quantize_stack(self.method, matrix.unsqueeze(0), scheme, [stats], cross, ridge).expert(0), 0
+            outputs = self._gradients.pop(sites[0].name, None)
+            weight = quantize_stack(self.method, matrix.unsqueeze(0), scheme, [stats], cross, ridge, outputs).expert(0)
+            start = 0
             for site in sites:
                 part = weight.rows(slice(start, start := start + len(_out_by_in(site)))).map(Tensor.clone)
                 _out_by_in(site).copy_(part.dequantize())

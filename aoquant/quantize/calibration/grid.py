@@ -22,7 +22,7 @@ from aoquant.core.rounding import (
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 
-_CHUNK = {"cpu": 1 << 18}  # elements searched at once, so that they stay in the cache
+_CHUNK = {"cpu": 1 << 19}  # elements of all candidates that are searched at once, so that they stay in the cache
 _CELLS = 4096  # of a codebook's range, when candidates are compared
 # The factors on a symmetric group's peak that are tried. One above 1 may put its few weights nearer to the levels.
 _PEAK_RATIOS = (1.0, *(1.04**step for step in range(-8, 5) if step), 1.25, 1.35, 1.5)
@@ -38,11 +38,20 @@ class Grid:
     qmax: Tensor
     absmax: Tensor | None = None  # [B, 1, 1], from which a symmetric scheme's tensor scale follows
 
-    def for_columns(self, columns: Tensor) -> Iterator[Tensor]:
-        """The scales, `qmin` and `qmax` of the columns `[B, C]`, each as `[B, C, N]`."""
+    def for_columns(self, columns: Tensor, rows: slice = slice(None)) -> Iterator[Tensor]:
+        """The scales, `qmin` and `qmax` of the columns `[B, C]`, each as `[B, C, rows]`."""
+        index = self._groups_of(columns)
+        return (tensor[:, rows].mT[index] for tensor in (self.scales, self.qmin, self.qmax))
+
+    def put(self, column: Tensor, rows: slice, values: Iterable[Tensor]) -> None:
+        """Overwrite the scales, `qmin` and `qmax` of the group that has the column `[B, 1]`, with `[B, rows, 1]`."""
+        index = self._groups_of(column)
+        for tensor, new in zip((self.scales, self.qmin, self.qmax), values, strict=True):
+            tensor[:, rows].mT[index] = new.mT
+
+    def _groups_of(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         groups = columns // self.scheme.group_size if self.scheme.group_size else torch.zeros_like(columns)
-        stack = torch.arange(len(columns), device=columns.device).unsqueeze(1)
-        return (tensor.mT[stack, groups] for tensor in (self.scales, self.qmin, self.qmax))
+        return torch.arange(len(columns), device=columns.device).unsqueeze(1), groups
 
     def round_(self, levels: Tensor, qmin: Tensor, qmax: Tensor) -> Tensor:
         """Clamp and round levels in place."""
@@ -66,14 +75,14 @@ class Grid:
 def min_max(matrices: Tensor, scheme: Scheme) -> Grid:
     """The grid of round-to-nearest, with no clipping."""
     if scheme.symmetric and scheme.bits == 4:
-        absmax = _absmax(matrices)
+        absmax = absmax_of(matrices)
         scales = symmetric_scales(peaks(grouped(matrices, scheme)).squeeze(-1), scheme, absmax)
         return _symmetric(scheme, scales, absmax)
     weight = Weight.stack([round_to_nearest(matrix, scheme) for matrix in matrices])
     scales = weight.scales.float()
     if weight.zeros is not None:
         return Grid(scheme, scales, -weight.zeros.float(), scheme.element_type.max_code - weight.zeros.float())
-    return _symmetric(scheme, scales, _absmax(matrices))
+    return _symmetric(scheme, scales, absmax_of(matrices))
 
 
 def _symmetric(scheme: Scheme, scales: Tensor, absmax: Tensor) -> Grid:
@@ -81,14 +90,17 @@ def _symmetric(scheme: Scheme, scales: Tensor, absmax: Tensor) -> Grid:
     return Grid(scheme, scales, torch.full_like(scales, element.qmin), torch.full_like(scales, element.qmax), absmax)
 
 
-def _absmax(matrices: Tensor) -> Tensor:
+def absmax_of(matrices: Tensor) -> Tensor:
     return matrices.abs().amax((1, 2), keepdim=True)
 
 
-def clip_by_column_cost(matrices: Tensor, scheme: Scheme, costs: Tensor) -> Grid:
-    """The clipped grid with the least squared error, weighted by each column's cost `[B, K]`."""
+def clip_by_column_cost(matrices: Tensor, scheme: Scheme, costs: Tensor, absmax: Tensor | None = None) -> Grid:
+    """The clipped grid with the least squared error, weighted by each column's cost `[B, K]`.
+
+    If these are some columns of wider matrices, `absmax` is that of the whole.
+    """
     ratios = (1.0, 0.92, 0.84, 0.74)
-    return _search(matrices, scheme, grouped(costs, scheme), list(product(ratios, ratios)))
+    return _search(matrices, scheme, grouped(costs, scheme), list(product(ratios, ratios)), absmax)
 
 
 def clip_by_output_error(matrices: Tensor, scheme: Scheme, hessians: Tensor) -> Grid:
@@ -98,45 +110,48 @@ def clip_by_output_error(matrices: Tensor, scheme: Scheme, hessians: Tensor) -> 
     return _search(matrices, scheme, blocks.permute(0, 3, 1, 2).contiguous(), list(zip(ratios, ratios, strict=True)))
 
 
-def _search(matrices: Tensor, scheme: Scheme, costs: Tensor, ratios: list[tuple[float, float]]) -> Grid:
+def _search(
+    matrices: Tensor, scheme: Scheme, costs: Tensor, ratios: list[tuple[float, float]], absmax: Tensor | None = None
+) -> Grid:
+    """All candidates are compared side by side, as the first axis of `[C, B, N, G, group_size]`."""
     if scheme.bits == 8:  # where clipping loses more than it gains
         return min_max(matrices, scheme)
-    max_code = scheme.element_type.max_code
-    absmax = _absmax(matrices).unsqueeze(-1)
-    rows = max(1, _CHUNK.get(matrices.device.type, 1 << 25) // matrices[:, 0].numel())
+    element, absmax = scheme.element_type, absmax_of(matrices) if absmax is None else absmax
+    factors = matrices.new_tensor(_peak_ratios(element) if scheme.symmetric else ratios)
+    rows = max(1, _CHUNK.get(matrices.device.type, 1 << 26) // (len(factors) * matrices[:, 0].numel()))
+    parts, unit = (grouped(part, scheme) for part in matrices.split(rows, 1)), absmax.unsqueeze(-1)
     if scheme.symmetric:
-        found = [_search_symmetric(grouped(part, scheme), absmax, costs, scheme) for part in matrices.split(rows, 1)]
-        return _symmetric(scheme, torch.cat(found, 1), absmax.squeeze(-1))
-    parts = [_search_rows(grouped(part, scheme), absmax, costs, ratios, max_code) for part in matrices.split(rows, 1)]
-    scales, qmin = (torch.cat(column, 1) for column in zip(*parts, strict=True))
-    return Grid(scheme, scales, qmin, qmin + max_code)
+        nearest = element.round_ if element.is_integer else _by_lookup(element, matrices)
+        found = [_search_symmetric(part, unit, costs, factors, scheme, nearest) for part in parts]
+        return _symmetric(scheme, torch.cat(found, 1), absmax)
+    pairs = [_search_asymmetric(part, unit, costs, factors, element.max_code) for part in parts]
+    scales, qmin = (torch.cat(column, 1) for column in zip(*pairs, strict=True))
+    return Grid(scheme, scales, qmin, qmin + element.max_code)
 
 
-def _search_rows(
-    groups: Tensor, absmax: Tensor, costs: Tensor, ratios: Iterable[tuple[float, float]], max_code: int
-) -> tuple[Tensor, Tensor]:
-    minimum, maximum = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
-    best: list[Tensor] = []
-    for min_ratio, max_ratio in ratios:
-        scales = round_scales_up((maximum * max_ratio - minimum * min_ratio) / max_code, absmax)
-        qmin = (minimum * min_ratio / scales).round_().clamp_(-max_code, 0)
-        levels = groups / scales
-        errors = levels.round().clamp_(min=qmin).clamp_(max=qmin + max_code).sub_(levels)  # [B, N, G, group_size]
-        best = _better(best, [_losses(errors, scales, absmax, costs), scales, qmin])
-    return best[1].squeeze(-1), best[2].squeeze(-1)
-
-
-def _search_symmetric(groups: Tensor, absmax: Tensor, costs: Tensor, scheme: Scheme) -> Tensor:
-    element, tops = scheme.element_type, peaks(groups)
+def _peak_ratios(element: ElementType) -> list[float]:
     ratios = (1.0, 0.5, 2.0) if element.scale_format is ScaleFormat.E8M0 else _PEAK_RATIOS
-    nearest = element.round_ if element.is_integer else _by_lookup(element, groups)
-    best: list[Tensor] = []
-    for sign, ratio in product((1, -1) if element.signed_scales else (1,), ratios):
-        scales = symmetric_scales(tops * (sign * ratio), scheme, absmax)
-        levels = groups / scales
-        errors = nearest(levels.clamp(element.qmin, element.qmax)).sub_(levels)
-        best = _better(best, [_losses(errors, scales, absmax, costs), scales])
-    return best[1].squeeze(-1)
+    return [sign * ratio for sign in ((1, -1) if element.signed_scales else (1,)) for ratio in ratios]
+
+
+def _search_asymmetric(groups: Tensor, absmax: Tensor, costs: Tensor, ratios: Tensor, max_code: int) -> list[Tensor]:
+    min_ratios, max_ratios = ratios.T.reshape(2, -1, 1, 1, 1, 1)
+    minimum = groups.amin(-1, keepdim=True).clamp_(max=0) * min_ratios
+    maximum = groups.amax(-1, keepdim=True).clamp_(min=0) * max_ratios
+    scales = round_scales_up((maximum - minimum) / max_code, absmax)
+    qmin = (minimum / scales).round_().clamp_(-max_code, 0)
+    levels = groups / scales
+    errors = levels.round().clamp_(min=qmin).clamp_(max=qmin + max_code).sub_(levels)
+    return _best(_losses(errors, scales, absmax, costs), scales, qmin)
+
+
+def _search_symmetric(
+    groups: Tensor, absmax: Tensor, costs: Tensor, ratios: Tensor, scheme: Scheme, nearest: Callable[[Tensor], Tensor]
+) -> Tensor:
+    scales = symmetric_scales(peaks(groups) * ratios.view(-1, 1, 1, 1, 1), scheme, absmax)
+    levels = groups / scales
+    errors = nearest(levels.clamp(scheme.element_type.qmin, scheme.element_type.qmax)).sub_(levels)
+    return _best(_losses(errors, scales, absmax, costs), scales)[0]
 
 
 def _by_lookup(element: ElementType, like: Tensor) -> Callable[[Tensor], Tensor]:
@@ -159,10 +174,11 @@ def _losses(errors: Tensor, scales: Tensor, absmax: Tensor, costs: Tensor) -> Te
     if costs.ndim == 3:
         losses = errors.square_().mul_(costs.unsqueeze(1)).sum(-1, keepdim=True)
     else:
-        losses = (errors.transpose(1, 2) @ costs).transpose(1, 2).mul_(errors).sum(-1, keepdim=True)
+        losses = torch.einsum("cbngi,bgij->cbngj", errors, costs).mul_(errors).sum(-1, keepdim=True)
     return losses * (scales / absmax.clamp(min=1e-30)).square()
 
 
-def _better(best: list[Tensor], found: list[Tensor]) -> list[Tensor]:
-    """For each group, the candidate whose first tensor, the loss, is lower."""
-    return [new.where(found[0] < best[0], old) for new, old in zip(found, best, strict=True)] if best else found
+def _best(losses: Tensor, *candidates: Tensor) -> list[Tensor]:
+    """Of each tensor, the values `[B, N, G]` of each group's first candidate with the least loss."""
+    best = losses.min(0, keepdim=True).indices
+    return [each.gather(0, best)[0, ..., 0] for each in candidates]

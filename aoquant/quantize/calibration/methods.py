@@ -7,9 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from aoquant.core.elements import ScaleFormat
 from aoquant.core.scheme import Scheme
 from aoquant.core.weight import Weight
 from aoquant.quantize.calibration import awq, gptq, grid
+
+# Up to this size, a group gains more from a grid that fits its compensated weights than it loses in act-order.
+_SMALL_GROUP = 32
+_OUTPUT_RIDGE = 8  # times the inputs' damping, since a few tokens have most of the gradient
 
 
 @dataclass
@@ -68,12 +73,16 @@ def quantize_stack(
     stats: list[InputStats],
     cross_term: Tensor | None = None,
     ridge: float = 1,
+    gradients: InputStats | None = None,
 ) -> Weight:
     """Quantize `[B, N, K]` matrices, each for its own inputs `X`.
 
     `cross_term` is `DᵀX`, where `D` is the float model's outputs less the matrices'. With it, the matrices first move
     to the least-squares fit of the float outputs, which corrects the errors of earlier layers. That fit is damped
     `ridge` times as much as GPTQ.
+
+    `gradients` are the statistics of the model's loss's gradients at the outputs of a stack of one matrix. With them,
+    rows make up for each other's errors too.
     """
     for each in stats:
         each.check()
@@ -83,9 +92,24 @@ def quantize_stack(
         clipped = grid.clip_by_output_error(matrices, scheme, hessians)
         return clipped.weight(clipped.nearest(matrices))
     tokens = matrices.new_tensor([each.tokens for each in stats])
-    cholesky = gptq.factorize(hessians, tokens)
+    refit = method == "best" and _gains_from_refit(scheme)
+    cholesky = gptq.factorize(hessians, tokens, group_size=scheme.group_size if refit else None)
     if cross_term is not None:
         matrices = matrices + (cholesky if ridge == 1 else gptq.factorize(hessians, tokens, ridge)).divide(cross_term)
-    clips = method == "best"
+    outputs = None
+    if gradients is not None and gradients.hessian is not None:
+        outputs = gptq.factorize(gradients.hessian.unsqueeze(0), tokens.new_tensor([gradients.tokens]), _OUTPUT_RIDGE)
+        matrices = matrices[:, outputs.perm[0]]
+    clips = method == "best" and not refit
     chosen = grid.clip_by_column_cost(matrices, scheme, cholesky.costs) if clips else grid.min_max(matrices, scheme)
-    return chosen.weight(gptq.solve(matrices, cholesky, chosen))
+    weight = chosen.weight(gptq.solve(matrices, cholesky, chosen, None if outputs is None else outputs.lower, refit))
+    if outputs is None:
+        return weight
+    rows = outputs.perm[0].argsort()
+    return weight.map(lambda tensor: tensor[:, rows])
+
+
+def _gains_from_refit(scheme: Scheme) -> bool:
+    """Scales that are powers of two are too far apart to follow the compensation."""
+    small = scheme.bits == 4 and 0 < (scheme.group_size or 0) <= _SMALL_GROUP
+    return small and scheme.element_type.scale_format is not ScaleFormat.E8M0

@@ -8,7 +8,7 @@ of the gradient when the labels are drawn from the model's own predictions. Roun
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -74,11 +74,16 @@ def _is_half(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_cpu and value.dtype in (torch.float16, torch.bfloat16)
 
 
+def widened(parameters: Iterable[Tensor]) -> AbstractContextManager[object]:
+    """A context for a forward and a backward pass with these parameters."""
+    return _InFloat32() if any(map(_is_half, parameters)) else nullcontext()
+
+
 def measure(model: nn.Module, sites: Iterable[Site], rows: Iterable[Tensor]) -> dict[str, Sensitivity]:
     """Each site's sensitivity per token, over sequences of token ids. The model and its gradients are unchanged."""
     with torch.inference_mode(False), torch.enable_grad(), running.evaluating(model):
         found = {site.name: Sensitivity(site) for site in sites}
-        leaves = {name: _detached_leaf(parameter) for name, parameter in model.named_parameters()}
+        leaves = {name: detached_leaf(parameter) for name, parameter in model.named_parameters()}
         first_names = {id(parameter): name for name, parameter in model.named_parameters()}
         for each in found.values():
             leaves[first_names[id(each.site.tensor)]].requires_grad_().register_post_accumulate_grad_hook(each.add)
@@ -86,8 +91,8 @@ def measure(model: nn.Module, sites: Iterable[Site], rows: Iterable[Tensor]) -> 
         for row in rows:
             ids = row.reshape(1, -1).clone()
             running.check_ids(model, ids)
-            with _InFloat32() if any(map(_is_half, leaves.values())) else nullcontext():
-                if (loss := _loss(model, leaves, ids, generator)).requires_grad:
+            with widened(leaves.values()):
+                if (loss := sampled_loss(model, leaves, ids, generator)).requires_grad:
                     loss.backward()
             tokens += ids.numel()
         for each in found.values():
@@ -101,12 +106,12 @@ def measure(model: nn.Module, sites: Iterable[Site], rows: Iterable[Tensor]) -> 
     return found
 
 
-def _detached_leaf(parameter: Tensor) -> Tensor:
+def detached_leaf(parameter: Tensor) -> Tensor:
     """A detached view of a parameter, or a copy if it is an inference tensor, which autograd cannot use."""
     return parameter.detach().clone() if parameter.is_inference() else parameter.detach()
 
 
-def _loss(model: nn.Module, leaves: Mapping[str, Tensor], ids: Tensor, generator: torch.Generator) -> Tensor:
+def sampled_loss(model: nn.Module, leaves: Mapping[str, Tensor], ids: Tensor, generator: torch.Generator) -> Tensor:
     """A random sum whose gradient's covariance is the Fisher information."""
     output = running.forward(model, ids, leaves)
     values = (output if isinstance(output, Tensor) else output[0]).float().flatten(0, -2)

@@ -56,6 +56,7 @@ def test_a_method_is_nearer_the_float_model_than_rounding_at_the_same_size(famil
     assert error(model, reference) < {"awq": 0.9, "gptq": 0.8, "best": 0.6}[method] * error(plain, reference)
     assert report(model).bytes_after == report(plain).bytes_after
     plainly = [name for name, note in notes(model).items() if f"{method}: calibrated on 1,024 tokens" not in note]
+    assert not any("backward pass failed" in note for note in notes(model).values())
     assert plainly == ["pooler.dense.weight"] * (family == "bert")
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     assert not any("forward" in vars(module) for module in model.modules())
@@ -225,7 +226,7 @@ def test_written_text_is_drawn_from_the_model_and_leaves_the_global_seed_alone(d
 def test_an_interruption_leaves_a_working_model_and_a_true_report_and_can_be_resumed(where, monkeypatch):
     reference = lively("llama")
     model, calls = copy.deepcopy(reference), []
-    home, name, at = (fitting, "quantize_stack", 7) if where == "solving" else (layer, "install", 3)
+    home, name, at = (fitting, "quantize_stack", 10) if where == "solving" else (layer, "install", 3)
     real = getattr(home, name)
 
     def interrupted(*args):

@@ -5,7 +5,7 @@ import torch
 
 from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import STRINGS
-from aoquant.quantize.calibration import awq, gptq, grid
+from aoquant.quantize.calibration import awq, gptq, grid, methods
 from aoquant.quantize.calibration.methods import InputStats, quantize_stack
 
 INT4 = STRINGS["int4wo-32"]
@@ -134,3 +134,59 @@ def test_the_lookup_finds_scales_as_good_as_exact_rounding_does(string, monkeypa
     quick = loss()
     monkeypatch.setattr(grid, "_by_lookup", lambda element, like: element.round_)
     assert quick == pytest.approx(loss(), rel=1 / grid._CELLS)
+
+
+def fisher_loss(x, g, ours, theirs):
+    return (g.double() @ (ours - theirs).double() @ x.double().T).square().sum().item()
+
+
+@pytest.mark.parametrize(("rows", "width"), [(32, 150), (37, 150), (3, 64), (1, 20)])
+def test_rows_make_up_for_each_other_as_least_squares_says(rows, width):
+    x, g, matrix = inputs(width=width), inputs(width=rows), torch.randn(1, rows, width)
+    columns, outputs = (gptq.factorize((each.T @ each)[None], torch.tensor([600.0])) for each in (x, g))
+    points = grid.min_max(matrix, INT4)
+    found = points.weight(gptq.solve(matrix, columns, points, outputs.lower)).dequantize()[0]
+
+    hessian, height = outputs.lower[0].double() @ outputs.lower[0].double().T, -(-rows // 16)
+    agreed = 0
+    for end in range(rows, 0, -height):
+        errors = (matrix[0, end:] - found[end:]).double()
+        goal = matrix.clone()
+        goal[0, :end] += torch.linalg.solve(hessian[:end, :end], hessian[:end, end:] @ errors).float()
+        expected = points.weight(gptq.solve(goal, columns, points)).dequantize()[0]
+        agreed += (expected == found).all(1)[max(end - height, 0) : end].sum()
+    assert agreed >= rows - rows // 16  # a tie that falls the other way changes the rest of its row
+
+
+@pytest.mark.parametrize("string", ["int4wo-32", "int4wo-128", "int4wo-per_row", "iq4wo-32", "nvfp4wo", "mxfp4wo"])
+def test_gradients_lower_the_loss_that_they_measure_on_new_tokens(string):
+    x, g, matrix, scheme = inputs(3000, 160), inputs(3000, 70), torch.randn(70, 160) * 0.02, STRINGS[string]
+    seen = [InputStats.of(x[:2000])]
+    one_sided, two_sided = (
+        quantize_stack("best", matrix[None], scheme, seen, gradients=given).expert(0).dequantize()
+        for given in (None, InputStats.of(g[:2000]))
+    )
+    assert fisher_loss(x[2000:], g[2000:], two_sided, matrix) < 0.7 * fisher_loss(x[2000:], g[2000:], one_sided, matrix)
+
+
+@pytest.mark.parametrize("width", [128, 150, 20])
+def test_an_order_by_group_keeps_each_group_whole_and_ends_with_the_largest_input(width):
+    hessians = torch.stack([x.T @ x for x in (inputs(width=width), inputs(width=width))])
+    hessians[:, 5, 5] *= 1e6
+    perm = gptq.factorize(hessians, torch.tensor([600.0, 600.0]), group_size=32).perm
+    for order in perm:
+        assert sorted(order.tolist()) == list(range(width)) and order[-1] == 5
+        assert all(len((part // 32).unique()) == 1 for part in order.flip(0).split(32))
+
+
+@pytest.mark.parametrize("string", ["iq4wo-32", "nvfp4wo"])
+def test_a_grid_that_follows_the_compensation_loses_less(string, monkeypatch):
+    x, matrix = torch.randn(3000, 256) @ torch.randn(256, 256), torch.randn(256, 256) * 0.02
+
+    def found():
+        weight = quantize_stack("best", matrix[None], STRINGS[string], [InputStats.of(x)])
+        return loss(x, weight.dequantize()[0], matrix)
+
+    refitted = found()
+    monkeypatch.setattr(methods, "_SMALL_GROUP", 0)
+    assert refitted < 0.95 * found()
