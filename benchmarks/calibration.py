@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from aoquant import apply_quant
-from aoquant.quantize.calibration import driver
+from aoquant.quantize.calibration import driver, gradients
 
 BLOCKS = 32
 ON_GPU = torch.cuda.is_available()
@@ -27,8 +27,16 @@ class Clock:
         if ON_GPU:
             torch.cuda.reset_peak_memory_stats()
             self.held = torch.cuda.memory_allocated()
-        self.method, self.blocks, self.last = method, [], 0
+        self.method, self.blocks, self.last, self.setup = method, [], 0, 0
         self.lap()
+
+    def take_gradients(self, model, members, *args, real=gradients.at_blocks):
+        """This pass comes before the first block, and grows with their number. Its head is counted as often."""
+        self.setup += self.lap()
+        found = real(model, members, *args)
+        self.setup += (seconds := self.lap()) * BLOCKS / len(members)
+        print(f"{self.method}: gradients took {seconds:.1f} s", flush=True)
+        return found
 
     def lap(self):
         if ON_GPU:
@@ -37,8 +45,8 @@ class Clock:
         return self.last - before
 
     def __enter__(self):
-        self.setup = self.lap()
-        print(f"{self.method}: {self.setup:.1f} s before the first block", flush=True)
+        self.setup += self.lap()
+        print(f"{self.method}: {self.setup:.1f} s before the first of {BLOCKS} blocks", flush=True)
         return self
 
     def __exit__(self, *error):
@@ -61,7 +69,8 @@ def measure(method, args, device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     ids = torch.randint(3, config.vocab_size, (args.windows, 512))
     clock = Clock(method)
-    with mock.patch.object(driver, "progress", lambda *_: clock):
+    timed = mock.patch.object(gradients, "at_blocks", clock.take_gradients)
+    with mock.patch.object(driver, "progress", lambda *_: clock), timed:
         apply_quant(model, "int4wo-128", method=method, calibration=ids)
 
 

@@ -105,6 +105,17 @@ def test_a_model_made_and_quantized_in_inference_mode_gets_the_same_weights():
     assert torch.equal(found, outputs(apply_quant(reference, "int4wo-64", method="best", calibration=IDS)))
 
 
+@pytest.mark.parametrize("string", ["int4wo-64", "iq4wo-32"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_model_has_gradients_and_gets_the_same_weights_twice(dtype, device, string):
+    reference = lively("llama", dtype).to(device)
+    one, two = (apply_quant(copy.deepcopy(reference), string, method="best", calibration=IDS) for _ in range(2))
+    assert not any("backward pass failed" in note for note in notes(one).values())
+    assert torch.equal(outputs(one), outputs(two))
+    assert error(one, reference) < 0.7 * error(apply_quant(copy.deepcopy(reference), string), reference)
+
+
 class NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
