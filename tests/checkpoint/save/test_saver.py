@@ -398,5 +398,7 @@ def test_sentence_transformers_runs_what_its_own_save_wrote(tmp_path, kind, stri
     loaded, expected = cls(str(tmp_path / "out"), device="cpu"), run(model)
     # compressed-tensors dequantizes in the dtype of the scales, which is bfloat16 for int4.
     rounding = torch.finfo(torch.bfloat16).eps / 2
-    torch.testing.assert_close(loaded.state_dict(), aoquant.dequantize(model).state_dict(), rtol=rounding, atol=0)
+    spent = ("weight_scale", "weight_shape", "weight_zero_point")  # which transformers 5.17 keeps after it dequantizes
+    found = {name: tensor for name, tensor in loaded.state_dict().items() if not name.endswith(spent)}
+    torch.testing.assert_close(found, aoquant.dequantize(model).state_dict(), rtol=rounding, atol=0)
     torch.testing.assert_close(run(loaded), expected, rtol=0, atol=rounding / 4)
