@@ -24,7 +24,7 @@ from benchmarks.quantizers import PEERS, can_make
 
 WINDOW = 512
 OURS = ["rtn", "awq", "gptq", "best", "best-no-data"]
-PLOTTED = ["rtn", "best", "llama.cpp", "llm-compressor-gptq", "autoround", "autoround-batch-1"]
+PLOTTED = ["rtn", "best", "llama.cpp", "llm-compressor-gptq", "autoround"]
 
 
 def windows(path, tokenizer, count):

@@ -1,7 +1,6 @@
 """Other libraries' 4-bit quantizers, each of which leaves a float model that holds its rounded weights."""
 
 import copy
-import functools
 import subprocess
 import tempfile
 from pathlib import Path
@@ -77,12 +76,12 @@ def _oneshot(model, recipe, ids, tokenizer):
         module.quantization_enabled = False
 
 
-def autoround(model, scheme, ids, tokenizer, batch_size=8):
-    """Its default recipe: 200 steps a block. It casts its model to bfloat16, so it gets a copy."""
+def autoround(model, scheme, ids, tokenizer):
+    """Its default recipe: 200 steps a block, on 8 windows each. It casts its model to bfloat16, so it gets a copy."""
     from auto_round import AutoRound
 
     layers = as_linear(model)
-    settings = {"bits": 4, "group_size": scheme.group_size, "sym": scheme.symmetric, "batch_size": batch_size}
+    settings = {"bits": 4, "group_size": scheme.group_size, "sym": scheme.symmetric}
     data = {"dataset": list(ids.split(1)), "nsamples": len(ids), "seqlen": ids.shape[1]}
     place = {"device_map": "cpu", "low_cpu_mem_usage": False, "trust_remote_code": False}
     tuned, _ = AutoRound(copy.deepcopy(model), tokenizer, **settings, **data, **place).quantize()
@@ -135,5 +134,4 @@ PEERS = {
     "llm-compressor-awq": llm_compressor_awq,
     "llama.cpp": llama_cpp,
     "autoround": autoround,
-    "autoround-batch-1": functools.partial(autoround, batch_size=1),  # for a CPU, which takes hours over batches of 8
 }
