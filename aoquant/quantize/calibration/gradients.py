@@ -55,11 +55,11 @@ def at_blocks(
             bar.update()
         found, slopes = {}, _at_end(model, members, ids, batches)
         for index in reversed(range(start, len(members))):
-            if not all(slope.isfinite().all() for slope in slopes):
-                raise FloatingPointError(f"the gradients after block {index} are not finite")
             found[index] = slopes
             copy = blocks.working_copy(members[index], blocks.work_device(members[index])).eval()
             slopes = [_stored(_backward(copy, *pair)) for pair in zip(inputs.pop(), slopes, strict=True)]
+            if not all(slope.isfinite().all() for slope in slopes):
+                raise FloatingPointError(f"the gradients through block {index} are not finite")
             del copy
             bar.update()
     return found

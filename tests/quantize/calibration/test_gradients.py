@@ -129,10 +129,11 @@ class Infinite(NoBackward):
 
 
 @pytest.mark.parametrize(("function", "cause"), [(NoBackward, "must implement"), (Infinite, "are not finite")])
-def test_a_model_without_gradients_is_calibrated_layer_by_layer_and_says_so(function, cause):
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_model_without_gradients_is_calibrated_layer_by_layer_and_says_so(function, cause, index):
     reference = lively("llama")
     model = copy.deepcopy(reference)
-    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: function.apply(output))
+    model.model.layers[index].mlp.register_forward_hook(lambda _, __, output: function.apply(output))
     apply_quant(model, "int4wo-64", method="best", calibration=IDS)
     assert all("backward pass failed" in note and cause in note for note in notes(model).values())
     assert "backward pass failed" in str(report(model))
