@@ -125,7 +125,11 @@ assert not {"aoquant.hosting", "aoquant.kernels"} & sys.modules.keys()"""
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "format"), [("llama", "awq"), ("qwen2_moe", None)])
-def test_compiled_and_captured_on_the_gpu(name, format, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "format", "seed"),
+    [("llama", "awq", 0), ("qwen2_moe", "awq", 3), *(("qwen2_moe", None, seed) for seed in range(3))],
+)
+def test_compiled_and_captured_on_the_gpu(name, format, seed, tmp_path):
+    torch.manual_seed(seed)
     log = check(name, format, tmp_path, "bfloat16", 3e-2, "cuda", enforce_eager=False, gpu_memory_utilization=0.02)
     assert "Graph capturing finished" in log

@@ -12,21 +12,30 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels.cuda.wide_matmuls import WideMatmuls
 
+# Which tests to run, as expressions for -k. Together they launch every kernel.
+GROUPS = {
+    "matmuls": "small_products or test_the_gemv_the_gemm or test_experts_keep",
+    "attention": "(test_attention or test_latent) and not (long_prompts or long_contexts)",
+    "blocks": "test_rms_norm or test_act_and_mul or test_route or test_sort or test_projection"
+    " or (test_mlp and (one_token or more_tokens or a_prompt))",
+    # Under the sanitizer a launch's tensors were seen to stay referenced, so the test of freeing one is left out.
+    "others": "(test_recurrent and not real_sizes) or (test_screened_head and (few_tokens or checksums))"
+    " or (test_sampler and cuda-kernel and not mask_goes)",
+}
+
 
 @pytest.mark.gpu
 @pytest.mark.slow
+@pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_sanitizer_finds_nothing(tool):
+def test_the_sanitizer_finds_nothing(tool, group):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     sanitizer = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kns=aoquant_", "--error-exitcode", "1"]
     sanitizer += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for functions that it may not have
-    small = "small_products or test_attention or test_rms_norm or test_act_and_mul or test_route"
-    # Under the sanitizer a launch's tensors were seen to stay referenced, so the test of freeing one is left out.
-    small += " or (test_sampler and cuda-kernel and not mask_goes) or test_projection or shared_expert"
     folders = Path(__file__).parent, Path(__file__).parents[2] / "engine" / "fused"
     folders += (Path(__file__).parents[2] / "engine" / "test_sampler.py",)
-    tests = [sys.executable, "-m", "pytest", "-q", *folders, "-m", "gpu", "-k", small]
+    tests = [sys.executable, "-m", "pytest", "-q", *folders, "-m", "gpu", "-k", GROUPS[group]]
     if tool == "racecheck":
         tests += ["-p", WideMatmuls.__module__]
     # Without torch's allocator, each tensor is an allocation of its own, whose ends the sanitizer knows.
