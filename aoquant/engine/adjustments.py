@@ -11,19 +11,20 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aoquant.engine.request import NOT_FINITE, Request
+from aoquant.engine.request import NOT_FINITE, Matcher, Request
 from aoquant.kernels.cuda.sampling.sample import upload
 
 
 class _State:
-    """One request's offsets and mask after its new tokens so far."""
+    """One request's offsets and place in its grammar after its new tokens so far."""
 
     def __init__(self, request: Request) -> None:
         sampling = request.sampling
@@ -33,7 +34,7 @@ class _State:
         self.offsets = array("f", [bias for _, bias in sampling.logit_bias])
         self._places = {token: place for place, token in enumerate(self.ids)}
         self._seen: set[int] = set()
-        self._matcher = sampling.grammar.start() if sampling.grammar else None
+        self.matcher: Matcher | None = sampling.grammar.start() if sampling.grammar else None
 
     def count(self, tokens: list[int]) -> None:
         self.position += len(tokens)
@@ -46,57 +47,79 @@ class _State:
             self.offsets[self._places[token]] -= frequency + presence * (token not in self._seen)
             self._seen.add(token)
 
-    def mask(self, request: Request, tokens: list[int], size: int) -> bytes | None:
-        """So many bytes with a bit for each token that may follow these. A grammar that has failed allows only ends."""
-        if self._matcher is None:
-            return None
-        if request.grammar_error is None:
-            try:
-                return self._matcher.advance(tokens)[:size].ljust(size, b"\0")
-            except ValueError as error:
-                request.grammar_error = str(error)
-        return sum(1 << token for token in request.eos_token_ids if token < 8 * size).to_bytes(size, "little")
-
 
 class Adjuster:
     """The adjustments of one engine's requests. It counts pending tokens, so after dropping one, make a new one."""
 
     def __init__(self) -> None:
         self._states: WeakKeyDictionary[Request, _State] = WeakKeyDictionary()
-        self._unpacked: Tensor | None = None  # [256, 8]: what each byte of a mask adds to its eight logits
+        self._bits: Tensor | None = None
 
-    def __call__(self, logits: Tensor, requests: Sequence[Request], pending: Mapping[Request, int]) -> Tensor:
-        """A float32 copy of the logits with each row's adjustments. `pending` has the tokens that are not committed."""
-        vocabulary, masks = logits.shape[1], {}
-        places, offsets = [], []
-        for row, request in enumerate(requests):
+    def state(self, request: Request) -> _State:
+        if (state := self._states.get(request)) is None:
+            state = self._states[request] = _State(request)
+        return state
+
+    def clear_bits(self, masks: bytearray, device: torch.device) -> Tensor:
+        """A flag on the device for each bit, set if that is 0. A byte's eight flags are looked up as one word."""
+        if self._bits is None:
+            flags = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little") == 0
+            self._bits = upload(torch.from_numpy(flags.view(np.int64)), device)
+        return self._bits.take(upload(torch.frombuffer(masks, dtype=torch.uint8), device).long()).view(torch.bool)
+
+
+class Adjustments:
+    """One step's. `pending` waits for the tokens that are not committed, so it is called as late as can be."""
+
+    def __init__(
+        self, adjuster: Adjuster, requests: Sequence[Request], pending: Callable[[], Mapping[Request, int]]
+    ) -> None:
+        self._adjuster, self._requests, self._pending = adjuster, requests, pending
+        self._forbidden: Tensor | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """The logits with each row's adjustments. The given ones stay as they are."""
+        if rows := [(row, state) for row, state, _ in self._rows if state.ids]:
+            places = [np.frombuffer(state.ids, np.int64) + row * logits.shape[1] for row, state in rows]
+            offsets = [np.array(state.offsets, np.float32) for _, state in rows]
+            index, values = (upload(torch.from_numpy(np.concatenate(own)), logits.device) for own in (places, offsets))
+            logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            logits.view(-1).index_add_(0, index, values)
+        if any(state.matcher for _, state, _ in self._rows):
+            logits = torch.where(self.forbidden(logits), logits - math.inf, logits)  # a NaN stays one
+        return logits
+
+    def forbidden(self, logits: Tensor) -> Tensor:
+        """A flag for each logit, set where the row's grammar rules its token out."""
+        if self._forbidden is None:
+            flags = self._adjuster.clear_bits(self._masks(-(-logits.shape[1] // 8)), logits.device)
+            self._forbidden = flags.view(len(logits), -1)[:, : logits.shape[1]]
+        return self._forbidden
+
+    @cached_property
+    def _rows(self) -> list[tuple[int, _State, list[int]]]:
+        """Each row that is adjusted, its state, and the tokens that are new to that."""
+        pending, rows = self._pending(), []
+        for row, request in enumerate(self._requests):
             if not (request.sampling and request.sampling.adjusts_logits):
                 continue
             last = [pending[request]] if request in pending else []
             if last and (last[0] == NOT_FINITE or last[0] in request.eos_token_ids):
                 continue  # the request has ended, and this row's token is dropped
-            if (state := self._states.get(request)) is None:
-                state = self._states[request] = _State(request)
+            state = self._adjuster.state(request)
             state.count(tokens := request.tokens[state.position :] + last)
-            if mask := state.mask(request, tokens, -(-vocabulary // 8)):
-                masks[row] = mask
-            if state.ids:
-                places.append(np.frombuffer(state.ids, np.int64) + row * vocabulary)
-                offsets.append(np.array(state.offsets, np.float32))
-        logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        if places:
-            index, values = (upload(torch.from_numpy(np.concatenate(own)), logits.device) for own in (places, offsets))
-            logits.view(-1).index_add_(0, index, values)
-        if masks:
-            self._add_masks(logits, masks)
-        return logits
+            rows.append((row, state, tokens))
+        return rows
 
-    def _add_masks(self, logits: Tensor, masks: dict[int, bytes]) -> None:
-        """They are added, and not filled in, so that a NaN stays one."""
-        device = logits.device
-        if self._unpacked is None:
-            table = [[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)]
-            self._unpacked = upload(torch.tensor(table, dtype=torch.float32, device="cpu"), device)
-        packed = upload(torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8), device)
-        added = self._unpacked[packed.int()].view(len(masks), -1)[:, : logits.shape[1]]
-        logits.index_add_(0, upload(torch.tensor(list(masks), device="cpu"), device), added)
+    def _masks(self, size: int) -> bytearray:
+        """So many bytes a row, with a bit for each token that may follow. A failed grammar allows only ends."""
+        requests, masks = self._requests, [b"\xff" * size] * len(self._requests)
+        if moves := [(row, state.matcher, tokens) for row, state, tokens in self._rows if state.matcher]:
+            rows, matchers, tokens = zip(*moves, strict=True)
+            for row, found in zip(rows, matchers[0].advance_all(matchers, tokens), strict=True):
+                if isinstance(found, ValueError):
+                    requests[row].grammar_error = requests[row].grammar_error or str(found)
+                    ends = (token for token in requests[row].eos_token_ids if token < 8 * size)
+                    found = sum(1 << token for token in ends).to_bytes(size, "little")
+                masks[row] = found[:size].ljust(size, b"\0")
+        return bytearray().join(masks)

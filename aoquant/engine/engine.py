@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from aoquant.engine import logprobs, paths
-from aoquant.engine.adjustments import Adjuster
+from aoquant.engine.adjustments import Adjuster, Adjustments
 from aoquant.engine.batch import Batch, Chunk, Needs, Runner, needs_of
 from aoquant.engine.pages import PagePool, pages_for
 from aoquant.engine.request import Request
@@ -230,22 +230,29 @@ class Engine:
             self._verifying = any(chunk.drafts for chunk in batch.chunks)
         if not (batch.decoding or self.runner.paged):
             logprobs.score_prompts(self.model, batch)
+        if adjustments := self._adjustments(batch, last):
+            batch = replace(batch, forbidden=adjustments.forbidden)
         logits = self.runner.forward(batch, last.sampled.tokens if last else None)
         if chunks := [chunk for chunk in batch.chunks if chunk.wants_logits]:
-            self._queued = self._choose_tokens(logits, batch, chunks, last)
+            self._queued = self._choose_tokens(logits, batch, chunks, adjustments)
         if self.runner.paged:
             logprobs.score_chunks(cast(paths.PagedRunner, self.runner), batch)
         verified, self._verifying = self._queued.sampled if self._queued and self._verifying else None, False
         if self.speculator:
             self.speculator.observe(batch, verified, self._sampler)
 
-    def _choose_tokens(self, logits: Tensor, batch: Batch, chunks: list[Chunk], last: _Queued | None) -> _Queued:
-        requests, adjusted = batch.sampled, logits
-        special = [each.sampling for each in requests if each.sampling and not each.sampling.is_plain]
-        if any(sampling.adjusts_logits for sampling in special):
+    def _adjustments(self, batch: Batch, last: _Queued | None) -> Adjustments | None:
+        def pending() -> dict[Request, int]:
             tokens = last.sampled.tolist() if last else []
-            pending = {chunk.request: tokens[chunk.source] for chunk in chunks if chunk.source is not None}
-            adjusted = self._adjuster(logits, requests, pending)
+            return {chunk.request: tokens[chunk.source] for chunk in batch.chunks if chunk.source is not None}
+
+        if any((sampling := chunk.request.sampling) and sampling.adjusts_logits for chunk in batch.chunks):
+            return Adjustments(self._adjuster, batch.sampled, pending)
+        return None
+
+    def _choose_tokens(self, logits: Tensor, batch: Batch, chunks: list[Chunk], adjust: Adjustments | None) -> _Queued:
+        requests, adjusted = batch.sampled, adjust(logits) if adjust else logits
+        special = any(each.sampling and not each.sampling.is_plain for each in requests)
         sampled = self._sampler.verify(adjusted, chunks) if self._verifying else self._sampler(adjusted, requests)
         scores = logprobs.of_sampled(logits, sampled.tokens, requests) if special else None
         return _Queued(chunks, sampled, batch.decoding, self._verifying, scores)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from aoquant.engine.batch import Forbidden
 from aoquant.engine.request import Request
 from aoquant.engine.spec import ModelSpec
 
@@ -16,8 +17,11 @@ class Head:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
 
-    def __call__(self, hidden: Tensor, requests: Sequence[Request]) -> Tensor:
-        """A row of logits for each request. `hidden` may have rows of padding after theirs."""
+    def __call__(self, hidden: Tensor, requests: Sequence[Request], forbidden: Forbidden | None = None) -> Tensor:
+        """A row of logits for each request. `hidden` may have rows of padding after theirs.
+
+        The logits of `forbidden` tokens may come out wrong.
+        """
         if not requests:
             return hidden.new_empty(0, len(self._spec.head.weight))
         return self._full(hidden, len(requests))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,8 +17,12 @@ NOT_FINITE = -1  # what the sampler gives in place of a token whose logits were 
 class Matcher(Protocol):
     """One sequence's place in a grammar."""
 
-    def advance(self, tokens: list[int]) -> bytes:
-        """Take more tokens, and give a bit for each that may follow, the lowest first. A failure is a `ValueError`."""
+    @staticmethod
+    def advance_all(matchers: Sequence[Any], tokens: Sequence[list[int]]) -> Sequence[bytes | ValueError]:
+        """Give each its new tokens, and return for each a bit for every token that may follow, the lowest first.
+
+        A matcher that has failed gives its error from then on. A step's come together, to work side by side.
+        """
 
 
 class Grammar(Protocol):

@@ -10,7 +10,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -20,13 +19,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from aoquant.serve import schema_trial
 from aoquant.serve.chat_format import Markers
 from aoquant.serve.errors import ApiError
+from aoquant.serve.masks import Grammar, MaskThreads, cause_of
 from aoquant.serve.messages import Function
 
 MAX_SCHEMA_BYTES = 100_000  # of all that one request must follow
 _KEPT = 32  # grammars, so that an agent's tools are compiled once
 _TRIAL_WAIT = 10  # seconds, for a machine that is busy or has no CPU timer
-# The CPU seconds that one answer's masks may take, and so many more for each token. The model waits for them.
-_MASK_SECONDS, _MASK_SECONDS_PER_TOKEN = 0.5, 0.02
 # With free white space, a weak model may write nothing else until its length runs out.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 _SIMPLIFY = "Simplify its patterns, or use fewer properties or references."
@@ -44,39 +42,12 @@ class Reasoning(NamedTuple):
     is_open: bool
 
 
-class Grammar:
-    """A compiled grammar, which many requests may follow."""
-
-    def __init__(self, matcher: LLMatcher) -> None:
-        self.is_too_slow, self._matcher = False, matcher
-
-    def start(self) -> _Matcher:
-        return _Matcher(self, self._matcher.deep_copy())
-
-
-class _Matcher:
-    def __init__(self, grammar: Grammar, matcher: LLMatcher) -> None:
-        self._grammar, self._matcher, self._seconds = grammar, matcher, _MASK_SECONDS
-
-    def advance(self, tokens: list[int]) -> bytes:
-        if not self._grammar.is_too_slow:
-            start = time.thread_time()
-            self._matcher.consume_tokens(tokens)
-            mask = self._matcher.compute_bitmask()
-            self._seconds += _MASK_SECONDS_PER_TOKEN - (time.thread_time() - start)
-            self._grammar.is_too_slow = self._seconds < 0
-        if self._grammar.is_too_slow:
-            raise ValueError("it takes too long to find the tokens that it allows")
-        if self._matcher.is_error():
-            raise ValueError(_cause(self._matcher.get_error()))
-        return mask
-
-
 class Grammars:
     """The grammars of one model. Any thread may ask for one, and others go on meanwhile."""
 
     def __init__(self, vocabulary: LLTokenizer, added_tokens: dict[str, int]) -> None:
         self._vocabulary, self._compiled = vocabulary, lru_cache(_KEPT)(self._compile)
+        self._threads = MaskThreads(vocabulary)
         self._special = {text: id for text, id in added_tokens.items() if vocabulary.is_special_token(id)}
 
     def special_token(self, text: str) -> int | None:
@@ -124,8 +95,8 @@ class Grammars:
         matcher = LLMatcher(self._vocabulary, f"{start}\n{rules}", log_level=0, limits=limits)
         matcher.compute_bitmask()  # each copy then has the lexer's first states
         if matcher.is_error():
-            raise ValueError(f"{_cause(matcher.get_error())}.")
-        return Grammar(matcher)
+            raise ValueError(f"{cause_of(matcher.get_error())}.")
+        return Grammar(matcher, self._threads)
 
 
 def _json_rule(schema: dict[str, Any], param: str) -> str:
@@ -147,11 +118,4 @@ def _try_apart(lark: str) -> None:
     if done is None or done.returncode:
         raise ValueError(f"it nests too deeply, or takes over {schema_trial.SECONDS:g} s to compile. {_SIMPLIFY}")
     if error := done.stdout.decode(errors="replace").strip():
-        raise ValueError(f"{_cause(error)}.")
-
-
-def _cause(error: str) -> str:
-    """llguidance's message without its place in a grammar that the client never saw."""
-    message = re.split(r"\n\s*\d+ \| |\n<non-verbose", re.sub(r"^at \d+\(\d+\): (failed to [^:]*: )?", "", error))[0]
-    message = message.partition(". Enable '")[0].replace("NoExtensionBias", "no text can satisfy it")
-    return " ".join(message.split())[:300].rstrip(".")
+        raise ValueError(f"{cause_of(error)}.")

@@ -15,8 +15,9 @@ from aoquant.serve.answer import Answer, Echo
 from aoquant.serve.chat_format import ChatFormat
 from aoquant.serve.conversation import prompt_text
 from aoquant.serve.errors import ApiError, too_long
-from aoquant.serve.grammars import Grammar, Grammars, Reasoning
+from aoquant.serve.grammars import Grammars, Reasoning
 from aoquant.serve.images import Images
+from aoquant.serve.masks import Grammar
 from aoquant.serve.parsing import MessageStream
 from aoquant.serve.text import TextStream
 from aoquant.serve.vocabulary import Vocabulary

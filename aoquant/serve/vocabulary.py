@@ -14,6 +14,10 @@ from aoquant.utils.wording import one_line
 
 _KEPT_SPELLINGS = 1 << 14
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+# llguidance allows each of these sets of tokens at once where it can, and else tries them one by one. With its own
+# sets alone, that takes twice as long near the end of a string with a maxLength.
+_SLICES = LLTokenizer.json_slices()
+_SLICES[1:1] = [rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in range(1, 10)]
 
 
 class Vocabulary:
@@ -24,7 +28,7 @@ class Vocabulary:
         self.exact: LLTokenizer | None = None
         self.why_no_grammars = None if end_tokens else "the model has no end token"
         try:
-            self.exact = from_tokenizer(tokenizer, max(size, len(tokenizer)), sorted(end_tokens) or [0])
+            self.exact = from_tokenizer(tokenizer, max(size, len(tokenizer)), sorted(end_tokens) or [0], _SLICES)
         except ValueError as error:
             self.why_no_grammars = f"llguidance cannot read the model's tokenizer ({one_line(error)})"
 

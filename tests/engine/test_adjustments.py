@@ -31,7 +31,7 @@ class Sevens:
     fails_at: int | None = None
 
     def allowed(self, tokens):
-        if len(tokens) == self.fails_at:
+        if self.fails_at is not None and len(tokens) >= self.fails_at:
             raise ValueError("it is too complex")
         found = (np.arange(VOCABULARY) + sum(tokens) - len(tokens)) % 7 == 1
         return (found & (np.arange(VOCABULARY) != END)) if len(tokens) < self.length else np.arange(VOCABULARY) == END
@@ -45,9 +45,16 @@ class SevensMatcher:
     grammar: Sevens
     tokens: list
 
+    @staticmethod
+    def advance_all(matchers, tokens):
+        return [each.advance(own) for each, own in zip(matchers, tokens, strict=True)]
+
     def advance(self, tokens):
         self.tokens += tokens
-        return np.packbits(self.grammar.allowed(self.tokens), bitorder="little").tobytes()
+        try:
+            return np.packbits(self.grammar.allowed(self.tokens), bitorder="little").tobytes()
+        except ValueError as error:
+            return error
 
 
 def mixed(count=10):
@@ -134,6 +141,30 @@ def check_kernels(path, device, monkeypatch, count):
     for each in drain(engine, mixed(count), staggered=True):
         check(model, each, tolerance=64 * torch.finfo(model.dtype).eps)  # logits of up to 8, a few roundings each
     assert engine.runner.path == path
+
+
+@pytest.mark.parametrize(("top_k", "screened"), [(1, True), (3, False)])
+def test_greedy_grammars_keep_the_heads_int8_copy(fused_device, top_k, screened, monkeypatch):
+    """The tokens that a grammar allows are far from the best, whose logits alone are exact without its mask."""
+    monkeypatch.setattr(screened_head, "_LEAST_BYTES", 0)
+    model, screen, steps = build("llama", fused_device), screened_head.ScreenedHead._screened, []
+
+    def checked(head, copy, hidden, count, top_k, forbidden=None):
+        before, logits = int(head._rescored), screen(head, copy, hidden, count, top_k, forbidden)
+        if forbidden:
+            exact = hidden[:count].double() @ model.lm_head.weight.double().T
+            best, wanted = logits.max(1), exact.masked_fill(forbidden(logits), -torch.inf).max(1)
+            torch.testing.assert_close(best.values.double(), wanted.values, rtol=torch.finfo(logits.dtype).eps, atol=0)
+            steps.append(int(head._rescored) - before)
+        return logits
+
+    monkeypatch.setattr(screened_head.ScreenedHead, "_screened", checked)
+    requests = [Request([5, 6], 4, Sampling(grammar=Sevens(length)), frozenset({END})) for length in (2, 9)]
+    engine = Engine(model, 64, False, max_num_seqs=4, max_batch_tokens=16)
+    drain(engine, [Request([5, 7], 4, Sampling(temperature=top_k - 1.0, top_k=top_k)), *requests])
+    for each in requests:
+        check(model, each, tolerance=64 * torch.finfo(model.dtype).eps)
+    assert engine.runner.path == "fused" and bool(steps) == screened and all(count < 30 for count in steps)
 
 
 def test_a_step_is_queued_before_the_host_reads_the_tokens_that_its_masks_need(ahead):

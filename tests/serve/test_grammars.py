@@ -10,7 +10,7 @@ import openai
 import pydantic
 import pytest
 
-from aoquant.serve import grammars
+from aoquant.serve import grammars, masks
 from tests.engine.batches import lively
 from tests.serve.schemas import SCHEMAS, as_format, record, sampled_replies
 from tests.serve.servers import NAME, generating, greedy
@@ -92,7 +92,7 @@ def test_others_are_served_while_a_schema_is_compiled(server, model, monkeypatch
 
 
 def test_a_schema_whose_masks_are_slow_is_stopped_and_then_refused(server, monkeypatch):
-    monkeypatch.setattr(grammars, "_MASK_SECONDS_PER_TOKEN", -0.2)
+    monkeypatch.setattr(masks, "_MASK_SECONDS_PER_TOKEN", -0.2)
     for words in ("could not be followed to the end: it takes too long", "too slow for an earlier request"):
         with pytest.raises(openai.BadRequestError, match=words):
             server.chat(messages=HI, response_format=as_format(record(slow={"type": "null"})))

@@ -1,7 +1,7 @@
 """A head that reads half the bytes: an int8 copy scores the vocabulary, and the float head only the likely tokens.
 
 The top-k of its logits are the float head's, and the others lie below them. So it serves the requests that look at no
-others. The rest get the whole float head.
+others, and in a greedy step those with a grammar too. The rest get the whole float head.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,6 +20,7 @@ from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
 from aoquant.core.spec import Spec
 from aoquant.engine import graphs
+from aoquant.engine.batch import Forbidden
 from aoquant.engine.head import Head
 from aoquant.engine.request import Request, Sampling
 from aoquant.engine.spec import ModelSpec
@@ -34,6 +36,7 @@ _BLOCK_VALUES = 1 << 24  # whose errors are measured at once
 _FIRST_COUNT, _COUNT_EVERY = 8, 128  # in steps; reading the count of rescored tokens waits for the device
 _MOST_RESCORED = 0.3  # of the vocabulary, in a step; past it the float head alone is faster
 _GREEDY = Sampling()
+_WITHIN_TOP_K: dict[str, Any] = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "seed": None, "grammar": None}
 
 
 class Int8Copy:
@@ -69,13 +72,16 @@ class ScreenedHead(Head):
         self._prepared = self._trusted = self._paused = self._first_token = False
         self._steps = self._counted = 0
 
-    def __call__(self, hidden: Tensor, requests: Sequence[Request]) -> Tensor:
+    def __call__(self, hidden: Tensor, requests: Sequence[Request], forbidden: Forbidden | None = None) -> Tensor:
         usable = self._prepared and requests and hidden.shape[0] <= _MAX_ROWS
         top_k = max(map(_tokens_that_matter, requests)) if usable else MAX_TOP_K + 1
+        masked = usable and any(request.sampling and request.sampling.grammar for request in requests)
+        if masked and (top_k > 1 or forbidden is None):  # a grammar may allow too few tokens to rule any out
+            top_k = MAX_TOP_K + 1
         if top_k <= MAX_TOP_K and self._first_token:  # which should not wait for the comparison
             self._first_token = False
         elif top_k <= MAX_TOP_K and (copy := self._current_copy()) and self._pays():
-            return self._screened(copy, hidden, len(requests), top_k)
+            return self._screened(copy, hidden, len(requests), top_k, forbidden if masked else None)
         return super().__call__(hidden, requests)
 
     def prepare(self) -> None:
@@ -95,8 +101,12 @@ class ScreenedHead(Head):
         """Compare the copy with the head before its next use. A write through `.data` leaves no other trace."""
         self._trusted, self._first_token = False, True
 
-    def _screened(self, copy: Int8Copy, hidden: Tensor, count: int, top_k: int) -> Tensor:
+    def _screened(
+        self, copy: Int8Copy, hidden: Tensor, count: int, top_k: int, forbidden: Forbidden | None = None
+    ) -> Tensor:
         logits = copy(hidden)[:count]
+        if forbidden:
+            logits.masked_fill_(forbidden(logits), torch.finfo(logits.dtype).min)  # an infinity would be rescored
         self._screen(logits, hidden, self._spec.head.weight, copy.radii, top_k, self._rescored)
         return logits
 
@@ -143,9 +153,9 @@ class ScreenedHead(Head):
 
 
 def _tokens_that_matter(request: Request) -> int:
-    """How many of the best logits decide the request's token. More than `MAX_TOP_K` if any might."""
+    """How many of the best allowed logits decide the request's token. More than `MAX_TOP_K` if any might."""
     sampling = request.sampling
-    if sampling is None or replace(sampling, temperature=0, top_k=0, top_p=1, min_p=0, seed=None) != _GREEDY:
+    if sampling is None or replace(sampling, **_WITHIN_TOP_K) != _GREEDY:
         return MAX_TOP_K + 1
     top_k = (sampling.top_k or MAX_TOP_K + 1) if sampling.temperature else 1
     return top_k + (len(request.eos_token_ids) if request.min_new_tokens else 0)

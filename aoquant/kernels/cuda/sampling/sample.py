@@ -70,7 +70,11 @@ def launch(gpu: Gpu, dtype: torch.dtype, rows: int, vocabulary: int) -> Launch:
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor's copy on `device`, which on a GPU does not wait for the work that is queued there."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
+    if device.type != "cuda":
+        return values.to(device)
+    pinned = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+    pinned.numpy()[...] = values.numpy()  # torch would wake all its threads for a few masks, which takes milliseconds
+    return pinned.to(device, non_blocking=True)
 
 
 class SampleKernel:

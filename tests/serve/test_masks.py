@@ -1,0 +1,58 @@
+"""A step's masks, against llguidance's own for one matcher at a time with none of its shortcuts."""
+
+import json
+import random
+
+import llguidance.hf
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+
+from aoquant.serve import masks
+from aoquant.serve.vocabulary import Vocabulary
+from benchmarks.serving import SCHEMA
+from benchmarks.serving_models import json_tokenizer
+
+SIZE, END = 3001, 2
+LARK = f"start: %json {json.dumps(SCHEMA)}"
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return json_tokenizer(SIZE)
+
+
+@pytest.fixture
+def compiled(tokenizer):
+    exact = Vocabulary(tokenizer, SIZE, [END]).exact
+    threads = masks.MaskThreads(exact)
+    return lambda: masks.Grammar(LLMatcher(exact, LARK, log_level=0), threads)
+
+
+def test_masks_side_by_side_and_timed_are_those_of_one_matcher_alone(tokenizer, compiled):
+    plain, rng, grammar = llguidance.hf.from_tokenizer(tokenizer, SIZE, END, slices=[]), random.Random(0), compiled()
+    ours, alone = [grammar.start() for _ in range(5)], [LLMatcher(plain, LARK) for _ in range(5)]
+    ours[2]._is_timed, tokens = True, [[]] * 5
+    for _ in range(150):
+        found = ours[0].advance_all(ours, tokens)
+        assert found == [each.compute_bitmask() for each in alone]
+        bits = [np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little") for mask in found]
+        tokens = [[int(rng.choice(own.nonzero()[0]))] for own in bits]
+        assert all(each.consume_tokens(own) for each, own in zip(alone, tokens, strict=True))
+
+
+def test_a_matcher_that_fails_leaves_the_others_their_masks(compiled):
+    matchers = [compiled().start() for _ in range(3)]
+    first, failure, last = matchers[0].advance_all(matchers, [[], [END], []])
+    assert isinstance(failure, ValueError) and any(first) and first == last
+
+
+def test_only_the_slow_grammar_of_a_slow_step_is_blamed(compiled, monkeypatch):
+    quick, slow = compiled(), compiled()
+    matchers = [quick.start(), slow.start()]
+    with monkeypatch.context() as patch:
+        patch.setattr(masks, "_MASK_SECONDS_PER_TOKEN", 0)
+        assert not any(isinstance(each, ValueError) for each in matchers[0].advance_all(matchers, [[], []]))
+    monkeypatch.setattr(masks.time, "thread_time", iter([0, 0, 0, 1]).__next__)
+    mask, failure = matchers[0].advance_all(matchers, [[], []])
+    assert any(mask) and "takes too long" in str(failure) and (quick.is_too_slow, slow.is_too_slow) == (False, True)
