@@ -22,6 +22,9 @@ GROUPS = {
     "others": "(test_recurrent and not real_sizes) or (test_screened_head and (few_tokens or checksums))"
     " or (test_sampler and cuda-kernel and not mask_goes)",
 }
+# Warps that share a head meet at a barrier of their own, and may do so unequally often. CUDA 13.0's racecheck then
+# overlooks the next __syncthreads, also in a kernel of ten lines. The emulator checks these heads for races.
+WIDE_HEADS = "gated-256 or gemma-512 or fp8-192 or fp8-512"
 
 
 @pytest.mark.gpu
@@ -37,7 +40,7 @@ def test_the_sanitizer_finds_nothing(tool, group):
     folders += (Path(__file__).parents[2] / "engine" / "test_sampler.py",)
     tests = [sys.executable, "-m", "pytest", "-q", *folders, "-m", "gpu", "-k", GROUPS[group]]
     if tool == "racecheck":
-        tests += ["-p", WideMatmuls.__module__]
+        tests[-1:] = [f"({GROUPS[group]}) and not ({WIDE_HEADS})", "-p", WideMatmuls.__module__]
     # Without torch's allocator, each tensor is an allocation of its own, whose ends the sanitizer knows.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     subprocess.run(sanitizer + tests, env=environment, cwd=Path(__file__).parents[3], check=True)
@@ -58,3 +61,12 @@ def test_matmuls_are_widened(grad):
         out, _ = torch.nn.functional.linear(x, weight, bias), x @ x.mT
     assert seen == [torch.float64] * 2
     assert torch.equal(out, (x.double() @ weight.double().T + bias).bfloat16())
+
+
+def test_matmuls_that_name_their_output_are_widened():
+    x, weight, out = torch.randn(2, 3, 8).bfloat16(), torch.randn(2, 8, 5).bfloat16(), torch.empty(2, 3, 5).bfloat16()
+    with WideMatmuls():
+        torch.bmm(x, weight, out=out)
+        wide = torch.mm(x[0], weight[0], out_dtype=torch.float32)
+    exact = x.double() @ weight.double()
+    assert torch.equal(out, exact.bfloat16()) and torch.equal(wide, exact[0].float())
