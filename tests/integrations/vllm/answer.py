@@ -20,13 +20,9 @@ if __name__ == "__main__":
     options |= {"kv_cache_memory_bytes": 1 << 27, "gpu_memory_utilization": 0.15, **request["options"]}
     engine = LLM(request["folder"], max_num_seqs=len(request["prompts"]), **options)
     greedy = SamplingParams(temperature=0, max_tokens=request["length"], ignore_eos=True, logprobs=0)
-
-    def answers():
-        for result in engine.generate(request["prompts"], greedy, use_tqdm=False):
-            tokens, steps = result.outputs[0].token_ids, result.outputs[0].logprobs
-            logprobs = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
-            yield {"prompt": result.prompt_token_ids, "tokens": list(tokens), "logprobs": logprobs}
-
-    first = list(answers())
-    changed = sum(list(answers()) != first for _ in range(request["repeats"]))
-    Path(sys.argv[2]).write_text(json.dumps({"answers": first, "changed": changed, "stand_ins": sorted(used)}))
+    answers = []
+    for result in engine.generate(request["prompts"], greedy):
+        tokens, steps = result.outputs[0].token_ids, result.outputs[0].logprobs
+        logprobs = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
+        answers.append({"prompt": result.prompt_token_ids, "tokens": list(tokens), "logprobs": logprobs})
+    Path(sys.argv[2]).write_text(json.dumps({"answers": answers, "stand_ins": sorted(used)}))

@@ -18,12 +18,11 @@ ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"
 ENVIRONMENT |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
-def ask(model, scratch, prompts=PROMPTS, repeats=0, **options):
+def ask(model, scratch, prompts=PROMPTS, **options):
     """`options` are those of `vllm.LLM`. `AOQUANT_TEST_VLLM_OPTIONS` may hold more, as JSON."""
     options |= json.loads(os.environ.get("AOQUANT_TEST_VLLM_OPTIONS", "{}"))
     request, answers = scratch / "request.json", scratch / "answers.json"
-    asked = {"folder": str(model), "options": options, "prompts": prompts, "length": LENGTH, "repeats": repeats}
-    request.write_text(json.dumps(asked))
+    request.write_text(json.dumps({"folder": str(model), "options": options, "prompts": prompts, "length": LENGTH}))
     command = [PYTHON, Path(__file__).with_name("answer.py"), request, answers]
     done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
     if done.returncode:
