@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from functools import wraps
 from typing import Any
 
@@ -20,11 +19,6 @@ from aoquant.integrations import engine_methods
 from aoquant.integrations.engine_methods import ExpertsMethod, LinearMethod, Settings, Tensors
 from aoquant.integrations.engines import OPTION
 
-_UNVERIFIED = (
-    "aoquant's MoE models are not verified in vLLM on a GPU: a small one gave wrong answers there, for a reason that "
-    "is not known. Compare this model's answers with those that it gives without --quantization aoquant."
-)
-
 
 class AoQuantLinearMethod(LinearMethod, LinearMethodBase):
     pass
@@ -34,8 +28,6 @@ class AoQuantMoEMethod(ExpertsMethod, FusedMoEMethodBase):
     def __init__(self, name: str, settings: Settings, moe: Any) -> None:
         FusedMoEMethodBase.__init__(self, moe)
         ExpertsMethod.__init__(self, name, settings, moe.activation.value)
-        if torch.get_default_device().type == "cuda":
-            warnings.warn(_UNVERIFIED, stacklevel=1)
 
     def get_fused_moe_quant_config(self, layer: nn.Module) -> None:
         return None
