@@ -1,6 +1,6 @@
 """Whole models beside their peers: decode and prefill speed on random weights, against the targets.
 
-    python -m benchmarks.decode --output benchmarks/results/decode.json
+    python -m benchmarks.decode --output decode.json
     python -m benchmarks.decode --contenders int4wo-128
 
 Ours run as a user gets them. The peers are compiled, captured and replayed, prefill included, so the host costs them

@@ -9,25 +9,21 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+from benchmarks.model_tables import RESULTS, markdown
+
 ROOT = Path(__file__).parents[1]
 DATA_SHEET = {"H100 80GB HBM3": 3.35e6, "H200": 4.8e6}  # bytes a microsecond
 BYTES = {"int4wo-128": 0.5 + 3 / 128, "fp8wo": 1, "int8wo": 1, "fp8dq": 1}  # a weight
 HEADLINE, HEADLINE_ROWS = ("llama-3-8b", "qwen1.5-moe"), ("1", "16", "64", "256", "2048")
 # Each scheme's peers: whatever else runs weights of that size the same way, and bf16.
 PEERS = {
-    "int4wo-128": ("bf16", "humming-int4", "torchao-int4"),
+    "int4wo-128": ("bf16", "humming-int4", "torchao-int4", "vllm-marlin-int4", "vllm-machete-int4"),
     "int8wo": ("bf16", "humming-fp8", "torchao-int8wo"),
     "fp8wo": ("bf16", "humming-fp8", "torchao-fp8wo"),
     "fp8dq": ("bf16", "humming-fp8", "torchao-fp8dq"),
 }
 PLOTTED = {"int4wo-128": "C0-o", "humming-int4": "C0--", "torchao-int4": "C0:", "fp8wo": "C1-o", "humming-fp8": "C1--"}
 PLOTTED |= {"fp8dq": "C2-o", "torchao-fp8dq": "C2:"}
-
-
-def table(head, rows):
-    for row in head, ["---"] + ["--:"] * (len(head) - 1), *rows:
-        print("| " + " | ".join(row) + " |")
-    print()
 
 
 def headline(model, results):
@@ -40,7 +36,8 @@ def headline(model, results):
         return f"{spent:g}"
 
     names = results["microseconds"][model]["1"]
-    table([model, *HEADLINE_ROWS], [[name, *(cell(name, rows) for rows in HEADLINE_ROWS)] for name in names])
+    lines = [[name, *(cell(name, rows) for rows in HEADLINE_ROWS)] for name in names]
+    return markdown([model, *HEADLINE_ROWS], lines)
 
 
 def against_best_peer(times):
@@ -53,7 +50,11 @@ def against_best_peer(times):
         for name in PEERS
         if name in by_rows["1"] and (name == "int4wo-128" or "humming-fp8" in by_rows["1"])
     ]
-    table(["rows", *times[HEADLINE[0]]], lines)
+    return markdown(["rows", *times[HEADLINE[0]]], lines)
+
+
+def tables(results):
+    return [*(headline(model, results) for model in HEADLINE), against_best_peer(results["microseconds"])]
 
 
 def plot(results):
@@ -76,8 +77,6 @@ def plot(results):
 
 
 if __name__ == "__main__":
-    found = json.loads(Path(sys.argv[1] if sys.argv[1:] else ROOT / "benchmarks/results/kernels.json").read_text())
-    for each in HEADLINE:
-        headline(each, found)
-    against_best_peer(found["microseconds"])
+    found = json.loads(Path(sys.argv[1] if sys.argv[1:] else RESULTS / "kernels.json").read_text())
+    print(*tables(found), sep="\n")
     plot(found)

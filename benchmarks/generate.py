@@ -4,7 +4,7 @@
 
 Every figure is by the host's clock around a whole call, and no two prompts share a prefix. "Decoding" leaves the prompt
 out: it is the difference between calls with 256 new tokens and with 16. The first call runs with the kernel cache as
-it is, so point AOQUANT_CACHE at an empty folder to time a cold start.
+it is, so point AOQUANT_CACHE at an empty folder, and set CUDA_CACHE_DISABLE=1 for NVRTC's own, to time a cold start.
 """
 
 import argparse

@@ -152,7 +152,7 @@ def first_use():
 def first_use_times():
     command = [sys.executable, "-c", "from benchmarks.kernels import first_use; print(first_use())"]
     with tempfile.TemporaryDirectory() as cache:
-        env = {**os.environ, "AOQUANT_CACHE": cache}
+        env = {**os.environ, "AOQUANT_CACHE": cache, "CUDA_CACHE_DISABLE": "1"}  # NVRTC has a cache too
         return {state: float(subprocess.check_output(command, env=env).split()[-1]) for state in ("empty", "filled")}
 
 

@@ -1,12 +1,13 @@
-"""Print the tables of whole models for docs/performance.md and the README, from the results of models.py.
+"""Print the tables of whole models for docs/performance.md and the README, from the stored results.
 
-python -m benchmarks.model_tables [RESULTS.json]
+python -m benchmarks.model_tables [MODELS.json]
 """
 
 import json
 import sys
 from pathlib import Path
 
+RESULTS = Path(__file__).parent / "results"
 TITLES = {
     "qwen3.5-9b": "Qwen3.5-9B",
     "qwen3.6-35b-a3b": "Qwen3.6-35B-A3B",
@@ -41,21 +42,43 @@ HEADLINE = {
 }
 
 
+def markdown(head, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---", *["--:"] * (len(head) - 1)], *rows))
+
+
+def stored(name):
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
 def table(models, corner, columns, needed):
-    rows = [[corner, *columns], ["---", *["--:"] * len(columns)]]
-    for shape, found in models.items():
-        if needed in found:
-            cells = [form.format(found[part]) if part in found else "" for part, form in columns.values()]
-            rows.append([TITLES.get(shape, shape), *cells])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    def cells(found):
+        return [form.format(found[part]) if part in found else "" for part, form in columns.values()]
+
+    rows = [[TITLES.get(shape, shape), *cells(found)] for shape, found in models.items() if needed in found]
+    return markdown([corner, *columns], rows)
 
 
-def tables(path=Path(__file__).parent / "results" / "models.json"):
+def calls():
+    rates = {name: found for name, found in stored("generate").items() if isinstance(found, dict) and "call" in found}
+    rows = [[name, f"{found['decoding']:,.0f}", f"{found['call']:,.0f}"] for name, found in rates.items()]
+    return markdown(["tokens/s", "decoding", "the whole call"], rows)
+
+
+def serving():
+    forms = "{0[clients]}", "{0[requests]}", "{0[tokens/s]:,.0f}"
+    forms += "{0[median first token, ms]:.0f} ms", "{0[worst first token, ms]:.0f} ms"
+    rows = [[form.format(load) for form in forms] for name, load in stored("serving").items() if "at once" in name]
+    return markdown(["clients", "requests", "output tokens/s", "median first token", "worst"], rows)
+
+
+def tables(path=RESULTS / "models.json"):
     models = json.loads(Path(path).read_text())["models"]
     return [
         table(models, "tokens/s", DECODING, "batch-1"),
         table(models, "first token", PROMPTS, "prompt-2048"),
         table(models, "model", HEADLINE, "transformers bf16"),
+        calls(),
+        serving(),
     ]
 
 

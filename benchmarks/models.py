@@ -210,6 +210,8 @@ def main():
     parser.add_argument("--together", type=int, default=1, help="how many models to hold in memory at once")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "models.json")
     args = parser.parse_args()
+    if args.cold:
+        os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache too
     results = {"torch": torch.__version__, "transformers": transformers.__version__, "scheme": args.torchao_config}
     results["models"] = defaultdict(dict)
     for shape, found in measure_all(args):

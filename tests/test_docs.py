@@ -150,9 +150,9 @@ def test_links_lead_to_files_and_headings_that_exist():
     )
 
 
-def test_the_tables_of_whole_models_are_those_of_the_results():
-    from benchmarks.model_tables import tables
+def test_the_tables_of_speed_are_those_of_the_results():
+    from benchmarks import figures, model_tables
 
-    root = Path(__file__).parents[1]
-    pages = (root / "README.md").read_text("utf-8") + (root / "docs" / "performance.md").read_text("utf-8")
-    assert [table in pages for table in tables()] == [True] * 3
+    pages = "".join(PAGES[name].read_text("utf-8") for name in ("README.md", "performance.md"))
+    tables = *model_tables.tables(), *figures.tables(model_tables.stored("kernels"))
+    assert [table in pages for table in tables] == [True] * 8
