@@ -49,7 +49,7 @@ class _State:
 
 
 class Adjuster:
-    """The adjustments of one engine's requests. It counts pending tokens, so after dropping one, make a new one."""
+    """What adjustments keep between steps. It counts pending tokens, so after dropping one, make a new `Adjuster`."""
 
     def __init__(self) -> None:
         self._states: WeakKeyDictionary[Request, _State] = WeakKeyDictionary()
@@ -60,16 +60,16 @@ class Adjuster:
             state = self._states[request] = _State(request)
         return state
 
-    def clear_bits(self, masks: bytearray, device: torch.device) -> Tensor:
-        """A flag on the device for each bit, set if that is 0. A byte's eight flags are looked up as one word."""
+    def unpack_forbidden(self, masks: bytearray, device: torch.device) -> Tensor:
+        """Token bitmasks as bools on the device, true where a bit is 0. A byte's eight are looked up as one int64."""
         if self._bits is None:
             flags = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little") == 0
             self._bits = upload(torch.from_numpy(flags.view(np.int64)), device)
         return self._bits.take(upload(torch.frombuffer(masks, dtype=torch.uint8), device).long()).view(torch.bool)
 
 
-class Adjustments:
-    """One step's. `pending` waits for the tokens that are not committed, so it is called as late as can be."""
+class StepAdjustments:
+    """One step's adjustments. `pending` waits for the previous step's tokens, so it is called as late as possible."""
 
     def __init__(
         self, adjuster: Adjuster, requests: Sequence[Request], pending: Callable[[], Mapping[Request, int]]
@@ -92,7 +92,7 @@ class Adjustments:
     def forbidden(self, logits: Tensor) -> Tensor:
         """A flag for each logit, set where the row's grammar rules its token out."""
         if self._forbidden is None:
-            flags = self._adjuster.clear_bits(self._masks(-(-logits.shape[1] // 8)), logits.device)
+            flags = self._adjuster.unpack_forbidden(self._masks(-(-logits.shape[1] // 8)), logits.device)
             self._forbidden = flags.view(len(logits), -1)[:, : logits.shape[1]]
         return self._forbidden
 
@@ -112,7 +112,7 @@ class Adjustments:
         return rows
 
     def _masks(self, size: int) -> bytearray:
-        """So many bytes a row, with a bit for each token that may follow. A failed grammar allows only ends."""
+        """Each row's bitmask of allowed tokens, in `size` bytes. A grammar that has failed allows only EOS."""
         requests, masks = self._requests, [b"\xff" * size] * len(self._requests)
         if moves := [(row, state.matcher, tokens) for row, state, tokens in self._rows if state.matcher]:
             rows, matchers, tokens = zip(*moves, strict=True)

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from aoquant.engine import logprobs, paths
-from aoquant.engine.adjustments import Adjuster, Adjustments
+from aoquant.engine.adjustments import Adjuster, StepAdjustments
 from aoquant.engine.batch import Batch, Chunk, Needs, Runner, needs_of
 from aoquant.engine.pages import PagePool, pages_for
 from aoquant.engine.request import Request
@@ -241,16 +241,18 @@ class Engine:
         if self.speculator:
             self.speculator.observe(batch, verified, self._sampler)
 
-    def _adjustments(self, batch: Batch, last: _Queued | None) -> Adjustments | None:
+    def _adjustments(self, batch: Batch, last: _Queued | None) -> StepAdjustments | None:
         def pending() -> dict[Request, int]:
             tokens = last.sampled.tolist() if last else []
             return {chunk.request: tokens[chunk.source] for chunk in batch.chunks if chunk.source is not None}
 
         if any((sampling := chunk.request.sampling) and sampling.adjusts_logits for chunk in batch.chunks):
-            return Adjustments(self._adjuster, batch.sampled, pending)
+            return StepAdjustments(self._adjuster, batch.sampled, pending)
         return None
 
-    def _choose_tokens(self, logits: Tensor, batch: Batch, chunks: list[Chunk], adjust: Adjustments | None) -> _Queued:
+    def _choose_tokens(
+        self, logits: Tensor, batch: Batch, chunks: list[Chunk], adjust: StepAdjustments | None
+    ) -> _Queued:
         requests, adjusted = batch.sampled, adjust(logits) if adjust else logits
         special = any(each.sampling and not each.sampling.is_plain for each in requests)
         sampled = self._sampler.verify(adjusted, chunks) if self._verifying else self._sampler(adjusted, requests)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from aoquant.engine.batch import Forbidden
+from aoquant.engine.batch import GrammarMaskFn
 from aoquant.engine.request import Request
 from aoquant.engine.spec import ModelSpec
 
@@ -17,10 +17,10 @@ class Head:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
 
-    def __call__(self, hidden: Tensor, requests: Sequence[Request], forbidden: Forbidden | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, requests: Sequence[Request], forbidden: GrammarMaskFn | None = None) -> Tensor:
         """A row of logits for each request. `hidden` may have rows of padding after theirs.
 
-        The logits of `forbidden` tokens may come out wrong.
+        A head may skip the tokens that `forbidden` marks, so the caller must still mask their logits.
         """
         if not requests:
             return hidden.new_empty(0, len(self._spec.head.weight))

@@ -19,9 +19,9 @@ class Matcher(Protocol):
 
     @staticmethod
     def advance_all(matchers: Sequence[Any], tokens: Sequence[list[int]]) -> Sequence[bytes | ValueError]:
-        """Give each its new tokens, and return for each a bit for every token that may follow, the lowest first.
+        """Advance each matcher by its new tokens, and return its bitmask of allowed tokens, with token 0 in bit 0.
 
-        A matcher that has failed gives its error from then on. A step's come together, to work side by side.
+        It takes all of a step's matchers, to run them in parallel. One that has failed returns its error from then on.
         """
 
 

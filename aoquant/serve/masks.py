@@ -25,7 +25,7 @@ class Grammar:
 
 
 class MaskThreads:
-    """llguidance's own, which work out a step's masks in one call and without the GIL."""
+    """llguidance's thread pool, which computes a step's token bitmasks in one call, without the GIL."""
 
     def __init__(self, vocabulary: LLTokenizer) -> None:
         self._executor, self._words = LLExecutor(), -(-vocabulary.vocab_size // 32)
@@ -37,7 +37,10 @@ class MaskThreads:
 
 
 class _Matcher:
-    """Masks are worked out side by side until a step's are slow. Those matchers then go one by one, to be timed."""
+    """One request's place in its grammar.
+
+    The thread pool cannot tell which matcher was slow. So after a slow step, its matchers run one by one and are timed.
+    """
 
     def __init__(self, grammar: Grammar, matcher: LLMatcher) -> None:
         self._grammar, self._matcher, self._seconds, self._is_timed = grammar, matcher, _MASK_SECONDS, False

@@ -20,7 +20,7 @@ from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
 from aoquant.core.spec import Spec
 from aoquant.engine import graphs
-from aoquant.engine.batch import Forbidden
+from aoquant.engine.batch import GrammarMaskFn
 from aoquant.engine.head import Head
 from aoquant.engine.request import Request, Sampling
 from aoquant.engine.spec import ModelSpec
@@ -36,6 +36,7 @@ _BLOCK_VALUES = 1 << 24  # whose errors are measured at once
 _FIRST_COUNT, _COUNT_EVERY = 8, 128  # in steps; reading the count of rescored tokens waits for the device
 _MOST_RESCORED = 0.3  # of the vocabulary, in a step; past it the float head alone is faster
 _GREEDY = Sampling()
+# The settings that the int8 copy can serve, at their defaults. Any other needs the whole float head.
 _WITHIN_TOP_K: dict[str, Any] = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "seed": None, "grammar": None}
 
 
@@ -72,7 +73,7 @@ class ScreenedHead(Head):
         self._prepared = self._trusted = self._paused = self._first_token = False
         self._steps = self._counted = 0
 
-    def __call__(self, hidden: Tensor, requests: Sequence[Request], forbidden: Forbidden | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, requests: Sequence[Request], forbidden: GrammarMaskFn | None = None) -> Tensor:
         usable = self._prepared and requests and hidden.shape[0] <= _MAX_ROWS
         top_k = max(map(_tokens_that_matter, requests)) if usable else MAX_TOP_K + 1
         masked = usable and any(request.sampling and request.sampling.grammar for request in requests)
@@ -102,7 +103,7 @@ class ScreenedHead(Head):
         self._trusted, self._first_token = False, True
 
     def _screened(
-        self, copy: Int8Copy, hidden: Tensor, count: int, top_k: int, forbidden: Forbidden | None = None
+        self, copy: Int8Copy, hidden: Tensor, count: int, top_k: int, forbidden: GrammarMaskFn | None = None
     ) -> Tensor:
         logits = copy(hidden)[:count]
         if forbidden:
