@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aoquant.engine.bitmasks import Bitmasks
 from aoquant.engine.request import NOT_FINITE, Matcher, Request
 from aoquant.kernels.cuda.sampling.sample import upload
 
@@ -53,19 +54,11 @@ class Adjuster:
 
     def __init__(self) -> None:
         self._states: WeakKeyDictionary[Request, _State] = WeakKeyDictionary()
-        self._bits: Tensor | None = None
 
     def state(self, request: Request) -> _State:
         if (state := self._states.get(request)) is None:
             state = self._states[request] = _State(request)
         return state
-
-    def unpack_forbidden(self, masks: bytearray, device: torch.device) -> Tensor:
-        """Token bitmasks as bools on the device, true where a bit is 0. A byte's eight are looked up as one int64."""
-        if self._bits is None:
-            flags = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little") == 0
-            self._bits = upload(torch.from_numpy(flags.view(np.int64)), device)
-        return self._bits.take(upload(torch.frombuffer(masks, dtype=torch.uint8), device).long()).view(torch.bool)
 
 
 class StepAdjustments:
@@ -75,26 +68,27 @@ class StepAdjustments:
         self, adjuster: Adjuster, requests: Sequence[Request], pending: Callable[[], Mapping[Request, int]]
     ) -> None:
         self._adjuster, self._requests, self._pending = adjuster, requests, pending
-        self._forbidden: Tensor | None = None
+        self._bitmasks: Bitmasks | None = None
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """The logits with each row's adjustments. The given ones stay as they are."""
+        """The logits with each row's adjustments. The given ones change too, unless log-probabilities need them."""
+        if self._moves:
+            if any(each.sampling and each.sampling.logprobs is not None for each in self._requests):
+                logits = logits.clone()
+            self.mask(logits, -math.inf)
         if rows := [(row, state) for row, state, _ in self._rows if state.ids]:
             places = [np.frombuffer(state.ids, np.int64) + row * logits.shape[1] for row, state in rows]
             offsets = [np.array(state.offsets, np.float32) for _, state in rows]
             index, values = (upload(torch.from_numpy(np.concatenate(own)), logits.device) for own in (places, offsets))
             logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
             logits.view(-1).index_add_(0, index, values)
-        if any(state.matcher for _, state, _ in self._rows):
-            logits = torch.where(self.forbidden(logits), logits - math.inf, logits)  # a NaN stays one
         return logits
 
-    def forbidden(self, logits: Tensor) -> Tensor:
-        """A flag for each logit, set where the row's grammar rules its token out."""
-        if self._forbidden is None:
-            flags = self._adjuster.unpack_forbidden(self._masks(-(-logits.shape[1] // 8)), logits.device)
-            self._forbidden = flags.view(len(logits), -1)[:, : logits.shape[1]]
-        return self._forbidden
+    def mask(self, logits: Tensor, value: float) -> None:
+        """Set the logits of the tokens that a row's grammar forbids to `value`."""
+        if self._moves:
+            self._bitmasks = self._bitmasks or Bitmasks(self._masks(logits.shape[1]), logits)
+            self._bitmasks.apply(logits, value)
 
     @cached_property
     def _rows(self) -> list[tuple[int, _State, list[int]]]:
@@ -111,15 +105,17 @@ class StepAdjustments:
             rows.append((row, state, tokens))
         return rows
 
-    def _masks(self, size: int) -> bytearray:
-        """Each row's bitmask of allowed tokens, in `size` bytes. A grammar that has failed allows only EOS."""
-        requests, masks = self._requests, [b"\xff" * size] * len(self._requests)
-        if moves := [(row, state.matcher, tokens) for row, state, tokens in self._rows if state.matcher]:
-            rows, matchers, tokens = zip(*moves, strict=True)
-            for row, found in zip(rows, matchers[0].advance_all(matchers, tokens), strict=True):
-                if isinstance(found, ValueError):
-                    requests[row].grammar_error = requests[row].grammar_error or str(found)
-                    ends = (token for token in requests[row].eos_token_ids if token < 8 * size)
-                    found = sum(1 << token for token in ends).to_bytes(size, "little")
-                masks[row] = found[:size].ljust(size, b"\0")
-        return bytearray().join(masks)
+    @cached_property
+    def _moves(self) -> list[tuple[int, Matcher, list[int]]]:
+        return [(row, state.matcher, tokens) for row, state, tokens in self._rows if state.matcher]
+
+    def _masks(self, vocabulary: int) -> dict[int, bytes]:
+        """The bitmask of allowed tokens, for each row that has a grammar. One that has failed allows only EOS."""
+        (rows, matchers, tokens), requests, masks = zip(*self._moves, strict=True), self._requests, {}
+        for row, found in zip(rows, matchers[0].advance_all(matchers, tokens), strict=True):
+            if isinstance(found, ValueError):
+                requests[row].grammar_error = requests[row].grammar_error or str(found)
+                ends = (token for token in requests[row].eos_token_ids if 0 <= token < vocabulary)
+                found = sum(1 << token for token in ends).to_bytes(-(-vocabulary // 8), "little")
+            masks[row] = found
+        return masks

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 MAX_DRAFTS = 7  # in one chunk
 MAX_VERIFIED = 64  # tokens in a step that has drafts
-# Takes a step's logits, and gives a bool for each that is true if a grammar forbids it. It may wait for the last step.
-GrammarMaskFn: TypeAlias = "Callable[[Tensor], Tensor]"
+# Sets those of a step's logits that a grammar forbids to a value. It may wait for the last step.
+GrammarMaskFn: TypeAlias = "Callable[[Tensor, float], None]"
 
 
 @dataclass(slots=True)
@@ -98,7 +98,7 @@ class Batch:
     num_pages: int = 0  # every page's number is below this
     num_slots: int = 0  # and every slot's of recurrent state
     num_window_pages: int = 0  # and every page's of the windowed layers
-    forbidden: GrammarMaskFn | None = None  # for the head, if a request has a grammar
+    mask: GrammarMaskFn | None = None  # for the head, if a request has a grammar
 
     @property
     def sampled(self) -> list[Request]:

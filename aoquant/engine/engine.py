@@ -231,7 +231,7 @@ class Engine:
         if not (batch.decoding or self.runner.paged):
             logprobs.score_prompts(self.model, batch)
         if adjustments := self._adjustments(batch, last):
-            batch = replace(batch, forbidden=adjustments.forbidden)
+            batch = replace(batch, mask=adjustments.mask)
         logits = self.runner.forward(batch, last.sampled.tokens if last else None)
         if chunks := [chunk for chunk in batch.chunks if chunk.wants_logits]:
             self._queued = self._choose_tokens(logits, batch, chunks, adjustments)

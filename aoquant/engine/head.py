@@ -17,10 +17,10 @@ class Head:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
 
-    def __call__(self, hidden: Tensor, requests: Sequence[Request], forbidden: GrammarMaskFn | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, requests: Sequence[Request], mask: GrammarMaskFn | None = None) -> Tensor:
         """A row of logits for each request. `hidden` may have rows of padding after theirs.
 
-        A head may skip the tokens that `forbidden` marks, so the caller must still mask their logits.
+        A head may skip the tokens that `mask` forbids, so the caller must still mask their logits.
         """
         if not requests:
             return hidden.new_empty(0, len(self._spec.head.weight))

@@ -137,14 +137,17 @@ class Sampler:
         return row
 
 
+def has_kernels(logits: Tensor) -> bool:
+    """Whether CUDA kernels take these logits, which is wherever those for an ordinary quantized layer run."""
+    if logits.dtype not in DTYPES or logits.shape[1] > MAX_VOCABULARY:
+        return False
+    return not kernels.objection(kernels.named("marlin"), _ORDINARY_LAYER, logits.device, torch.float16)
+
+
 def _kernel_for(logits: Tensor) -> SampleKernel | None:
-    """The CUDA kernel, wherever those for an ordinary quantized layer run."""
-    device, vocabulary = logits.device, logits.shape[1]
-    if logits.dtype not in DTYPES or vocabulary > MAX_VOCABULARY:
+    if not has_kernels(logits):
         return None
-    if kernels.objection(kernels.named("marlin"), _ORDINARY_LAYER, device, torch.float16):
-        return None
-    return SampleKernel(Gpu.of(logits.get_device()), device, logits.dtype, vocabulary)
+    return SampleKernel(Gpu.of(logits.get_device()), logits.device, logits.dtype, logits.shape[1])
 
 
 def _keep_until_written(host: Tensor, device: torch.device) -> torch.cuda.Event:

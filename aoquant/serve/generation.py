@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aoquant.engine import causal
@@ -62,10 +62,8 @@ class Generation(Worker[Answer]):
         """Do now what the first requests would wait for, and raise if the model cannot run."""
         with self.engine.running():
             self._probe()  # first, since a runner that cannot run gives way to the next only in a step
-            if (
-                self._model.device.type == "cuda"
-            ):  # adjusted logits are float32, for which the sampler is compiled apart
-                self._probe(Sampling(logit_bias=((0, 1.0),), logprobs=1))
+            if self._model.device.type == "cuda":  # masks have a kernel, and so have biased logits, which are float32
+                self._probe(Sampling(logit_bias=((0, 1.0),), grammar=_OnlyTokenZero(), logprobs=1))
             with speculating(self.engine, self._speculation) as outcome:
                 self.engine.warm_up()
         if outcome and outcome.reason:
@@ -146,6 +144,17 @@ class Generation(Worker[Answer]):
         self.engine.add(Request([0], min(2, self.max_length - 1), sampling or Sampling()))
         while self.engine.busy:
             self.engine.step()
+
+
+class _OnlyTokenZero:
+    """A grammar to warm up with, and its own matcher."""
+
+    def start(self) -> _OnlyTokenZero:
+        return self
+
+    @staticmethod
+    def advance_all(matchers: Sequence[Any], tokens: Sequence[list[int]]) -> list[bytes]:
+        return [b"\1"] * len(matchers)
 
 
 def _engine_for(model: Any, max_length: int, max_batch_size: int, compile: bool, fp8_kv: bool) -> Engine:

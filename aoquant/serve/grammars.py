@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLTokenizer
 
 from aoquant.serve import schema_trial
 from aoquant.serve.chat_format import Markers
@@ -23,7 +23,7 @@ from aoquant.serve.masks import Grammar, MaskThreads, cause_of
 from aoquant.serve.messages import Function
 
 MAX_SCHEMA_BYTES = 100_000  # of all that one request must follow
-_KEPT = 32  # grammars, so that an agent's tools are compiled once
+_KEPT = 32  # grammars, so that an agent's tools are tried once
 _TRIAL_WAIT = 10  # seconds, for a machine that is busy or has no CPU timer
 # With free white space, a weak model may write nothing else until its length runs out.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
@@ -46,8 +46,7 @@ class Grammars:
     """The grammars of one model. Any thread may ask for one, and others go on meanwhile."""
 
     def __init__(self, vocabulary: LLTokenizer, added_tokens: dict[str, int]) -> None:
-        self._vocabulary, self._compiled = vocabulary, lru_cache(_KEPT)(self._compile)
-        self._threads = MaskThreads(vocabulary)
+        self._threads, self._compiled = MaskThreads(vocabulary), lru_cache(_KEPT)(self._compile)
         self._special = {text: id for text, id in added_tokens.items() if vocabulary.is_special_token(id)}
 
     def special_token(self, text: str) -> int | None:
@@ -91,12 +90,7 @@ class Grammars:
 
     def _compile(self, start: str, rules: str) -> Grammar:
         _try_apart(f"start: json\n{rules}")
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary, f"{start}\n{rules}", log_level=0, limits=limits)
-        matcher.compute_bitmask()  # each copy then has the lexer's first states
-        if matcher.is_error():
-            raise ValueError(f"{cause_of(matcher.get_error())}.")
-        return Grammar(matcher, self._threads)
+        return Grammar(f"{start}\n{rules}", self._threads)
 
 
 def _json_rule(schema: dict[str, Any], param: str) -> str:

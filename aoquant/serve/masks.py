@@ -5,30 +5,55 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 
 # The CPU seconds that one answer's masks may take, and so many more for each token. The model waits for them.
 _MASK_SECONDS, _MASK_SECONDS_PER_TOKEN = 0.5, 0.02
+_COMPILE_SECONDS, _MOST_MATCHERS = 0.02, 16  # the limits on the matchers that one request has to itself
 
 
 class Grammar:
-    """A compiled grammar, which many requests may follow."""
+    """A compiled grammar, which many requests may follow. It raises `ValueError` if llguidance refuses it."""
 
-    def __init__(self, matcher: LLMatcher, threads: MaskThreads) -> None:
-        self.is_too_slow, self.threads, self._matcher = False, threads, matcher
+    def __init__(self, lark: str, threads: MaskThreads) -> None:
+        self.is_too_slow, self.threads, self._lark = False, threads, lark
+        start = time.thread_time()
+        self._shared = self._compile()
+        self._seconds = time.thread_time() - start
+
+    def for_choices(self, count: int) -> ChoiceGrammars:
+        """Copies of one matcher share a lock, and so their masks take turns. Where that is quick, compile anew."""
+        affordable = int(_COMPILE_SECONDS / max(self._seconds, _COMPILE_SECONDS / _MOST_MATCHERS))
+        return ChoiceGrammars(self, [self._compile() for _ in range(min(count, affordable))] or [self._shared])
+
+    def _compile(self) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self.threads.vocabulary, self._lark, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # each copy then has the lexer's first states
+        if matcher.is_error():
+            raise ValueError(f"{cause_of(matcher.get_error())}.")
+        return matcher
+
+
+class ChoiceGrammars:
+    """A grammar for the choices of one request, which take its matchers in turn."""
+
+    def __init__(self, grammar: Grammar, matchers: list[LLMatcher]) -> None:
+        self._grammar, self._matchers = grammar, cycle(matchers)
 
     def start(self) -> _Matcher:
-        return _Matcher(self, self._matcher.deep_copy())
+        return _Matcher(self._grammar, next(self._matchers).deep_copy())
 
 
 class MaskThreads:
     """llguidance's thread pool, which computes a step's token bitmasks in one call, without the GIL."""
 
     def __init__(self, vocabulary: LLTokenizer) -> None:
-        self._executor, self._words = LLExecutor(), -(-vocabulary.vocab_size // 32)
+        self.vocabulary, self._executor, self._words = vocabulary, LLExecutor(), -(-vocabulary.vocab_size // 32)
 
     def __call__(self, matchers: Sequence[LLMatcher]) -> list[bytes]:
         masks = np.zeros((len(matchers), self._words), np.int32)

@@ -149,11 +149,11 @@ def test_greedy_grammars_keep_the_heads_int8_copy(fused_device, top_k, screened,
     monkeypatch.setattr(screened_head, "_LEAST_BYTES", 0)
     model, screen, steps = build("llama", fused_device), screened_head.ScreenedHead._screened, []
 
-    def checked(head, copy, hidden, count, top_k, forbidden=None):
-        before, logits = int(head._rescored), screen(head, copy, hidden, count, top_k, forbidden)
-        if forbidden:
-            exact = hidden[:count].double() @ model.lm_head.weight.double().T
-            best, wanted = logits.max(1), exact.masked_fill(forbidden(logits), -torch.inf).max(1)
+    def checked(head, copy, hidden, count, top_k, mask=None):
+        before, logits = int(head._rescored), screen(head, copy, hidden, count, top_k, mask)
+        if mask:
+            mask(masked := torch.zeros_like(logits), -torch.inf)
+            best, wanted = logits.max(1), (hidden[:count].double() @ model.lm_head.weight.double().T + masked).max(1)
             torch.testing.assert_close(best.values.double(), wanted.values, rtol=torch.finfo(logits.dtype).eps, atol=0)
             steps.append(int(head._rescored) - before)
         return logits

@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest import mock
 
 import llguidance.hf
 import numpy as np
@@ -26,12 +27,13 @@ def tokenizer():
 def compiled(tokenizer):
     exact = Vocabulary(tokenizer, SIZE, [END]).exact
     threads = masks.MaskThreads(exact)
-    return lambda: masks.Grammar(LLMatcher(exact, LARK, log_level=0), threads)
+    return lambda: masks.Grammar(LARK, threads)
 
 
 def test_masks_side_by_side_and_timed_are_those_of_one_matcher_alone(tokenizer, compiled):
-    plain, rng, grammar = llguidance.hf.from_tokenizer(tokenizer, SIZE, END, slices=[]), random.Random(0), compiled()
-    ours, alone = [grammar.start() for _ in range(5)], [LLMatcher(plain, LARK) for _ in range(5)]
+    plain, rng = llguidance.hf.from_tokenizer(tokenizer, SIZE, END, slices=[]), random.Random(0)
+    choices = compiled().for_choices(3)
+    ours, alone = [choices.start() for _ in range(5)], [LLMatcher(plain, LARK) for _ in range(5)]
     ours[2]._is_timed, tokens = True, [[]] * 5
     for _ in range(150):
         found = ours[0].advance_all(ours, tokens)
@@ -42,17 +44,28 @@ def test_masks_side_by_side_and_timed_are_those_of_one_matcher_alone(tokenizer, 
 
 
 def test_a_matcher_that_fails_leaves_the_others_their_masks(compiled):
-    matchers = [compiled().start() for _ in range(3)]
+    matchers = [compiled().for_choices(1).start() for _ in range(3)]
     first, failure, last = matchers[0].advance_all(matchers, [[], [END], []])
     assert isinstance(failure, ValueError) and any(first) and first == last
 
 
 def test_only_the_slow_grammar_of_a_slow_step_is_blamed(compiled, monkeypatch):
     quick, slow = compiled(), compiled()
-    matchers = [quick.start(), slow.start()]
+    matchers = [quick.for_choices(1).start(), slow.for_choices(1).start()]
     with monkeypatch.context() as patch:
         patch.setattr(masks, "_MASK_SECONDS_PER_TOKEN", 0)
         assert not any(isinstance(each, ValueError) for each in matchers[0].advance_all(matchers, [[], []]))
     monkeypatch.setattr(masks.time, "thread_time", iter([0, 0, 0, 1]).__next__)
     mask, failure = matchers[0].advance_all(matchers, [[], []])
     assert any(mask) and "takes too long" in str(failure) and (quick.is_too_slow, slow.is_too_slow) == (False, True)
+
+
+@pytest.mark.parametrize(("seconds", "choices", "more"), [(0, 3, 3), (0, 128, 16), (0.009, 3, 2), (0.5, 3, 0)])
+def test_choices_have_their_own_matchers_as_far_as_that_is_quick(compiled, seconds, choices, more, monkeypatch):
+    monkeypatch.setattr(masks.time, "thread_time", iter([0, seconds]).__next__)
+    grammar = compiled()
+    monkeypatch.setattr(masks, "LLMatcher", spy := mock.Mock(wraps=LLMatcher))
+    own = grammar.for_choices(choices)
+    matchers = [own.start() for _ in range(choices)]
+    (mask,) = set(matchers[0].advance_all(matchers, [[]] * choices))
+    assert any(mask) and spy.call_count == more

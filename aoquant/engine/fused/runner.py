@@ -107,7 +107,7 @@ class FusedRunner:
             hidden = hidden.index_select(
                 0, inputs.logit_rows[: _fitting(self._decode_shapes, len(requests)).num_tokens]
             )
-        return self._head(hidden, requests, batch.forbidden)
+        return self._head(hidden, requests, batch.mask)
 
     def final_hidden(self) -> Tensor:
         """The final norm's output for every token of the last step, and for its padding."""

@@ -73,16 +73,16 @@ class ScreenedHead(Head):
         self._prepared = self._trusted = self._paused = self._first_token = False
         self._steps = self._counted = 0
 
-    def __call__(self, hidden: Tensor, requests: Sequence[Request], forbidden: GrammarMaskFn | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, requests: Sequence[Request], mask: GrammarMaskFn | None = None) -> Tensor:
         usable = self._prepared and requests and hidden.shape[0] <= _MAX_ROWS
         top_k = max(map(_tokens_that_matter, requests)) if usable else MAX_TOP_K + 1
         masked = usable and any(request.sampling and request.sampling.grammar for request in requests)
-        if masked and (top_k > 1 or forbidden is None):  # a grammar may allow too few tokens to rule any out
+        if masked and (top_k > 1 or mask is None):  # a grammar may allow too few tokens to rule any out
             top_k = MAX_TOP_K + 1
         if top_k <= MAX_TOP_K and self._first_token:  # which should not wait for the comparison
             self._first_token = False
         elif top_k <= MAX_TOP_K and (copy := self._current_copy()) and self._pays():
-            return self._screened(copy, hidden, len(requests), top_k, forbidden if masked else None)
+            return self._screened(copy, hidden, len(requests), top_k, mask if masked else None)
         return super().__call__(hidden, requests)
 
     def prepare(self) -> None:
@@ -103,11 +103,11 @@ class ScreenedHead(Head):
         self._trusted, self._first_token = False, True
 
     def _screened(
-        self, copy: Int8Copy, hidden: Tensor, count: int, top_k: int, forbidden: GrammarMaskFn | None = None
+        self, copy: Int8Copy, hidden: Tensor, count: int, top_k: int, mask: GrammarMaskFn | None = None
     ) -> Tensor:
         logits = copy(hidden)[:count]
-        if forbidden:
-            logits.masked_fill_(forbidden(logits), torch.finfo(logits.dtype).min)  # an infinity would be rescored
+        if mask:
+            mask(logits, torch.finfo(logits.dtype).min)  # an infinity would be rescored
         self._screen(logits, hidden, self._spec.head.weight, copy.radii, top_k, self._rescored)
         return logits
 

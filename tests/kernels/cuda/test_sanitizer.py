@@ -20,7 +20,7 @@ GROUPS = {
     " or (test_mlp and (one_token or more_tokens or a_prompt))",
     # Under the sanitizer a launch's tensors were seen to stay referenced, so the test of freeing one is left out.
     "others": "(test_recurrent and not real_sizes) or (test_screened_head and (few_tokens or checksums))"
-    " or (test_sampler and cuda-kernel and not mask_goes)",
+    " or ((test_sampler or test_bitmasks) and cuda-kernel and not mask_goes)",
 }
 # Warps that share a head meet at a barrier of their own, and may do so unequally often. CUDA 13.0's racecheck then
 # overlooks the next __syncthreads, also in a kernel of ten lines. The emulator checks these heads for races.
@@ -37,7 +37,7 @@ def test_the_sanitizer_finds_nothing(tool, group):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kns=aoquant_", "--error-exitcode", "1"]
     sanitizer += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for functions that it may not have
     folders = Path(__file__).parent, Path(__file__).parents[2] / "engine" / "fused"
-    folders += (Path(__file__).parents[2] / "engine" / "test_sampler.py",)
+    folders += tuple(Path(__file__).parents[2] / "engine" / name for name in ("test_sampler.py", "test_bitmasks.py"))
     tests = [sys.executable, "-m", "pytest", "-q", *folders, "-m", "gpu", "-k", GROUPS[group]]
     if tool == "racecheck":
         tests[-1:] = [f"({GROUPS[group]}) and not ({WIDE_HEADS})", "-p", WideMatmuls.__module__]

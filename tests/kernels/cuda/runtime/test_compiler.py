@@ -20,7 +20,7 @@ from aoquant.kernels.cuda.norm.rms_norm import NormForm, NormKind, NormProblem
 from aoquant.kernels.cuda.recurrent import delta
 from aoquant.kernels.cuda.router import RouterForm
 from aoquant.kernels.cuda.runtime import compiler
-from aoquant.kernels.cuda.sampling import sample
+from aoquant.kernels.cuda.sampling import mask, sample
 from tests.kernels.cuda.cases import ACT_ORDER, GPUS, KINDS, Kind, launches, own, problem
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings, which the test extra installs on Linux")
@@ -91,7 +91,7 @@ def test_every_source_compiles(gpu):
     others += [*latent.launches(GPUS[gpu], True, glm, 1, 0), latent.launches(GPUS[gpu], True, glm, 2048, 130)[1]]
     others += screen.Screen(262144, 2816, logit_cap=30).launches(GPUS[gpu], True, 1)
     others.append(screen.checksum_launch(GPUS[gpu], 262144, 2816))
-    others += [sample.launch(GPUS[gpu], dtype, 1, 128256) for dtype in sample.DTYPES]
+    others += [each.launch(GPUS[gpu], dtype, 1, 128256) for each in (sample, mask) for dtype in sample.DTYPES]
     norm = NormProblem(0, True, 1, FOUR_NORMS._replace(parts=(1, 8), weighted=True))
     others += [
         rms_norm.launch(GPUS[gpu], norm, *NORM.norms[2:]),
