@@ -174,13 +174,15 @@ def free_memory():
 
 
 def measure_bf16(shape, turn):
+    """Attention may prepare a kernel for each new length, so the figure that is published is of a second call."""
     with turn:
         model = build(shape, None)
         seconds(model.generate, 1, PROMPT, 2)
-        short, long = (seconds(model.generate, 1, PROMPT, count) for count in (2, 18))
+        short, first, again = (seconds(model.generate, 1, PROMPT, count) for count in (2, 18, 18))
         del model
         free_memory()
-    return {"transformers bf16": {"decoding": round(16 / (long - short), 1)}}
+    found = {"decoding": round(16 / (again - short), 1), "at new lengths": round(16 / (first - short), 1)}
+    return {"transformers bf16": found}
 
 
 def in_new_processes(function, shapes, *arguments):

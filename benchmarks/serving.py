@@ -26,6 +26,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
 from contextlib import closing, contextmanager
 from functools import partial
 from importlib.metadata import version
@@ -39,7 +40,7 @@ PROMPT_TOKENS, ANSWER_TOKENS = (200, 1000), (50, 400)
 WARM_UP = {1: 2, 8: 8, 64: 64}  # clients: requests
 LOADS = {1: 6, 8: 40, 64: 192}
 SATURATING = (1000, 1000), (1000, 1000)
-BESIDE_ROUNDS, BESIDE_TOKENS = 3, {"cuda": 200, "cpu": 32}
+BESIDE_ROUNDS, BESIDE_TOKENS = 5, {"cuda": 200, "cpu": 32}
 _FIELDS = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
 _FIELDS |= {"kind": {"enum": ["cat", "dog"]}, "tags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}}
 _RECORD = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS], "additionalProperties": False}
@@ -105,8 +106,8 @@ async def measure(port, process, clients, requests):
     }
 
 
-async def plain_speed(port, plain, others):
-    """The tokens a second of the plain requests, which start together with the others."""
+async def speeds_together(port, plain, others):
+    """The tokens a second of the plain requests, and of the others, which start together with them."""
 
     async def timed(request):
         ((_, reply, max_tokens),) = await client(port, [request])
@@ -115,22 +116,21 @@ async def plain_speed(port, plain, others):
     start = time.perf_counter()
     results = await asyncio.gather(*(timed(each) for pair in zip(plain, others, strict=True) for each in pair))
     tokens = [tokens_of(reply, max_tokens, word_each=False) for _, reply, max_tokens in results]
-    return sum(tokens[::2]) / max(seconds for seconds, *_ in results[::2])
+    return [sum(tokens[at::2]) / max(seconds for seconds, *_ in results[at::2]) for at in (0, 1)]
 
 
-def beside(port, process, clients, tokens, request):
-    """The first round is a warm-up, which also compiles the schema."""
-    speeds, cpu = {"plain": [], "constrained": []}, {"plain": [], "constrained": []}
+def beside(port, clients, tokens, request):
+    """The first round is a warm-up, which also tries the schema."""
+    rounds = defaultdict(list)
     for _ in range(1 + BESIDE_ROUNDS):
         for kind, schema in ("plain", None), ("constrained", SCHEMA):
             groups = [[request((16, 16), (tokens, tokens), own) for _ in range(clients)] for own in (None, schema)]
-            before = sum(process.cpu_times()[:2])
-            speeds[kind].append(round(asyncio.run(plain_speed(port, *groups)), 1))
-            cpu[kind].append(round(sum(process.cpu_times()[:2]) - before, 2))
-    plain, constrained = (statistics.median(own[1:]) for own in speeds.values())
-    figures = {f"tokens/s beside {kind} ones": own[1:] for kind, own in speeds.items()}
-    figures |= {f"server's CPU seconds beside {kind} ones": own[1:] for kind, own in cpu.items()}
-    return figures | {"slower, %": round(100 * (plain / constrained - 1), 1)}
+            plain, others = asyncio.run(speeds_together(port, *groups))
+            rounds[f"tokens/s beside {kind} ones"].append(round(plain, 1))
+        rounds["tokens/s of the constrained ones"].append(round(others, 1))
+    figures = {name: own[1:] for name, own in rounds.items()}
+    beside_plain, beside_constrained, _ = map(statistics.median, figures.values())
+    return figures | {"slower, %": round(100 * (beside_plain / beside_constrained - 1), 1)}
 
 
 def child(role, args):
@@ -213,9 +213,7 @@ def main():
             requests = [random_request(rng, vocab_size, *SATURATING) for _ in range(clients)]
             record(f"{clients} at once", asyncio.run(measure(port, process, clients, requests)))
         for clients in args.beside or []:
-            figures = beside(
-                port, process, clients, BESIDE_TOKENS[args.device], partial(random_request, rng, vocab_size)
-            )
+            figures = beside(port, clients, BESIDE_TOKENS[args.device], partial(random_request, rng, vocab_size))
             record(f"{clients} plain beside {clients}", figures)
         for load in () if args.saturate or args.beside else (WARM_UP, LOADS):
             for clients, count in load.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 MAX_DRAFTS = 7  # in one chunk
 MAX_VERIFIED = 64  # tokens in a step that has drafts
-# Sets those of a step's logits that a grammar forbids to a value. It may wait for the last step.
-GrammarMaskFn: TypeAlias = "Callable[[Tensor, float], None]"
+# Waits for the last step, and gives the token that it sampled for each request that this step goes on with.
+PendingFn: TypeAlias = Callable[[], Mapping[Request, int]]
 
 
 @dataclass(slots=True)
@@ -98,12 +98,20 @@ class Batch:
     num_pages: int = 0  # every page's number is below this
     num_slots: int = 0  # and every slot's of recurrent state
     num_window_pages: int = 0  # and every page's of the windowed layers
-    mask: GrammarMaskFn | None = None  # for the head, if a request has a grammar
 
     @property
     def sampled(self) -> list[Request]:
         """The request of each row of the logits."""
-        return [chunk.request for chunk in self.chunks if chunk.wants_logits for _ in range(chunk.num_logits)]
+        return requests_of(self.chunks)
+
+
+def requests_of(chunks: list[Chunk]) -> list[Request]:
+    """The request of each row of the chunks' logits."""
+    requests: list[Request] = []
+    for chunk in chunks:
+        if chunk.wants_logits:
+            requests += [chunk.request] * chunk.num_logits
+    return requests
 
 
 class Needs(NamedTuple):

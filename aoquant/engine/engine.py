@@ -9,6 +9,7 @@ must wait for the last one's tokens.
 
 from __future__ import annotations
 
+import math
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -20,8 +21,11 @@ import torch
 from torch import Tensor
 
 from aoquant.engine import logprobs, paths
-from aoquant.engine.adjustments import Adjuster, StepAdjustments
-from aoquant.engine.batch import Batch, Chunk, Needs, Runner, needs_of
+from aoquant.engine.adjustments import Adjuster
+from aoquant.engine.batch import Batch, Chunk, Needs, PendingFn, Runner, needs_of, requests_of
+from aoquant.engine.bitmasks import Bitmasks
+from aoquant.engine.fused.runner import FusedRunner
+from aoquant.engine.masker import Masker
 from aoquant.engine.pages import PagePool, pages_for
 from aoquant.engine.request import Request
 from aoquant.engine.sampler import Sampled, Sampler
@@ -174,6 +178,8 @@ class Engine:
             sources = {chunk.request: row for row, chunk in enumerate(last.chunks)} if last else {}
             if batch := self._schedule(sources):
                 self._queue(batch, last)
+            elif self._masker.holds_rows and not last:
+                self._queue(Batch([], True), None)
             self._commit(last)
             if not self.runner.runs_ahead:
                 self._commit(self._queued)
@@ -230,34 +236,47 @@ class Engine:
             self._verifying = any(chunk.drafts for chunk in batch.chunks)
         if not (batch.decoding or self.runner.paged):
             logprobs.score_prompts(self.model, batch)
-        if adjustments := self._adjustments(batch, last):
-            batch = replace(batch, mask=adjustments.mask)
-        logits = self.runner.forward(batch, last.sampled.tokens if last else None)
-        if chunks := [chunk for chunk in batch.chunks if chunk.wants_logits]:
-            self._queued = self._choose_tokens(logits, batch, chunks, adjustments)
+        chunks = [chunk for chunk in batch.chunks if chunk.wants_logits]
+        previous, masks = last.sampled.tokens if last else None, None
+
+        def pending() -> dict[Request, int]:
+            tokens = last.sampled.tolist() if last else []
+            return {chunk.request: tokens[chunk.source] for chunk in batch.chunks if chunk.source is not None}
+
+        if self._masker.holds_rows or any(map(_has_grammar, chunks)):
+            chunks, logits, masks = self._forward_with_masks(batch, chunks, previous, pending)
+        else:
+            logits = self.runner.forward(batch, previous)
+        if chunks:
+            sampled, scores = self._choose_tokens(logits, chunks, masks, pending)
+            self._queued = _Queued(chunks, sampled, batch.decoding, self._verifying, scores)
         if self.runner.paged:
             logprobs.score_chunks(cast(paths.PagedRunner, self.runner), batch)
         verified, self._verifying = self._queued.sampled if self._queued and self._verifying else None, False
         if self.speculator:
             self.speculator.observe(batch, verified, self._sampler)
 
-    def _adjustments(self, batch: Batch, last: _Queued | None) -> StepAdjustments | None:
-        def pending() -> dict[Request, int]:
-            tokens = last.sampled.tolist() if last else []
-            return {chunk.request: tokens[chunk.source] for chunk in batch.chunks if chunk.source is not None}
-
-        if any((sampling := chunk.request.sampling) and sampling.adjusts_logits for chunk in batch.chunks):
-            return StepAdjustments(self._adjuster, batch.sampled, pending)
-        return None
+    def _forward_with_masks(
+        self, batch: Batch, chunks: list[Chunk], previous: Tensor | None, pending: PendingFn
+    ) -> tuple[list[Chunk], Tensor, Bitmasks]:
+        """The chunks to sample, which may not be the batch's own, with their logits and masks."""
+        if not isinstance(runner := self.runner, FusedRunner) or self.speculator:  # a drafter follows each step's rows
+            return self._masker(chunks, runner.forward(batch, previous), pending, may_hold=False)
+        may_hold = not all(map(_has_grammar, batch.chunks))
+        chunks, hidden, masks = self._masker(chunks, runner.hidden_states(batch, previous), pending, may_hold)
+        return chunks, runner.logits(hidden, requests_of(chunks), masks), masks
 
     def _choose_tokens(
-        self, logits: Tensor, batch: Batch, chunks: list[Chunk], adjust: StepAdjustments | None
-    ) -> _Queued:
-        requests, adjusted = batch.sampled, adjust(logits) if adjust else logits
-        special = any(each.sampling and not each.sampling.is_plain for each in requests)
+        self, logits: Tensor, chunks: list[Chunk], masks: Bitmasks | None, pending: PendingFn
+    ) -> tuple[Sampled, logprobs.Scores | None]:
+        requests, adjusted = requests_of(chunks), logits
+        special = [each.sampling for each in requests if each.sampling and not each.sampling.is_plain]
+        scored = any(each.logprobs is not None for each in special)
+        if masks:
+            masks(adjusted := logits.clone() if scored else logits, -math.inf)
+        adjusted = self._adjuster(adjusted, requests, pending) if special else adjusted
         sampled = self._sampler.verify(adjusted, chunks) if self._verifying else self._sampler(adjusted, requests)
-        scores = logprobs.of_sampled(logits, sampled.tokens, requests) if special else None
-        return _Queued(chunks, sampled, batch.decoding, self._verifying, scores)
+        return sampled, logprobs.of_sampled(logits, sampled.tokens, requests) if scored else None
 
     def _commit(self, queued: _Queued | None) -> None:
         if queued is None:
@@ -280,7 +299,7 @@ class Engine:
             return (yield)
         except BaseException as error:
             verifying, self._verifying = self._verifying, False
-            self._queued, self._sampler, self._adjuster = None, Sampler(), Adjuster()
+            self._queued, self._sampler, self._adjuster, self._masker = None, Sampler(), Adjuster(), Masker()
             self.scheduler.restart()
             # Lack of memory is the batch's fault, and later ones should not lose the runner for it.
             if isinstance(error, torch.OutOfMemoryError):
@@ -341,10 +360,10 @@ class Engine:
             kept_sequences=-(-self._retain // pages_for(self.limits.max_length)),
             repeatable=self._repeatable,
         )
-        self._sampler, self._adjuster, self._prepared = Sampler(), Adjuster(), False
+        self._sampler, self._adjuster, self._masker, self._prepared = Sampler(), Adjuster(), Masker(), False
 
     def _end(self) -> None:
-        scheduler, last, self._queued = self.scheduler, self._queued, None
+        scheduler, last, self._queued, self._masker = self.scheduler, self._queued, None, Masker()
         for request in (*scheduler.running, *scheduler.waiting):
             self.cancel(request)
         scheduler.refused = []
@@ -367,6 +386,10 @@ class Engine:
     def _shrink_runner(self, sizes: tuple[int, int, int]) -> None:
         needs = needs_of(self.runner)
         self.runner.shrink(*(sizes if needs.window or needs.slot_cost else sizes[:1]))
+
+
+def _has_grammar(chunk: Chunk) -> bool:
+    return bool((sampling := chunk.request.sampling) and sampling.grammar)
 
 
 def out_of_memory(request: Request) -> torch.OutOfMemoryError:

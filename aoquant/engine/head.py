@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from aoquant.engine.batch import GrammarMaskFn
+from aoquant.engine.bitmasks import Bitmasks
 from aoquant.engine.request import Request
 from aoquant.engine.spec import ModelSpec
 
@@ -17,7 +17,7 @@ class Head:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
 
-    def __call__(self, hidden: Tensor, requests: Sequence[Request], mask: GrammarMaskFn | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, requests: Sequence[Request], mask: Bitmasks | None = None) -> Tensor:
         """A row of logits for each request. `hidden` may have rows of padding after theirs.
 
         A head may skip the tokens that `mask` forbids, so the caller must still mask their logits.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "not_finite", "out_of_memory"]
+Bitmask: TypeAlias = bytes | memoryview  # a bit for each token, set if it is allowed, with token 0 in bit 0
 NOT_FINITE = -1  # what the sampler gives in place of a token whose logits were NaN or infinite
 
 
@@ -18,8 +19,8 @@ class Matcher(Protocol):
     """One sequence's place in a grammar."""
 
     @staticmethod
-    def advance_all(matchers: Sequence[Any], tokens: Sequence[list[int]]) -> Sequence[bytes | ValueError]:
-        """Advance each matcher by its new tokens, and return its bitmask of allowed tokens, with token 0 in bit 0.
+    def advance_all(matchers: Sequence[Any], tokens: Sequence[list[int]]) -> Sequence[Bitmask | ValueError]:
+        """Advance each matcher by its new tokens, and return the tokens that it then allows.
 
         It takes all of a step's matchers, to run them in parallel. One that has failed returns its error from then on.
         """
@@ -62,13 +63,18 @@ class Sampling:
     scores_prompt: bool = False  # for the prompt's tokens too
 
     @cached_property
-    def adjusts_logits(self) -> bool:
-        return bool(self.frequency_penalty or self.presence_penalty or self.logit_bias or self.grammar)
+    def has_offsets(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.logit_bias)
+
+    @cached_property
+    def keeps_order(self) -> bool:
+        """Whether it draws from the allowed logits in their own order, and reads nothing else of them."""
+        return replace(self, temperature=0, top_k=0, top_p=1, min_p=0, seed=None, grammar=None) == Sampling()
 
     @cached_property
     def is_plain(self) -> bool:
         """Whether the sampler alone does all that it asks. Only such a request gets drafts."""
-        return not (self.adjusts_logits or self.logprobs is not None or self.scores_prompt)
+        return not (self.has_offsets or self.grammar or self.logprobs is not None or self.scores_prompt)
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,7 +47,10 @@ class Scheduler:
         self._long_from = needs.long_from
 
     def schedule(self, sources: Mapping[Request, int]) -> Batch | None:
-        """The next step, if there is work. `sources` has the row of each pending token among the last step's."""
+        """The next step, if there is work. `sources` has the row of each pending token among the last step's.
+
+        A request whose pending token is not among those has yet to be sampled, and is passed over.
+        """
         if self.allocator:
             self.allocator.release_read_slots()
         if self._long_from:
@@ -57,7 +60,7 @@ class Scheduler:
         budget, before, index = self.max_batch_tokens, len(self.running), 0
         while index < len(self.running) and not self._is_full(chunks, budget):
             request = self.running[index]
-            if not _has_work(request):
+            if not _has_work(request) or (request.pending and request not in sources):
                 index += 1
             elif (count := self._run(request, budget, sources, chunks)) is None:
                 self._preempt(self.running[-1])

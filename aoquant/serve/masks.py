@@ -11,7 +11,9 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 
-# The CPU seconds that one answer's masks may take, and so many more for each token. The model waits for them.
+from aoquant.engine.request import Bitmask
+
+# The CPU seconds that one answer's masks may take, and so many more for each token. Other grammars wait for them.
 _MASK_SECONDS, _MASK_SECONDS_PER_TOKEN = 0.5, 0.02
 _COMPILE_SECONDS, _MOST_MATCHERS = 0.02, 16  # the limits on the matchers that one request has to itself
 
@@ -55,10 +57,11 @@ class MaskThreads:
     def __init__(self, vocabulary: LLTokenizer) -> None:
         self.vocabulary, self._executor, self._words = vocabulary, LLExecutor(), -(-vocabulary.vocab_size // 32)
 
-    def __call__(self, matchers: Sequence[LLMatcher]) -> list[bytes]:
-        masks = np.zeros((len(matchers), self._words), np.int32)
+    def __call__(self, matchers: Sequence[LLMatcher]) -> list[memoryview]:
+        masks = np.empty((len(matchers), self._words), np.int32)
         fill_next_token_bitmask_par(self._executor, [(each, row) for row, each in enumerate(matchers)], masks)
-        return [mask.tobytes() for mask in masks]
+        data, size = masks.data.cast("B"), 4 * self._words
+        return [data[start : start + size] for start in range(0, len(data), size)]
 
 
 class _Matcher:
@@ -71,9 +74,9 @@ class _Matcher:
         self._grammar, self._matcher, self._seconds, self._is_timed = grammar, matcher, _MASK_SECONDS, False
 
     @staticmethod
-    def advance_all(matchers: Sequence[_Matcher], tokens: Sequence[list[int]]) -> list[bytes | ValueError]:
+    def advance_all(matchers: Sequence[_Matcher], tokens: Sequence[list[int]]) -> list[Bitmask | ValueError]:
         moves, start = dict(zip(matchers, tokens, strict=True)), time.perf_counter()
-        masks: dict[_Matcher, bytes] = {}
+        masks: dict[_Matcher, Bitmask] = {}
         if together := [each for each in matchers if not (each._is_timed or each._grammar.is_too_slow)]:
             for each in together:
                 each._matcher.consume_tokens(moves[each])

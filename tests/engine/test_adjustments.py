@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from aoquant.engine import logprobs, paths
+from aoquant.engine import logprobs, masker, paths
 from aoquant.engine.drafters.session import speculating
 from aoquant.engine.engine import Engine
 from aoquant.engine.fused import screened_head
@@ -147,6 +147,7 @@ def check_kernels(path, device, monkeypatch, count):
 def test_greedy_grammars_keep_the_heads_int8_copy(fused_device, top_k, screened, monkeypatch):
     """The tokens that a grammar allows are far from the best, whose logits alone are exact without its mask."""
     monkeypatch.setattr(screened_head, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(masker, "_MARGIN", -60)  # no row is held
     model, screen, steps = build("llama", fused_device), screened_head.ScreenedHead._screened, []
 
     def checked(head, copy, hidden, count, top_k, mask=None):

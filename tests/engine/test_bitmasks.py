@@ -39,5 +39,5 @@ def test_only_forbidden_tokens_change(device, dtype, vocabulary):
                 if not bits >> token & 1 and wanted[row][token] < math.inf:
                     wanted[row][token] = value
         logits = wide[:, :vocabulary]
-        bitmasks.Bitmasks(masks, logits).apply(logits, value)
+        bitmasks.Bitmasks([(row, None, mask) for row, mask in masks.items()])(logits, value)
         torch.testing.assert_close(wide.cpu(), torch.tensor(wanted, dtype=dtype), rtol=0, atol=0, equal_nan=True)

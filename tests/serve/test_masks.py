@@ -67,5 +67,5 @@ def test_choices_have_their_own_matchers_as_far_as_that_is_quick(compiled, secon
     monkeypatch.setattr(masks, "LLMatcher", spy := mock.Mock(wraps=LLMatcher))
     own = grammar.for_choices(choices)
     matchers = [own.start() for _ in range(choices)]
-    (mask,) = set(matchers[0].advance_all(matchers, [[]] * choices))
+    (mask,) = set(map(bytes, matchers[0].advance_all(matchers, [[]] * choices)))
     assert any(mask) and spy.call_count == more

@@ -17,7 +17,7 @@ from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
 from aoquant.core.spec import Spec
 from aoquant.engine import graphs
-from aoquant.engine.batch import GrammarMaskFn
+from aoquant.engine.bitmasks import Bitmasks
 from aoquant.engine.fused.screened_head import SWITCH
 from aoquant.engine.head import Head
 from aoquant.engine.request import Request
@@ -56,7 +56,7 @@ class DraftHead(Head):
         held = sum(each.nbytes for each in (*self._packed, self._radii) if each is not None)
         note_while_alive(self, spec.head, f"drafts come from an int4 copy of the head, of {size(held)}")
 
-    def __call__(self, hidden: Tensor, requests: Sequence[Request], mask: GrammarMaskFn | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, requests: Sequence[Request], mask: Bitmasks | None = None) -> Tensor:
         return self._rough(hidden, len(requests)) if requests else super().__call__(hidden, requests)
 
     def warm(self, hidden: Tensor) -> None:

@@ -6,19 +6,22 @@ all are compiled side by side, and a new prompt length or batch size costs nothi
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from aoquant.engine import graphs, trial
 from aoquant.engine.batch import MAX_VERIFIED, Batch
+from aoquant.engine.bitmasks import Bitmasks
 from aoquant.engine.fused import draft_head
 from aoquant.engine.fused.inputs import InputBuffer, Inputs, Shape
 from aoquant.engine.fused.kv_cache import KvCache, needs_of
 from aoquant.engine.fused.model import FusedModel
 from aoquant.engine.fused.screened_head import ScreenedHead
+from aoquant.engine.request import Request
 from aoquant.engine.spec import ModelSpec, Moe
 from aoquant.kernels.cuda.runtime import precompiling
 
@@ -90,7 +93,13 @@ class FusedRunner:
         return int((cache.bytes + free) / cache.page_bytes)
 
     def forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
-        num_tokens, requests = sum(chunk.count for chunk in batch.chunks), batch.sampled
+        return self._head(self.hidden_states(batch, previous), batch.sampled)
+
+    def hidden_states(self, batch: Batch, previous: Tensor | None) -> Tensor:
+        """The first half of `forward`: the head's input for each row of `batch.sampled`, and then padding."""
+        if not batch.chunks:
+            return self._prompt_output[:0]
+        num_tokens = sum(chunk.count for chunk in batch.chunks)
         shapes = self._decode_shapes if num_tokens == len(batch.chunks) else self._draft_shapes
         shape = _fitting(shapes if batch.decoding else self._prefill_shapes, num_tokens)
         inputs = self._inputs.fill(shape, batch, previous)
@@ -103,11 +112,15 @@ class FusedRunner:
             hidden = self._hidden = self._outputs[shape]
         else:
             hidden = self._hidden = self._model(inputs)
-        if inputs.logit_rows is not None:
-            hidden = hidden.index_select(
-                0, inputs.logit_rows[: _fitting(self._decode_shapes, len(requests)).num_tokens]
-            )
-        return self._head(hidden, requests, batch.mask)
+        if inputs.logit_rows is None:
+            return hidden
+        return hidden.index_select(0, inputs.logit_rows[: _fitting(self._decode_shapes, len(batch.sampled)).num_tokens])
+
+    def logits(self, hidden: Tensor, requests: Sequence[Request], mask: Bitmasks) -> Tensor:
+        """The second half of `forward`, for rows from any steps. `mask` is as for `Head`."""
+        if more := _fitting(self._decode_shapes, len(requests)).num_tokens - hidden.shape[0]:
+            hidden = hidden[:more] if more < 0 else functional.pad(hidden, (0, 0, 0, more))
+        return self._head(hidden, requests, mask)
 
     def final_hidden(self) -> Tensor:
         """The final norm's output for every token of the last step, and for its padding."""

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,9 +18,9 @@ from aoquant.core.rounding import round_to_nearest
 from aoquant.core.scheme import Scheme
 from aoquant.core.spec import Spec
 from aoquant.engine import graphs
-from aoquant.engine.batch import GrammarMaskFn
+from aoquant.engine.bitmasks import Bitmasks
 from aoquant.engine.head import Head
-from aoquant.engine.request import Request, Sampling
+from aoquant.engine.request import Request
 from aoquant.engine.spec import ModelSpec
 from aoquant.kernels.cuda.head.screen import MAX_TOP_K, MAX_VOCABULARY, Screen, checksums
 from aoquant.models.generate_state import note_while_alive
@@ -35,9 +33,6 @@ _ROOM = 8  # the memory that must be free for making a copy, as a multiple of it
 _BLOCK_VALUES = 1 << 24  # whose errors are measured at once
 _FIRST_COUNT, _COUNT_EVERY = 8, 128  # in steps; reading the count of rescored tokens waits for the device
 _MOST_RESCORED = 0.3  # of the vocabulary, in a step; past it the float head alone is faster
-_GREEDY = Sampling()
-# The settings that the int8 copy can serve, at their defaults. Any other needs the whole float head.
-_WITHIN_TOP_K: dict[str, Any] = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "seed": None, "grammar": None}
 
 
 class Int8Copy:
@@ -73,16 +68,16 @@ class ScreenedHead(Head):
         self._prepared = self._trusted = self._paused = self._first_token = False
         self._steps = self._counted = 0
 
-    def __call__(self, hidden: Tensor, requests: Sequence[Request], mask: GrammarMaskFn | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, requests: Sequence[Request], mask: Bitmasks | None = None) -> Tensor:
         usable = self._prepared and requests and hidden.shape[0] <= _MAX_ROWS
         top_k = max(map(_tokens_that_matter, requests)) if usable else MAX_TOP_K + 1
-        masked = usable and any(request.sampling and request.sampling.grammar for request in requests)
-        if masked and (top_k > 1 or mask is None):  # a grammar may allow too few tokens to rule any out
+        has_grammar = usable and any(request.sampling and request.sampling.grammar for request in requests)
+        if has_grammar and (top_k > 1 or mask is None):  # a grammar may allow too few tokens to rule any out
             top_k = MAX_TOP_K + 1
         if top_k <= MAX_TOP_K and self._first_token:  # which should not wait for the comparison
             self._first_token = False
         elif top_k <= MAX_TOP_K and (copy := self._current_copy()) and self._pays():
-            return self._screened(copy, hidden, len(requests), top_k, mask if masked else None)
+            return self._screened(copy, hidden, len(requests), top_k, mask)
         return super().__call__(hidden, requests)
 
     def prepare(self) -> None:
@@ -102,9 +97,7 @@ class ScreenedHead(Head):
         """Compare the copy with the head before its next use. A write through `.data` leaves no other trace."""
         self._trusted, self._first_token = False, True
 
-    def _screened(
-        self, copy: Int8Copy, hidden: Tensor, count: int, top_k: int, mask: GrammarMaskFn | None = None
-    ) -> Tensor:
+    def _screened(self, copy: Int8Copy, hidden: Tensor, count: int, top_k: int, mask: Bitmasks | None = None) -> Tensor:
         logits = copy(hidden)[:count]
         if mask:
             mask(logits, torch.finfo(logits.dtype).min)  # an infinity would be rescored
@@ -156,7 +149,7 @@ class ScreenedHead(Head):
 def _tokens_that_matter(request: Request) -> int:
     """How many of the best allowed logits decide the request's token. More than `MAX_TOP_K` if any might."""
     sampling = request.sampling
-    if sampling is None or replace(sampling, **_WITHIN_TOP_K) != _GREEDY:
+    if sampling is None or not sampling.keeps_order:
         return MAX_TOP_K + 1
     top_k = (sampling.top_k or MAX_TOP_K + 1) if sampling.temperature else 1
     return top_k + (len(request.eos_token_ids) if request.min_new_tokens else 0)
