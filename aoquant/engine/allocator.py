@@ -91,7 +91,8 @@ class Allocator:
         if self.needs.window:
             self._slide_window(request)
         if not self.needs.slot_cost:
-            return self.extend(request, chunk.end) is not None
+            has_pages = not self.needs.window and chunk.end <= len(request.pages) * PAGE_SIZE  # as in most steps
+            return has_pages or self.extend(request, chunk.end) is not None
         self._save_state(request)
         slot = request.slot
         keeps = slot is None or slots.is_published(slot) or slots.is_shared(slot)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from aoquant.serve.text import TextStream
 from aoquant.serve.vocabulary import Vocabulary
 from aoquant.serve.worker import Job, Row
 
+_GATHER = 0.008  # seconds
 _log = logging.getLogger("aoquant.serve")
 
 
@@ -155,6 +157,11 @@ class Answer(Row):
 StepOutput: TypeAlias = list[tuple[Answer, int, FinishReason | None]]  # the new tokens of each answer
 
 
+def deliver_shortly(steps: deque[StepOutput]) -> None:
+    """Let a few steps gather, since a write to a socket costs more than all else that is done for a token."""
+    asyncio.get_running_loop().call_later(_GATHER, deliver, steps)
+
+
 def deliver(steps: deque[StepOutput]) -> None:
     """Give each job its text of the steps that are waiting. So an event loop that falls behind writes less often."""
     pieces: defaultdict[Job, list[Piece]] = defaultdict(list)
@@ -171,3 +178,5 @@ def deliver(steps: deque[StepOutput]) -> None:
                 answer.job.fail(ApiError(500, f"the tokenizer failed on this answer ({type(error).__name__})."))
     for job, own in pieces.items():
         job.put(own)
+    if steps:  # which came meanwhile
+        deliver_shortly(steps)

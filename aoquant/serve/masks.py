@@ -15,6 +15,7 @@ from aoquant.engine.request import Bitmask
 
 # The CPU seconds that one answer's masks may take, and so many more for each token. Other grammars wait for them.
 _MASK_SECONDS, _MASK_SECONDS_PER_TOKEN = 0.5, 0.02
+_TIMED_MASKS = 32  # after a slow one
 _COMPILE_SECONDS, _MOST_MATCHERS = 0.02, 16  # the limits on the matchers that one request has to itself
 
 
@@ -67,23 +68,23 @@ class MaskThreads:
 class _Matcher:
     """One request's place in its grammar.
 
-    The thread pool cannot tell which matcher was slow. So after a slow step, its matchers run one by one and are timed.
+    The thread pool cannot tell which matcher was slow. So after a slow step, its matchers are timed for a while.
     """
 
     def __init__(self, grammar: Grammar, matcher: LLMatcher) -> None:
-        self._grammar, self._matcher, self._seconds, self._is_timed = grammar, matcher, _MASK_SECONDS, False
+        self._grammar, self._matcher, self._seconds, self._to_time = grammar, matcher, _MASK_SECONDS, 0
 
     @staticmethod
     def advance_all(matchers: Sequence[_Matcher], tokens: Sequence[list[int]]) -> list[Bitmask | ValueError]:
         moves, start = dict(zip(matchers, tokens, strict=True)), time.perf_counter()
         masks: dict[_Matcher, Bitmask] = {}
-        if together := [each for each in matchers if not (each._is_timed or each._grammar.is_too_slow)]:
+        if together := [each for each in matchers if not (each._to_time or each._grammar.is_too_slow)]:
             for each in together:
                 each._matcher.consume_tokens(moves[each])
             masks.update(zip(together, together[0]._grammar.threads([each._matcher for each in together]), strict=True))
-            were_slow = time.perf_counter() - start > _MASK_SECONDS_PER_TOKEN
-            for each in together:
-                each._is_timed = were_slow
+            if time.perf_counter() - start > _MASK_SECONDS_PER_TOKEN * (1 + len(together) / 10):
+                for each in together:
+                    each._to_time = _TIMED_MASKS
         for each in matchers:
             if each not in masks and not each._grammar.is_too_slow:
                 masks[each] = each._timed_mask(moves[each])
@@ -93,7 +94,8 @@ class _Matcher:
         start = time.thread_time()
         self._matcher.consume_tokens(tokens)
         mask = self._matcher.compute_bitmask()
-        self._seconds += _MASK_SECONDS_PER_TOKEN - (time.thread_time() - start)
+        spare = _MASK_SECONDS_PER_TOKEN - (time.thread_time() - start)
+        self._seconds, self._to_time = self._seconds + spare, _TIMED_MASKS if spare < 0 else self._to_time - 1
         self._grammar.is_too_slow = self._seconds < 0
         return mask
 

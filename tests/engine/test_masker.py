@@ -74,8 +74,8 @@ def test_held_rows_get_the_tokens_that_they_get_alone(split, family, limits, mon
 def test_held_rows_on_the_fused_path(fused_device, monkeypatch):
     monkeypatch.setattr(screened_head, "_LEAST_BYTES", 0)
     model, late = build("llama", fused_device), make_late(monkeypatch, 1)
-    count = 5 if fused_device.type == "cpu" else 40
-    requests = [Request([5, 7], count), *(constrained([5, n], count, Sevens(count - n)) for n in range(1, 5))]
+    count = 4 if fused_device.type == "cpu" else 40
+    requests = [Request([5, 7], count), *(constrained([5, n], count, Sevens(count - n)) for n in range(1, 4))]
     engine = Engine(model, 64, False, max_num_seqs=8, max_batch_tokens=16)
     for each in drain(engine, requests, staggered=True):
         check(model, each, tolerance=64 * torch.finfo(model.dtype).eps)

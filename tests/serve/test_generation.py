@@ -1,4 +1,5 @@
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -248,3 +249,14 @@ def test_drafts_leave_the_text_as_it_is_and_the_usage_counts_them(model, server,
     details = found.usage.completion_tokens_details
     assert expected.usage.completion_tokens_details is None
     assert details.rejected_prediction_tokens or details.accepted_prediction_tokens > 100
+
+
+def test_a_crowds_gathered_tokens_do_not_wait_for_the_next_step(model):
+    """The fifth step is stuck until the client has the tokens of the first four."""
+    bias, seen, text = {str(encode("a")[0]): 100}, threading.Event(), ""
+    with generating(model) as server, StepGate(server, lambda _: len(gate.steps) == 5 and not seen.wait(60)) as gate:
+        gate.open()
+        for chunk in server.complete(prompt="Hi", n=8, max_tokens=9, logit_bias=bias, stream=True):
+            if (text := text + chunk.choices[0].text) == "a" * 8 * 4:
+                seen.set()
+    assert text == "a" * 8 * 9 and gate.sizes == [8] * 9

@@ -34,7 +34,7 @@ def test_masks_side_by_side_and_timed_are_those_of_one_matcher_alone(tokenizer, 
     plain, rng = llguidance.hf.from_tokenizer(tokenizer, SIZE, END, slices=[]), random.Random(0)
     choices = compiled().for_choices(3)
     ours, alone = [choices.start() for _ in range(5)], [LLMatcher(plain, LARK) for _ in range(5)]
-    ours[2]._is_timed, tokens = True, [[]] * 5
+    ours[2]._to_time, tokens = 100, [[]] * 5
     for _ in range(150):
         found = ours[0].advance_all(ours, tokens)
         assert found == [each.compute_bitmask() for each in alone]
@@ -69,3 +69,14 @@ def test_choices_have_their_own_matchers_as_far_as_that_is_quick(compiled, secon
     matchers = [own.start() for _ in range(choices)]
     (mask,) = set(map(bytes, matchers[0].advance_all(matchers, [[]] * choices)))
     assert any(mask) and spy.call_count == more
+
+
+def test_a_quick_matcher_goes_back_to_the_thread_pool(compiled, monkeypatch):
+    matchers = [compiled().for_choices(1).start()]
+    with monkeypatch.context() as patch:
+        patch.setattr(masks, "_MASK_SECONDS_PER_TOKEN", 0)
+        matchers[0].advance_all(matchers, [[]])
+    monkeypatch.setattr(masks.MaskThreads, "__call__", pool := mock.Mock(return_value=[b"\1"]))
+    for _ in range(masks._TIMED_MASKS + 1):
+        matchers[0].advance_all(matchers, [[]])
+    assert pool.call_count == 1

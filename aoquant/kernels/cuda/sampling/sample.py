@@ -5,7 +5,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +33,11 @@ class Row:
     top_k: int = 0  # 0 is all
     top_p: float = 1.0
     min_gap: float = float("inf")  # min-p, as how far a logit may lie below the best
+
+    @cached_property
+    def packed(self) -> bytes:
+        """As the kernel reads it, at position 0."""
+        return _ROW.pack(**vars(self))
 
 
 _ROW = Struct(
@@ -115,8 +122,6 @@ class SampleKernel:
 
 
 def _pack(rows: Sequence[Row], positions: Sequence[int]) -> Tensor:
-    table, one = bytearray(), bytearray(_ROW.size)
-    append = _ROW.filler(one, lambda: table.extend(one), {})
-    for row, position in zip(rows, positions, strict=True):
-        append(**vars(row), position=position)
-    return torch.frombuffer(table, dtype=torch.uint8)
+    table = np.frombuffer(bytearray().join([row.packed for row in rows]), np.int32).reshape(len(rows), -1)
+    table[:, -2] = positions  # the last field but one
+    return torch.from_numpy(table)
