@@ -4,6 +4,7 @@ python -m benchmarks.model_tables [MODELS.json]
 """
 
 import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -71,6 +72,16 @@ def serving():
     return markdown(["clients", "requests", "output tokens/s", "median first token", "worst"], rows)
 
 
+def beside():
+    kinds = "beside plain ones", "beside constrained ones", "of the constrained ones"
+    rows = []
+    for name, found in stored("serving_beside").items():
+        if "beside" in name:
+            plain, slowed, constrained = (f"{statistics.median(found[f'tokens/s {kind}']):,.0f}" for kind in kinds)
+            rows.append([name.split()[0], plain, slowed, f"{found['slower, %']}%", constrained])
+    return markdown(["plain clients", *kinds[:2], "slower by", "the constrained ones"], rows)
+
+
 def tables(path=RESULTS / "models.json"):
     models = json.loads(Path(path).read_text())["models"]
     return [
@@ -79,6 +90,7 @@ def tables(path=RESULTS / "models.json"):
         table(models, "model", HEADLINE, "transformers bf16"),
         calls(),
         serving(),
+        beside(),
     ]
 
 

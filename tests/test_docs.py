@@ -155,4 +155,4 @@ def test_the_tables_of_speed_are_those_of_the_results():
 
     pages = "".join(PAGES[name].read_text("utf-8") for name in ("README.md", "performance.md"))
     tables = *model_tables.tables(), *figures.tables(model_tables.stored("kernels"))
-    assert [table in pages for table in tables] == [True] * 8
+    assert [table in pages for table in tables] == [True] * 9

@@ -27,7 +27,7 @@ from aoquant.engine.bitmasks import Bitmasks
 from aoquant.engine.request import NOT_FINITE, Bitmask, Matcher, Request
 from aoquant.kernels.cuda.sampling.sample import upload
 
-_MARGIN = 2e-4  # seconds of the host's spare time that are not spent on waiting for masks
+_MARGIN = 1.5e-3  # seconds of the host's spare time that are kept for its own work, which comes in bursts
 _DECAY = 0.75  # the last wait may have kept the device idle, so not all of it counts as spare time
 
 
