@@ -44,7 +44,7 @@ class _State:
 
 
 class Adjuster:
-    """It counts pending tokens, so after dropping one, make a new `Adjuster`."""
+    """Applies logit biases and penalties. It counts pending tokens, so after dropping one, make a new `Adjuster`."""
 
     def __init__(self) -> None:
         self._states: WeakKeyDictionary[Request, _State] = WeakKeyDictionary()

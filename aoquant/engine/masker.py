@@ -46,7 +46,10 @@ class _Job:
 
 
 class Masker:
-    """It gives pending tokens to the matchers, so after dropping one, make a new `Masker`."""
+    """Each request's grammar matcher, and the rows that are held for their masks.
+
+    It gives pending tokens to the matchers, so after dropping one, make a new `Masker`.
+    """
 
     def __init__(self) -> None:
         self._progress: WeakKeyDictionary[Request, _Progress] = WeakKeyDictionary()

@@ -67,8 +67,8 @@ class Sampling:
         return bool(self.frequency_penalty or self.presence_penalty or self.logit_bias)
 
     @cached_property
-    def keeps_order(self) -> bool:
-        """Whether it draws from the allowed logits in their own order, and reads nothing else of them."""
+    def uses_raw_ranking(self) -> bool:
+        """Whether it has no bias, penalty or log-probabilities, so that only the best allowed logits matter."""
         return replace(self, temperature=0, top_k=0, top_p=1, min_p=0, seed=None, grammar=None) == Sampling()
 
     @cached_property

@@ -17,7 +17,7 @@ from aoquant.serve.text import TextStream
 from aoquant.serve.vocabulary import Vocabulary
 from aoquant.serve.worker import Job, Row
 
-_GATHER = 0.008  # seconds
+_COALESCE_SECONDS = 0.008
 _log = logging.getLogger("aoquant.serve")
 
 
@@ -157,9 +157,9 @@ class Answer(Row):
 StepOutput: TypeAlias = list[tuple[Answer, int, FinishReason | None]]  # the new tokens of each answer
 
 
-def deliver_shortly(steps: deque[StepOutput]) -> None:
-    """Let a few steps gather, since a write to a socket costs more than all else that is done for a token."""
-    asyncio.get_running_loop().call_later(_GATHER, deliver, steps)
+def deliver_later(steps: deque[StepOutput]) -> None:
+    """Coalesce a few steps, since a write to a socket costs more than all else that is done for a token."""
+    asyncio.get_running_loop().call_later(_COALESCE_SECONDS, deliver, steps)
 
 
 def deliver(steps: deque[StepOutput]) -> None:
@@ -179,4 +179,4 @@ def deliver(steps: deque[StepOutput]) -> None:
     for job, own in pieces.items():
         job.put(own)
     if steps:  # which came meanwhile
-        deliver_shortly(steps)
+        deliver_later(steps)

@@ -20,12 +20,12 @@ from aoquant.engine.speculation import options as speculation
 from aoquant.engine.speculation.speculator import Outcome
 from aoquant.models.running import context_limit
 from aoquant.serve import bodies
-from aoquant.serve.answer import Answer, StepOutput, deliver, deliver_shortly
+from aoquant.serve.answer import Answer, StepOutput, deliver, deliver_later
 from aoquant.serve.errors import ApiError
 from aoquant.serve.intake import Intake
 from aoquant.serve.worker import MAX_PADDED_TOKENS, Job, Worker
 
-_CROWD = 8  # answers in a step, from which writing each token by itself would take much of the host's time
+_COALESCE_FROM = 8  # answers in a step; with fewer, each token is written at once
 _CPU_CACHED_SEQUENCES = 2  # a CPU's memory is shared with other programs, so it keeps few prefixes
 
 
@@ -118,16 +118,18 @@ class Generation(Worker[Answer]):
         answers, counts = [self._answers[request] for request in changed], self.token_counts
         for request in (each.request for each in answers if each.counts_prompt and not each.has_begun):
             counts.update(prompt=request.prompt_length, cached=request.cached_tokens or 0)
-        is_urgent = len(answers) < _CROWD or any(each.request.finish_reason or not each.has_begun for each in answers)
+        flush = len(answers) < _COALESCE_FROM or any(
+            each.request.finish_reason or not each.has_begun for each in answers
+        )
         self._undelivered.append(output := [each for answer in answers for each in answer.take_new()])
         counts["generation"] += len(output)
         for request in changed:
             if request.finish_reason:
                 self._remove(request).done = True
-        if is_urgent:
+        if flush:
             answers[0].job.call_soon(deliver, self._undelivered)
-        elif len(self._undelivered) == 1:  # or the event loop knows of them
-            answers[0].job.call_soon(deliver_shortly, self._undelivered)
+        elif len(self._undelivered) == 1:  # with more, a delivery is already scheduled
+            answers[0].job.call_soon(deliver_later, self._undelivered)
 
     def _remove(self, request: Request) -> Answer:
         self.token_counts.update(draft=request.drafted, accepted=request.accepted)

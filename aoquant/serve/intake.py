@@ -17,7 +17,7 @@ from aoquant.serve.conversation import prompt_text
 from aoquant.serve.errors import ApiError, too_long
 from aoquant.serve.grammars import Grammars, Reasoning
 from aoquant.serve.images import Images
-from aoquant.serve.masks import ChoiceGrammars, Grammar
+from aoquant.serve.masks import Grammar, RequestGrammar
 from aoquant.serve.parsing import MessageStream
 from aoquant.serve.text import TextStream
 from aoquant.serve.vocabulary import Vocabulary
@@ -81,7 +81,7 @@ class Intake:
             ids = self._encode(pictures.ids, "messages", add_special_tokens=False)
         answers, is_parsed = [], MessageStream.is_needed(body, self._split_reasoning)
         closing = self._grammars.special_token(reasoning.markers.close) if reasoning and self._grammars else None
-        grammar = self._grammar(body, reasoning).for_choices(body.n) if body.is_constrained else None
+        grammar = self._grammar(body, reasoning).for_request(body.n) if body.is_constrained else None
         for choice, request in enumerate(self._requests(body, ids, "messages", grammar)):
             text = TextStream(self._tokenizer, _stop_strings(body), keep_special=is_parsed)
             answer = Answer(job, choice, request.tokens, request, text, self._vocabulary, counts_prompt=not choice)
@@ -96,7 +96,7 @@ class Intake:
             message = f"{len(body.prompt)} prompts with n={body.n} make over {bodies.MAX_CHOICES} choices."
             raise ApiError(400, f"{message} Send fewer at once.", "prompt")
         answers: list[Answer] = []
-        grammar = self._grammar(body, None).for_choices(len(body.prompt) * body.n) if body.is_constrained else None
+        grammar = self._grammar(body, None).for_request(len(body.prompt) * body.n) if body.is_constrained else None
         for prompt in body.prompt:
             ids, echo = self._encode(prompt, "prompt", add_special_tokens=True), None
             if body.echo:
@@ -130,7 +130,7 @@ class Intake:
         check_ids(prompt, self._vocab_size, param)
         return prompt
 
-    def _requests(self, body: _Body, prompt: list[int], param: str, grammar: ChoiceGrammars | None) -> list[Request]:
+    def _requests(self, body: _Body, prompt: list[int], param: str, grammar: RequestGrammar | None) -> list[Request]:
         wanted = self._settings(body, len(prompt), param)
         sampling = replace(
             wanted.sampling,

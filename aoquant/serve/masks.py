@@ -15,7 +15,7 @@ from aoquant.engine.request import Bitmask
 
 # The CPU seconds that one answer's masks may take, and so many more for each token. Other grammars wait for them.
 _MASK_SECONDS, _MASK_SECONDS_PER_TOKEN = 0.5, 0.02
-_TIMED_MASKS = 32  # after a slow one
+_TIMED_MASKS = 32  # how many of a matcher's masks are timed after a slow step
 _COMPILE_SECONDS, _MOST_MATCHERS = 0.02, 16  # the limits on the matchers that one request has to itself
 
 
@@ -28,10 +28,13 @@ class Grammar:
         self._shared = self._compile()
         self._seconds = time.thread_time() - start
 
-    def for_choices(self, count: int) -> ChoiceGrammars:
-        """Copies of one matcher share a lock, and so their masks take turns. Where that is quick, compile anew."""
+    def for_request(self, count: int) -> RequestGrammar:
+        """The grammar for a request of `count` sequences, with a matcher compiled for each as far as that is quick.
+
+        Copies of one matcher share a lock in llguidance, even from `deep_copy`, so their masks cannot run in parallel.
+        """
         affordable = int(_COMPILE_SECONDS / max(self._seconds, _COMPILE_SECONDS / _MOST_MATCHERS))
-        return ChoiceGrammars(self, [self._compile() for _ in range(min(count, affordable))] or [self._shared])
+        return RequestGrammar(self, [self._compile() for _ in range(min(count, affordable))] or [self._shared])
 
     def _compile(self) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
@@ -42,8 +45,8 @@ class Grammar:
         return matcher
 
 
-class ChoiceGrammars:
-    """A grammar for the choices of one request, which take its matchers in turn."""
+class RequestGrammar:
+    """One API request's grammar, whose sequences take its matchers in turn."""
 
     def __init__(self, grammar: Grammar, matchers: list[LLMatcher]) -> None:
         self._grammar, self._matchers = grammar, cycle(matchers)

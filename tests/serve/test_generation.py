@@ -251,7 +251,7 @@ def test_drafts_leave_the_text_as_it_is_and_the_usage_counts_them(model, server,
     assert details.rejected_prediction_tokens or details.accepted_prediction_tokens > 100
 
 
-def test_a_crowds_gathered_tokens_do_not_wait_for_the_next_step(model):
+def test_coalesced_tokens_do_not_wait_for_the_next_step(model):
     """The fifth step is stuck until the client has the tokens of the first four."""
     bias, seen, text = {str(encode("a")[0]): 100}, threading.Event(), ""
     with generating(model) as server, StepGate(server, lambda _: len(gate.steps) == 5 and not seen.wait(60)) as gate:

@@ -32,7 +32,7 @@ def compiled(tokenizer):
 
 def test_masks_side_by_side_and_timed_are_those_of_one_matcher_alone(tokenizer, compiled):
     plain, rng = llguidance.hf.from_tokenizer(tokenizer, SIZE, END, slices=[]), random.Random(0)
-    choices = compiled().for_choices(3)
+    choices = compiled().for_request(3)
     ours, alone = [choices.start() for _ in range(5)], [LLMatcher(plain, LARK) for _ in range(5)]
     ours[2]._to_time, tokens = 100, [[]] * 5
     for _ in range(150):
@@ -44,14 +44,14 @@ def test_masks_side_by_side_and_timed_are_those_of_one_matcher_alone(tokenizer, 
 
 
 def test_a_matcher_that_fails_leaves_the_others_their_masks(compiled):
-    matchers = [compiled().for_choices(1).start() for _ in range(3)]
+    matchers = [compiled().for_request(1).start() for _ in range(3)]
     first, failure, last = matchers[0].advance_all(matchers, [[], [END], []])
     assert isinstance(failure, ValueError) and any(first) and first == last
 
 
 def test_only_the_slow_grammar_of_a_slow_step_is_blamed(compiled, monkeypatch):
     quick, slow = compiled(), compiled()
-    matchers = [quick.for_choices(1).start(), slow.for_choices(1).start()]
+    matchers = [quick.for_request(1).start(), slow.for_request(1).start()]
     with monkeypatch.context() as patch:
         patch.setattr(masks, "_MASK_SECONDS_PER_TOKEN", 0)
         assert not any(isinstance(each, ValueError) for each in matchers[0].advance_all(matchers, [[], []]))
@@ -65,14 +65,14 @@ def test_choices_have_their_own_matchers_as_far_as_that_is_quick(compiled, secon
     monkeypatch.setattr(masks.time, "thread_time", iter([0, seconds]).__next__)
     grammar = compiled()
     monkeypatch.setattr(masks, "LLMatcher", spy := mock.Mock(wraps=LLMatcher))
-    own = grammar.for_choices(choices)
+    own = grammar.for_request(choices)
     matchers = [own.start() for _ in range(choices)]
     (mask,) = set(map(bytes, matchers[0].advance_all(matchers, [[]] * choices)))
     assert any(mask) and spy.call_count == more
 
 
 def test_a_quick_matcher_goes_back_to_the_thread_pool(compiled, monkeypatch):
-    matchers = [compiled().for_choices(1).start()]
+    matchers = [compiled().for_request(1).start()]
     with monkeypatch.context() as patch:
         patch.setattr(masks, "_MASK_SECONDS_PER_TOKEN", 0)
         matchers[0].advance_all(matchers, [[]])

@@ -149,7 +149,7 @@ class ScreenedHead(Head):
 def _tokens_that_matter(request: Request) -> int:
     """How many of the best allowed logits decide the request's token. More than `MAX_TOP_K` if any might."""
     sampling = request.sampling
-    if sampling is None or not sampling.keeps_order:
+    if sampling is None or not sampling.uses_raw_ranking:
         return MAX_TOP_K + 1
     top_k = (sampling.top_k or MAX_TOP_K + 1) if sampling.temperature else 1
     return top_k + (len(request.eos_token_ids) if request.min_new_tokens else 0)
