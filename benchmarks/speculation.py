@@ -24,6 +24,7 @@ import aoquant
 from aoquant.checkpoint.load.dummy import find_config, random_model
 from aoquant.engine import timing
 from aoquant.engine.drafters import lookup, mtp_layer
+from benchmarks.model_tables import markdown
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 256
 ALWAYS = {"num_assistant_tokens_schedule": "constant"}
@@ -172,14 +173,14 @@ def tables(results):
     if rows := results.get("rounds", {}).get("rows"):
         models = dict.fromkeys(row["model"] for row in rows)
         cells = {(row["case"], row["model"]): f"{row['plain_steps']:.2f}" for row in rows}
-        print(f"| drafter | {' | '.join(models)} |\n|---|{'--:|' * len(models)}")
-        for case in dict.fromkeys(row["case"] for row in rows if not row["case"].startswith("plain")):
-            print(f"| {case} | {' | '.join(cells.get((case, model), '') for model in models)} |")
+        cases = dict.fromkeys(row["case"] for row in rows if not row["case"].startswith("plain"))
+        lines = [[case, *(cells.get((case, model), "") for model in models)] for case in cases]
+        yield markdown(["drafter", *models], lines)
     if rows := results.get("acceptance", {}).get("rows"):
-        print("\n| task | drafter | tokens a step | drafts accepted | speed-up | by CPU time |\n|---|---|" + "--:|" * 4)
-        line = "| {task} | {drafter} | {tokens_per_step:.2f} | {accepted} of {drafted} | {speedup:.2f} | {cpu:.2f} |"
-        for row in (row for row in rows if row["drafter"] != "none"):
-            print(line.format(**row, cpu=row["speedup_by_cpu_time"]))
+        forms = "{task}, {drafter}", "{tokens_per_step:.2f}", "{accepted} of {drafted}"
+        forms += "{speedup:.2f}", "{speedup_by_cpu_time:.2f}"
+        lines = [[form.format(**row) for form in forms] for row in rows if row["drafter"] != "none"]
+        yield markdown(["task and drafter", "tokens a step", "drafts accepted", "speed-up", "by CPU time"], lines)
 
 
 def main():
@@ -192,7 +193,7 @@ def main():
     parser.add_argument("--output", type=Path, help="a JSON file, whose other part is kept")
     args = parser.parse_args()
     if args.part == "tables":
-        return tables(json.loads(args.output.read_text()))
+        return print(*tables(json.loads(args.output.read_text())), sep="\n")
     if args.part == "rounds":
         device, string = torch.device("cuda", 0), args.torchao_config or "int4wo-128"
         rows = [show(row) for name in args.model for row in Rounds(name, string, device).measure(args.repeats)]

@@ -151,8 +151,9 @@ def test_links_lead_to_files_and_headings_that_exist():
 
 
 def test_the_tables_of_speed_are_those_of_the_results():
-    from benchmarks import figures, model_tables
+    from benchmarks import figures, model_tables, speculation
 
     pages = "".join(PAGES[name].read_text("utf-8") for name in ("README.md", "performance.md"))
     tables = *model_tables.tables(), *figures.tables(model_tables.stored("kernels"))
-    assert [table in pages for table in tables] == [True] * 9
+    tables += tuple(speculation.tables(model_tables.stored("speculation")))
+    assert [table in pages for table in tables] == [True] * 11
